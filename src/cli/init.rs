@@ -1,0 +1,66 @@
+//! `keyway init`
+
+use anyhow::{anyhow, ensure};
+use serde_json::json;
+
+use super::{Cluster, KAFKA_TIMEOUT, print};
+use crate::{
+    config::{self, At, Faults, KeyEncoding},
+    formats::Decoder,
+    kafka::Admin,
+};
+
+#[derive(clap::Args)]
+pub struct Init {
+    #[command(flatten)]
+    cluster: Cluster,
+    /// Place keys, and take keyless records and partitions, as REST Proxy and the Strimzi bridge do
+    #[arg(long)]
+    rest_proxy: bool,
+}
+
+impl Init {
+    pub fn run(self) -> anyhow::Result<()> {
+        let admin = Admin::new(&self.cluster.connect()?, KAFKA_TIMEOUT)?;
+        let unusable = |cause| anyhow!("cannot use Kafka: {cause}");
+        let mut names = admin.topic_names().map_err(unusable)?;
+        names.retain(|name| !name.starts_with("__"));
+        ensure!(!names.is_empty(), "the cluster shows no topic; create one first, since Keyway never does");
+
+        let mut file = format!(
+            "listen: 127.0.0.1:8080\nadmin_listen: 127.0.0.1:8081\nkafka:\n  brokers: {}\n",
+            json!(self.cluster.brokers)
+        );
+        if !self.cluster.properties.is_empty() {
+            file += "  properties:\n";
+        }
+        for (name, value) in &self.cluster.properties {
+            let reference = format!("${{KAFKA_{}}}", name.to_uppercase().replace('.', "_"));
+            let is_secret = config::is_sensitive(name) && !value.starts_with("${");
+            file += &format!("    {name}: {}\n", json!(if is_secret { &reference } else { value }));
+        }
+        file += "# Callers give each event's key. To read it from the event, add a template such as key: \"{/order_id}\",\n\
+                 # and pin the new fingerprint that `keyway check` then prints.\ntopics:\n";
+        for (name, facts) in admin.topics(&names, false).map_err(unusable)? {
+            file += &facts.map_or_else(
+                |cause| format!("  # {name} is left out: {cause}\n"),
+                |facts| self.topic(&name, facts.partitions.len() as u32),
+            );
+        }
+        print(file);
+        Ok(())
+    }
+
+    fn topic(&self, name: &str, partitions: u32) -> String {
+        let key_encoding = self.rest_proxy.then_some(KeyEncoding::Json);
+        let topic = config::Topic { partitions: Some(partitions), key_encoding, ..config::Topic::default() };
+        let fingerprint = Decoder::build(&topic, &At::default(), &mut Faults::default()).fingerprint;
+        let compatible = if self.rest_proxy {
+            "    key_encoding: json\n    allow_partition: true\n    keyless: round_robin\n"
+        } else {
+            ""
+        };
+        let name = if name == "null" { "\"null\"" } else { name };
+        format!("  {name}:\n    partitions: {partitions}\n{compatible}    fingerprint: \"{fingerprint}\"\n")
+    }
+}

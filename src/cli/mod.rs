@@ -1,0 +1,159 @@
+//! The commands.
+
+mod check;
+mod dev;
+mod init;
+mod plan;
+mod verify;
+
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use clap::{Args, CommandFactory, Parser, Subcommand};
+
+use crate::{
+    app::App,
+    config::{self, Faults},
+    gateway::Setup,
+    http::openapi,
+    kafka::Connection,
+};
+
+/// How long a command waits for Kafka to answer a question.
+const KAFKA_TIMEOUT: Duration = Duration::from_secs(6);
+
+/// An HTTP gateway for Kafka that keeps each business key's events in order.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 good, 1 a finding or a failure at run time, 2 bad usage or a bad configuration file."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the gateway
+    Serve {
+        /// The configuration file
+        #[arg(long, value_name = "FILE", env = "KEYWAY_CONFIG")]
+        config: PathBuf,
+    },
+    /// Run the gateway on an in-memory broker that keeps nothing
+    Dev(dev::Dev),
+    /// Report every fault in a configuration file, then compare it with the cluster
+    Check(check::Check),
+    /// Print a starting configuration for a cluster's topics
+    Init(init::Init),
+    /// Show which keys a routing would move
+    Plan(plan::Plan),
+    /// Check the promises on a running deployment, by writing to a scratch topic
+    Verify(verify::Verify),
+    /// Print the API document
+    Openapi {
+        /// The version of OpenAPI
+        #[arg(long, default_value = "3.1")]
+        spec: openapi::Version,
+    },
+    /// Print the JSON Schema of the configuration file, for editors
+    Schema,
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// How a command without a configuration file reaches Kafka.
+#[derive(Args)]
+struct Cluster {
+    /// Bootstrap brokers, as host:port
+    #[arg(long, value_name = "LIST", value_delimiter = ',', required = true)]
+    brokers: Vec<String>,
+    /// A librdkafka setting, such as security.protocol=SASL_SSL; the value may be ${ENV} or ${file:PATH}
+    #[arg(long = "property", short = 'X', value_name = "NAME=VALUE", value_parser = property)]
+    properties: Vec<(String, String)>,
+}
+
+fn property(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("expected NAME=VALUE")
+}
+
+impl Cluster {
+    fn connect(&self) -> Result<Connection, Box<Faults>> {
+        let properties = serde_json::Value::from_iter(self.properties.iter().cloned());
+        let settings = serde_json::json!({"kafka": {"brokers": self.brokers, "properties": properties}});
+        let mut faults = Faults::new(Path::new("arguments"));
+        let parsed = config::parse(settings.to_string().as_bytes(), &mut faults);
+        let connection = parsed.map(|parsed| Connection::build(&parsed.config.kafka, &mut faults));
+        connection.filter(|_| faults.is_empty()).ok_or(Box::new(faults))
+    }
+}
+
+/// Something wrong with the arguments, or with a file that they name.
+#[derive(Debug)]
+struct Usage(String);
+
+impl std::fmt::Display for Usage {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
+/// Runs the command that the process's arguments name.
+pub fn run() -> ExitCode {
+    match Cli::parse().command.run() {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            let is_faults = error.is::<Box<Faults>>();
+            eprintln!("{}{error:#}", if is_faults { "" } else { "keyway: " });
+            ExitCode::from(if is_faults || error.is::<Usage>() { 2 } else { 1 })
+        }
+    }
+}
+
+impl Command {
+    /// Says whether all is well, as opposed to a finding.
+    fn run(self) -> anyhow::Result<bool> {
+        match self {
+            Self::Serve { config } => {
+                App { setup: load(&config)?, source: Some((config, Box::new(|_| {}))) }.run(|_, _| {})?
+            }
+            Self::Dev(dev) => dev.run()?,
+            Self::Check(check) => return check.run(),
+            Self::Init(init) => init.run()?,
+            Self::Plan(plan) => return plan.run(),
+            Self::Verify(verify) => return verify.run(),
+            Self::Openapi { spec } => print(openapi::render(spec)),
+            Self::Schema => print(format!("{:#}\n", config::schema())),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "keyway", &mut script);
+                print(script);
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn load(path: &Path) -> Result<Setup, Box<Faults>> {
+    Setup::load(path, &|_| {})
+}
+
+/// A reader that leaves early, as `head` does, is no error.
+fn print(text: impl AsRef<[u8]>) {
+    std::io::stdout().write_all(text.as_ref()).ok();
+}
+
+/// A bar on standard error, drawn only where that is a terminal.
+fn progress(total: u64, what: &'static str) -> indicatif::ProgressBar {
+    let style = indicatif::ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len}, {eta} left");
+    let bar = indicatif::ProgressBar::new(total).with_style(style.expect("the template is valid"));
+    bar.with_message(what).with_finish(indicatif::ProgressFinish::AndClear)
+}

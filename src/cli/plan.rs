@@ -1,0 +1,123 @@
+//! `keyway plan`
+
+use std::{
+    ops::ControlFlow,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::anyhow;
+
+use super::{KAFKA_TIMEOUT, Usage, print, progress};
+use crate::{
+    formats::Decoder,
+    gateway::Setup,
+    kafka::{Admin, Reader, Stored},
+    plan::{self, Census, Lag},
+};
+
+#[derive(clap::Args)]
+pub struct Plan {
+    /// The file with the routing to try
+    #[arg(long, value_name = "FILE", env = "KEYWAY_CONFIG")]
+    config: PathBuf,
+    /// The topic
+    #[arg(long)]
+    topic: String,
+    /// The file with today's routing; needs --keys
+    #[arg(long, value_name = "OLD_FILE", requires = "keys")]
+    from: Option<PathBuf>,
+    /// Keys to try in place of the topic's records: one a line, or a .csv of key and count
+    #[arg(long, value_name = "FILE")]
+    keys: Option<PathBuf>,
+    /// Read only the newest N records of each partition
+    #[arg(long, value_name = "N", conflicts_with = "keys")]
+    last: Option<u32>,
+    /// Report this consumer group's lag on the partitions that keys leave
+    #[arg(long)]
+    group: Option<String>,
+    /// Print a rule table that evens the load while moving few keys
+    #[arg(long)]
+    suggest: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Plan {
+    /// Against a topic, a key that would move is a finding; so is a group that has not caught up.
+    pub fn run(self) -> anyhow::Result<bool> {
+        let (setup, decoder) = self.load(&self.config)?;
+        let mut plan = if let Some(path) = &self.keys {
+            let (_, old) = self.load(self.from.as_ref().unwrap_or(&self.config))?;
+            let is_table = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
+            let census = std::fs::read(path)
+                .map_err(|error| error.to_string())
+                .and_then(|content| Census::from_file(&content, is_table, &old, &decoder));
+            let census = census.map_err(|why| Usage(format!("{}: {why}", path.display())))?;
+            census.plan(&self.topic, &decoder, &old.router.reach(0), 0, self.suggest)
+        } else {
+            let actual = self.partition_count(&setup)?;
+            self.read_topic(&setup, &decoder, actual)?.plan(&self.topic, &decoder, &[], actual, self.suggest)
+        };
+        if let Some(group) = &self.group {
+            plan.lag = Some(self.lag(&setup, group, &plan.left_partitions)?);
+        }
+        print(if self.json { format!("{:#}\n", serde_json::json!(plan)) } else { plan::render(&plan) });
+        let is_proven = self.keys.is_some() || plan.moved_keys + plan.unplaced_keys == 0;
+        Ok(is_proven && plan.lag.iter().flatten().all(|lag| lag.records == 0))
+    }
+
+    /// A pinned fingerprint is set aside, since finding out what a change does comes before pinning it.
+    fn load(&self, path: &Path) -> anyhow::Result<(Setup, Arc<Decoder>)> {
+        let setup = Setup::load(path, &|config| config.topics.values_mut().for_each(|topic| topic.fingerprint = None))?;
+        let decoder = setup.decoders.get(&self.topic).cloned();
+        Ok((setup, decoder.ok_or_else(|| Usage(format!("{} has no topic `{}`", path.display(), self.topic)))?))
+    }
+
+    fn partition_count(&self, setup: &Setup) -> anyhow::Result<u32> {
+        let facts = Admin::new(&setup.connection, KAFKA_TIMEOUT)?.topic(&self.topic);
+        Ok(facts.map_err(|cause| anyhow!("cannot read `{}`: {cause}", self.topic))?.partitions.len() as u32)
+    }
+
+    fn lag(&self, setup: &Setup, group: &str, partitions: &[u32]) -> anyhow::Result<Vec<Lag>> {
+        let (actual, reader) = (self.partition_count(setup)?, Reader::new(&setup.connection, &self.topic, group)?);
+        let committed = reader.committed(0..actual, KAFKA_TIMEOUT)?;
+        anyhow::ensure!(
+            !committed.is_empty(),
+            "the group `{group}` has no offset on `{}`; is its name right?",
+            self.topic
+        );
+        let mut unread = reader.extents(partitions.iter().copied().filter(|&partition| partition < actual))?;
+        for (partition, range) in &mut unread {
+            range.start = committed.get(partition).map_or(range.start, |(offset, _)| range.start.max(*offset));
+        }
+        // Records are counted, since offsets also go to transaction markers that a group may never commit past.
+        let mut lag: Vec<_> = unread.keys().map(|&partition| Lag { partition, records: 0 }).collect();
+        reader.read(&unread, |record| {
+            lag.iter_mut()
+                .filter(|lag| Some(lag.partition) == record.as_ref().map(Stored::partition))
+                .for_each(|lag| lag.records += 1);
+            ControlFlow::Continue(())
+        })?;
+        Ok(lag)
+    }
+
+    fn read_topic(&self, setup: &Setup, decoder: &Decoder, partitions: u32) -> anyhow::Result<Census> {
+        let reader = Reader::new(&setup.connection, &self.topic, "keyway-plan")?;
+        let mut ranges = reader.extents(0..partitions)?;
+        if let Some(last) = self.last {
+            ranges.values_mut().for_each(|range| range.start = range.start.max(range.end - i64::from(last)));
+        }
+        let bar = progress(ranges.values().map(|range| (range.end - range.start) as u64).sum(), "reading");
+        let mut census = Census::default();
+        reader.read(&ranges, |record| {
+            if let Some(record) = record {
+                census.add_record(decoder, record.partition(), record.key(), record.value());
+                bar.inc(1);
+            }
+            ControlFlow::Continue(())
+        })?;
+        Ok(census)
+    }
+}

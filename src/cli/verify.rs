@@ -1,0 +1,105 @@
+//! `keyway verify`
+
+use std::{ops::ControlFlow, path::PathBuf, time::Duration};
+
+use anyhow::{Context, anyhow};
+use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
+
+use super::{Cluster, KAFKA_TIMEOUT, Usage, print, progress};
+use crate::{
+    fetch,
+    kafka::{Admin, Reader},
+    verify::{self, Landed, Load, Run, Verdict},
+};
+
+#[derive(clap::Args)]
+pub struct Verify {
+    /// The gateways, such as http://127.0.0.1:8080
+    #[arg(long = "url", value_name = "URL", num_args = 1.., value_delimiter = ',', required = true)]
+    urls: Vec<reqwest::Url>,
+    /// A scratch topic that the gateways serve; nothing else is written to
+    #[arg(long)]
+    topic: String,
+    #[command(flatten)]
+    cluster: Cluster,
+    /// A token for the gateways
+    #[arg(long, env = "KEYWAY_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// A PEM file with the authority of the gateways' certificates
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+    #[command(flatten)]
+    load: Load,
+    /// How long to wait before reading, so that unknown events can land
+    #[arg(long, default_value = "1s")]
+    settle: humantime::Duration,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Verify {
+    pub fn run(self) -> anyhow::Result<bool> {
+        let verdict =
+            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(self.write_and_judge())?;
+        print(if self.json { format!("{}\n", serde_json::json!(verdict)) } else { verdict.table() });
+        Ok(verdict.passed)
+    }
+
+    async fn write_and_judge(&self) -> anyhow::Result<Verdict> {
+        let connection = self.cluster.connect()?;
+        let admin = Admin::new(&connection, KAFKA_TIMEOUT)?;
+        let reader = Reader::new(&connection, &self.topic, "keyway-verify")?;
+        // The count is asked for each time, since the topic may grow during the run.
+        let extents = || {
+            let facts = admin.topic(&self.topic).map_err(|cause| anyhow!("cannot read `{}`: {cause}", self.topic))?;
+            reader.extents(0..facts.partitions.len() as u32)
+        };
+        let before = extents()?;
+
+        let urls =
+            self.urls.iter().map(|url| format!("{}/v1/topics/{}", url.as_str().trim_end_matches('/'), self.topic));
+        let run = Run::new(&self.load, self.client()?, urls.collect(), progress(self.load.events, "writing")).await?;
+        let interrupt = async {
+            tokio::signal::ctrl_c().await.ok();
+            run.interrupted.set(true);
+            std::future::pending().await
+        };
+        let history = tokio::select! { history = run.send() => history?, never = interrupt => never };
+        tokio::time::sleep(*self.settle).await;
+
+        let mut ranges = extents()?;
+        ranges
+            .iter_mut()
+            .for_each(|(partition, range)| range.start = before.get(partition).map_or(0, |before| before.end));
+        let bar = progress(ranges.values().map(|range| (range.end - range.start).max(0) as u64).sum(), "reading");
+        let mut log = Vec::<Landed>::new();
+        reader.read(&ranges, |record| {
+            if let Some(record) = record {
+                let (key, value) = (record.key().unwrap_or_default(), record.value().unwrap_or_default());
+                log.extend(run.payloads.landed(key, value, record.partition(), record.offset()));
+                bar.inc(1);
+            }
+            ControlFlow::Continue(())
+        })?;
+        let mut verdict = verify::judge(&history, &log, *self.load.deadline);
+        verdict.examples.extend(run.last_problem.take().filter(|_| verdict.written == 0));
+        Ok(verdict)
+    }
+
+    fn client(&self) -> anyhow::Result<reqwest::Client> {
+        let strictest = self.urls.iter().find(|url| url.scheme() == "https").unwrap_or(&self.urls[0]);
+        let mut client = fetch::client_for(strictest.as_str(), *self.load.deadline + Duration::from_secs(2));
+        if let Some(token) = &self.token {
+            let mut value = HeaderValue::try_from(format!("Bearer {token}"))
+                .map_err(|_| Usage("the token cannot go in a header".into()))?;
+            value.set_sensitive(true);
+            client = client.default_headers(HeaderMap::from_iter([(AUTHORIZATION, value)]));
+        }
+        if let Some(path) = &self.ca {
+            let pem = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+            client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(&pem)?);
+        }
+        Ok(client.build()?)
+    }
+}

@@ -1,0 +1,125 @@
+//! Settings for callers and their rights.
+
+use std::{borrow::Cow, fmt, num::NonZeroU32, path::PathBuf};
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Deserializer, de};
+
+use super::{Secret, Size};
+
+#[derive(Clone)]
+pub enum Auth {
+    None,
+    Callers(Box<Callers>),
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Callers {
+    /// Fixed tokens, sent as a Bearer token or as the Basic password.
+    pub tokens: Vec<Token>,
+    /// JWTs from one issuer, sent the same way.
+    pub jwt: Option<Jwt>,
+    /// Senders that sign requests by the Standard Webhooks scheme, such as Debezium Server.
+    pub webhooks: Vec<Webhook>,
+}
+
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Token {
+    /// The caller's name in logs. Entries with one name share a rate, as in a rotation.
+    pub name: String,
+    /// The token itself. Give this or `sha256`.
+    pub token: Option<Secret>,
+    /// The token's SHA-256, in hex.
+    pub sha256: Option<Secret>,
+    /// The topics that the caller may use; `*` stands for any run of characters.
+    #[serde(default)]
+    pub topics: Vec<String>,
+    /// Whether the caller may see the status page and skew reports of all topics, which show keys.
+    #[serde(default)]
+    pub admin: bool,
+    /// The caller's rate on each replica.
+    pub rate: Option<Rate>,
+}
+
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Jwt {
+    /// A file with the issuer's public keys. Give this or `jwks_url`.
+    pub jwks_file: Option<PathBuf>,
+    /// Where the issuer publishes its keys: `https`, or `http` on loopback.
+    pub jwks_url: Option<String>,
+    /// The required `iss`.
+    pub issuer: String,
+    /// The required `aud`.
+    pub audience: String,
+    /// The accepted signatures, such as `[RS256, ES256]`. Shared-secret ones are refused.
+    pub algorithms: Vec<String>,
+    /// The topics that every holder of a valid token may use.
+    #[serde(default)]
+    pub topics: Vec<String>,
+    /// A claim with further topic patterns, as a list or separated by spaces.
+    pub topics_claim: Option<String>,
+    /// A claim that gives the admin right when it is `true`.
+    pub admin_claim: Option<String>,
+    /// The rate of each `sub` on each replica.
+    pub rate: Option<Rate>,
+}
+
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Webhook {
+    /// The caller's name in logs.
+    pub name: String,
+    /// The signing secret: base64, after an optional `whsec_`.
+    pub secret: Secret,
+    /// The topics that the caller may write to.
+    pub topics: Vec<String>,
+    /// The caller's rate on each replica.
+    pub rate: Option<Rate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Rate {
+    /// Events a second, and so the most in one request.
+    pub events: Option<NonZeroU32>,
+    /// Bytes a second after decompression, and so the most in one request.
+    pub bytes: Option<Size>,
+}
+
+// Written by hand because an untagged enum would hide which setting inside it is wrong.
+impl<'de> Deserialize<'de> for Auth {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(AuthVisitor)
+    }
+}
+
+struct AuthVisitor;
+
+impl<'de> de::Visitor<'de> for AuthVisitor {
+    type Value = Auth;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("`none`, or a map with `tokens`, `jwt` or `webhooks`")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Auth, E> {
+        if text == "none" { Ok(Auth::None) } else { Err(E::invalid_value(de::Unexpected::Other("other text"), &self)) }
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Auth, A::Error> {
+        Deserialize::deserialize(de::value::MapAccessDeserializer::new(map)).map(Auth::Callers)
+    }
+}
+
+impl JsonSchema for Auth {
+    fn schema_name() -> Cow<'static, str> {
+        "Auth".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "oneOf": [{ "enum": ["none"] }, generator.subschema_for::<Callers>()] })
+    }
+}

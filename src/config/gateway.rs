@@ -1,0 +1,160 @@
+//! Settings of the gateway as a whole.
+
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Auth, Literal, Size, Time, Topic};
+
+/// The configuration file of a Keyway gateway.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Config {
+    /// The address that takes events. A change needs a restart.
+    pub listen: SocketAddr,
+    /// The address of the probes, metrics, skew reports and status page. A change needs a restart.
+    pub admin_listen: SocketAddr,
+    /// How long an admitted request waits for Kafka before it is answered with what is known.
+    pub request_timeout: Time,
+    /// How long a wave that is still undecided is retried. Until then, an `unknown` event can still be sent.
+    pub abandon_after: Time,
+    /// How long a caller may take over a request's headers.
+    pub header_timeout: Time,
+    /// How long a caller may take over a request's body.
+    pub body_timeout: Time,
+    /// How long a connection may stay unused. Keep it above the idle timeout of a proxy in front.
+    pub idle_timeout: Time,
+    /// How long the gateway goes on serving after SIGTERM, unready, so that load balancers can notice.
+    pub shutdown_delay: Time,
+    /// What a request and the gateway may use.
+    pub limits: Limits,
+    /// What is logged. A change needs a restart.
+    pub log: Log,
+    /// Who may call. Required beyond loopback, where `none` says that it is not wanted.
+    pub auth: Option<Auth>,
+    /// TLS on `listen`. Renewed files are picked up without a restart.
+    pub tls: Option<Tls>,
+    /// TLS on `admin_listen`.
+    pub admin_tls: Option<Tls>,
+    /// Origins whose pages may call the gateway, such as `https://shop.example`. With none, CORS is off.
+    pub cors_origins: Vec<String>,
+    /// The cluster. A change replaces the producers without a restart.
+    pub kafka: Kafka,
+    /// The topics that are served, by their name in Kafka. The gateway creates none.
+    pub topics: BTreeMap<String, Topic>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: ([127, 0, 0, 1], 8080).into(),
+            admin_listen: ([127, 0, 0, 1], 8081).into(),
+            request_timeout: Time::seconds(10),
+            abandon_after: Time::seconds(30),
+            header_timeout: Time::seconds(10),
+            body_timeout: Time::seconds(30),
+            idle_timeout: Time::seconds(180),
+            shutdown_delay: Time::seconds(5),
+            limits: Limits::default(),
+            log: Log::default(),
+            auth: None,
+            tls: None,
+            admin_tls: None,
+            cors_origins: Vec::new(),
+            kafka: Kafka::default(),
+            topics: BTreeMap::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Limits {
+    /// The largest body, counted after decompression.
+    pub body: Size,
+    /// The most events in one request, counted after change messages are split.
+    pub events: usize,
+    /// The deepest nesting of JSON in a body.
+    pub depth: usize,
+    /// The largest key.
+    pub key: Size,
+    /// The budget for all requests, from before a body is read until Kafka reports.
+    pub memory: Size,
+    /// The most open connections on `listen`. Further ones wait to be accepted.
+    pub connections: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let (body, key, memory) = (Size(16 << 20), Size(64 << 10), Size(256 << 20));
+        Self { body, events: 100_000, depth: 512, key, memory, connections: 4096 }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Log {
+    /// The form of the lines on standard error.
+    pub format: LogFormat,
+    /// `info` has a line for each failed request, and `debug` for every request.
+    pub level: LogLevel,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+}
+
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    /// A PEM file with the certificate and its chain.
+    pub cert: PathBuf,
+    /// A PEM file with the private key.
+    pub key: PathBuf,
+    /// A PEM file of authorities. With it, every caller must present a certificate from one of them.
+    pub client_ca: Option<PathBuf>,
+}
+
+#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Kafka {
+    /// Bootstrap brokers, as `host:port`. Required, except by `keyway dev`.
+    pub brokers: Vec<String>,
+    /// How each wave is compressed.
+    pub compression: Compression,
+    /// How many producers share the lanes. Each has a connection to every broker. A change needs a restart.
+    pub producers: usize,
+    /// librdkafka settings, such as those for TLS and SASL. Any that would break a promise is refused.
+    pub properties: BTreeMap<String, Literal>,
+}
+
+impl Default for Kafka {
+    fn default() -> Self {
+        Self { brokers: Vec::new(), compression: Compression::None, producers: 4, properties: BTreeMap::new() }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Compression {
+    None,
+    Gzip,
+    Snappy,
+    Lz4,
+    Zstd,
+}

@@ -1,0 +1,41 @@
+//! The configuration file: its settings, and how they are parsed, checked and shown.
+//!
+//! The doc comments on the settings become the JSON Schema and the reference page.
+
+mod auth;
+mod decode;
+mod faults;
+mod gateway;
+mod redact;
+mod topic;
+mod tree;
+mod validate;
+mod values;
+
+pub use auth::*;
+pub use faults::{At, Faults, Input};
+pub use gateway::*;
+pub use redact::is_sensitive;
+pub use topic::*;
+pub use validate::validate;
+pub use values::{Literal, Secret, Size, Time};
+
+pub struct Parsed {
+    pub config: Config,
+    /// The file's settings, safe to show.
+    pub shown: serde_json::Value,
+}
+
+/// Reads what it can of `content`. The result is only fit for use while `faults` stays empty.
+pub fn parse(content: &[u8], faults: &mut Faults) -> Option<Parsed> {
+    let text = faults.ok(&At::default(), crate::text::utf8(content).map_err(|why| format!("the file {why}")))?;
+    let mut root = tree::parse(text).map_err(|(line, message)| faults.add_at_line(line, message)).ok()?;
+    root.prepare(&At::default(), faults);
+    let shown = redact::redacted(&root);
+    let config = decode::decode(root, faults)?;
+    Some(Parsed { config, shown })
+}
+
+pub fn schema() -> serde_json::Value {
+    schemars::schema_for!(Config).to_value()
+}

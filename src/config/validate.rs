@@ -1,0 +1,88 @@
+//! Checks between settings. Routing, formats, callers and Kafka check their own as they are built.
+
+use std::time::Duration;
+
+use super::{At, Config, Faults};
+
+pub fn validate(config: &Config, faults: &mut Faults) {
+    listeners(config, faults);
+    limits(config, faults);
+    times(config, faults);
+    if config.topics.is_empty() && !faults.is_incomplete(&At::top("topics")) {
+        faults.add(&At::top("topics"), "list at least one topic; only listed topics are served");
+    }
+    for (name, topic) in &config.topics {
+        topic_name(name, &At::topic(name), faults);
+        for (setting, side) in topic.side_topics() {
+            topic_name(side, &At::topic(name).to(setting), faults);
+            if side == name {
+                faults.add(&At::topic(name).to(setting), "this must name another topic");
+            }
+        }
+    }
+}
+
+fn topic_name(name: &str, at: &At, faults: &mut Faults) {
+    let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if matches!(name, "" | "." | "..") || name.len() > 249 || !name.bytes().all(legal) {
+        faults.add(at, "a Kafka topic's name is up to 249 of the characters a-z, A-Z, 0-9, `.`, `_` and `-`");
+    }
+}
+
+fn listeners(config: &Config, faults: &mut Faults) {
+    for (name, address) in [("listen", config.listen), ("admin_listen", config.admin_listen)] {
+        if !address.ip().is_loopback() && config.auth.is_none() && !faults.is_incomplete(&At::top("auth")) {
+            let way_out = "set `auth`, or say `auth: none` to let in anyone who can reach it";
+            faults.add(&At::top(name), format!("{address} is reachable beyond loopback; {way_out}"));
+        }
+    }
+    if config.listen == config.admin_listen && config.listen.port() != 0 {
+        faults.add(&At::top("admin_listen"), "`listen` and `admin_listen` are the same; give one another port");
+    }
+    for (index, origin) in config.cors_origins.iter().enumerate() {
+        let uri = origin.parse::<http::Uri>().ok();
+        let parts = uri.as_ref().and_then(|uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?)));
+        if parts.as_ref() != Some(origin) {
+            faults.add(
+                &At::top("cors_origins").to(index),
+                "expected an origin without a path, such as `https://shop.example`",
+            );
+        }
+    }
+}
+
+fn limits(Config { limits, kafka, .. }: &Config, faults: &mut Faults) {
+    let at = At::top("limits");
+    // Spans into a request are 32 bits wide, and the scanner's stack grows with depth.
+    for (at, value, most) in [
+        (at.to("body"), limits.body.0, 512 << 20),
+        (at.to("events"), limits.events, 10_000_000),
+        (at.to("depth"), limits.depth, 1024),
+        (at.to("key"), limits.key.0, 16 << 20),
+        (at.to("connections"), limits.connections, 1_000_000),
+        (At::top("kafka").to("producers"), kafka.producers, 64),
+    ] {
+        if !(1..=most).contains(&value) {
+            faults.add(&at, format!("must be between 1 and {most}"));
+        }
+    }
+    if limits.memory.0 / 2 < limits.body.0 {
+        let (memory, body) = (String::from(limits.memory), String::from(limits.body));
+        let collision = format!("`limits.memory` ({memory}) must be at least twice `limits.body` ({body})");
+        faults.add(&at.to("memory"), format!("{collision}; raise the first or lower the second"));
+    }
+}
+
+fn times(config: &Config, faults: &mut Faults) {
+    for (name, time) in [
+        ("request_timeout", config.request_timeout),
+        ("abandon_after", config.abandon_after),
+        ("header_timeout", config.header_timeout),
+        ("body_timeout", config.body_timeout),
+        ("idle_timeout", config.idle_timeout),
+    ] {
+        if time.0 < Duration::from_millis(100) {
+            faults.add(&At::top(name), "must be at least 100ms");
+        }
+    }
+}

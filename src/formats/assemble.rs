@@ -1,0 +1,291 @@
+//! Keys, routes and collects the events of one request, and applies the limits that all formats share.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+
+use super::{Context, Decoder, trace};
+use crate::{
+    config::TimeUnit,
+    event::{Batch, Event, Skip, Span, Target, Via},
+    json::{self, Found, Scanner},
+    refusal::{Code, Refusal, quote, refuse},
+    routing::{Decimal, KeyText, Named, Place, Subject},
+};
+
+/// How many times `limits.body` a request may come to once it is split into records.
+const MAX_GROWTH: usize = 4;
+
+/// An event as a format found it.
+#[derive(Default)]
+pub struct Draft<'d> {
+    pub key: Option<KeyText<'d>>,
+    /// The key if nothing else gives one.
+    pub default_key: Option<&'d [u8]>,
+    pub value: Option<&'d [u8]>,
+    pub headers: &'d [Named<'d>],
+    pub attributes: &'d [Named<'d>],
+    pub timestamp: Option<i64>,
+    pub partition: Option<u32>,
+    pub destination: Destination,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum Destination {
+    #[default]
+    Routed,
+    EveryPartition,
+    SchemaChanges,
+}
+
+pub struct Assembler<'a> {
+    pub decoder: &'a Decoder,
+    pub context: &'a Context<'a>,
+    batch: Batch,
+    /// The headers that the request gives every event.
+    shared_headers: Span,
+    scratch: Vec<u8>,
+    turn: usize,
+    total_size: usize,
+}
+
+impl<'a> Assembler<'a> {
+    pub fn new(decoder: &'a Decoder, context: &'a Context<'a>, body: &Bytes) -> Self {
+        let mut batch = Batch { body: body.clone(), ..Batch::default() };
+        for (header, name) in &decoder.copy_headers {
+            context
+                .headers
+                .get_all(header)
+                .iter()
+                .for_each(|value| batch.push_header(name.as_bytes(), Some(value.as_bytes())));
+        }
+        trace::context(context.headers).for_each(|(name, value)| batch.push_header(name.as_bytes(), Some(value)));
+        let shared_headers = Span { start: 0, len: batch.headers.len() as u32 };
+        Self {
+            decoder,
+            context,
+            batch,
+            shared_headers,
+            scratch: Vec::new(),
+            turn: decoder.turn.load(Relaxed),
+            total_size: 0,
+        }
+    }
+
+    pub fn finish(self) -> Batch {
+        self.batch
+    }
+
+    pub fn scanner<'t>(&self, text: &'t [u8]) -> Scanner<'t> {
+        Scanner::new(text, self.context.limits.depth)
+    }
+
+    /// Adds the place of the message being read to an error.
+    pub fn here(&self, error: impl Into<Refusal>) -> Refusal {
+        error.into().at_event(self.batch.messages)
+    }
+
+    /// Runs `read` for one message of the request. `original` is what a dead-letter topic would get.
+    pub fn message(
+        &mut self,
+        original: &[u8],
+        read: impl FnOnce(&mut Self) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let first = self.batch.events.len();
+        let result = match read(self) {
+            Err(refusal) if self.decoder.dead_letters && matches!(refusal.code.status(), 400 | 422) => {
+                self.batch.events.truncate(first);
+                self.dead_letter(original, &refusal)
+            }
+            result => result,
+        };
+        result.map_err(|refusal| self.here(refusal))?;
+        self.batch.messages += 1;
+        Ok(())
+    }
+
+    pub fn skip(&mut self, why: Skip) -> Result<(), Refusal> {
+        self.batch.skipped.push((self.batch.messages, why));
+        self.check_count()
+    }
+
+    /// Adds a message whose `fields` were read when it was scanned.
+    pub fn push_read(&mut self, draft: Draft, fields: &Found) -> Result<(), Refusal> {
+        match (&self.decoder.cdc, draft.value) {
+            (Some(changes), Some(message)) => changes.split(message, &draft, self),
+            _ => self.route(draft, fields),
+        }
+    }
+
+    /// Adds a message whose value may or may not be JSON. Templates read `data`, which is usually the value.
+    pub fn push_unread(&mut self, draft: Draft, data: Option<&[u8]>) -> Result<(), Refusal> {
+        let mut fields = Found::default();
+        let wanted = self.decoder.cdc.is_some() || !self.decoder.pointers.is_empty();
+        let read = data.filter(|_| wanted).map(|data| self.read_fields(data, &mut fields)).transpose();
+        match (&self.decoder.cdc, read) {
+            (_, Err(refusal)) if refusal.code == Code::TooDeep || self.decoder.cdc.is_some() => Err(refusal),
+            (Some(changes), Ok(Some(message))) => changes.split(message, &draft, self),
+            (_, read) => self.route(draft, &fields).map_err(|refusal| match read {
+                Err(cause) if refusal.code == Code::MissingKey => Refusal::new(
+                    refusal.code,
+                    format!("{}, since the event is not JSON ({})", refusal.detail, cause.detail),
+                ),
+                _ => refusal,
+            }),
+        }
+    }
+
+    pub fn read_fields<'t>(&self, data: &'t [u8], fields: &mut Found<'t>) -> Result<&'t [u8], Refusal> {
+        let text = crate::text::utf8(data).map_err(|why| Refusal::new(Code::Malformed, format!("it {why}")))?;
+        Ok(self.decoder.pointers.read_whole(text.as_bytes(), self.context.limits.depth, fields)?)
+    }
+
+    /// Adds one record.
+    pub fn route(&mut self, draft: Draft, fields: &Found) -> Result<(), Refusal> {
+        let mut scratch = std::mem::take(&mut self.scratch);
+        let result = self.route_with(draft, fields, &mut scratch);
+        self.scratch = scratch;
+        result
+    }
+
+    fn route_with(&mut self, draft: Draft, fields: &Found, scratch: &mut Vec<u8>) -> Result<(), Refusal> {
+        let (decoder, context) = (self.decoder, self.context);
+        if let Some(slot) = fields.twice() {
+            refuse!(InvalidKey, "the member {} is named twice", decoder.pointers.text(slot));
+        }
+        let (value, attributes, keying) = (draft.value, draft.attributes, &decoder.router.keying);
+        let subject =
+            Subject { fields, value, record_headers: draft.headers, request_headers: context.headers, attributes };
+        let explicit = match (draft.key, context.key) {
+            (Some(own), Some(shared)) if *own.text != *shared => {
+                refuse!(
+                    KeyMismatch,
+                    "the request's key {} differs from the event's, {}",
+                    quote(shared),
+                    quote(own.text)
+                )
+            }
+            (own, shared) => own.or(shared.or(draft.default_key.filter(|_| !keying.is_derived())).map(KeyText::string)),
+        };
+        let key = keying.key(explicit, &subject, scratch)?;
+        let limit = context.limits.key.0;
+        if let Some(key) = key.as_ref().filter(|key| key.bytes.len() > limit) {
+            refuse!(KeyTooLarge, "the key has {} bytes, over limits.key of {limit}", key.bytes.len());
+        }
+        let mut event = Event {
+            timestamp: self.timestamp(draft.timestamp, fields)?,
+            key: key.as_ref().map(|key| self.batch.intern(&key.bytes)),
+            value: value.map(|value| self.batch.intern(value)),
+            headers: self.headers(draft.headers),
+            ..Event::default()
+        };
+        match draft.destination {
+            Destination::Routed => {
+                let (place, via) = decoder.router.route(key.as_ref(), draft.partition, &subject)?;
+                (event.partition, event.via) = (self.settle(place), via);
+                self.add(event)
+            }
+            Destination::SchemaChanges => self.add(Event { target: Target::SchemaChanges, ..event }),
+            Destination::EveryPartition => {
+                let mut partitions = decoder.router.reach(context.writable.len() as u32).into_iter();
+                partitions.try_for_each(|partition| self.add(Event { partition, via: Via::Broadcast, ..event }))
+            }
+        }
+    }
+
+    fn settle(&mut self, place: Place) -> u32 {
+        let writable = self.context.writable;
+        let among = match place {
+            Place::At(partition) => return partition,
+            Place::AnyOf(among) => among,
+        };
+        let count = among.map_or(writable.len(), <[u32]>::len).max(1);
+        let nth = |turn: usize| among.map_or((turn % count) as u32, |among| among[turn % count]);
+        let usable = (0..count).find(|skipped| writable.get(nth(self.turn + skipped) as usize) == Some(&true));
+        let turn = self.turn + usable.unwrap_or(0);
+        self.turn = (turn + 1) % count;
+        self.decoder.turn.store(self.turn, Relaxed);
+        nth(turn)
+    }
+
+    fn headers(&mut self, own: &[Named]) -> Span {
+        if own.is_empty() {
+            return self.shared_headers;
+        }
+        let start = self.batch.headers.len();
+        own.iter().for_each(|(name, value)| self.batch.push_header(name, value.as_deref()));
+        let has_own_trace = own.iter().any(|(name, _)| name.eq_ignore_ascii_case(b"traceparent"));
+        for index in self.shared_headers.range() {
+            let header = self.batch.headers[index];
+            if !(has_own_trace && trace::is_trace_header(self.batch.bytes(header.name))) {
+                self.batch.headers.push(header);
+            }
+        }
+        Span { start: start as u32, len: (self.batch.headers.len() - start) as u32 }
+    }
+
+    fn timestamp(&self, given: Option<i64>, fields: &Found) -> Result<i64, Refusal> {
+        let field = self.decoder.timestamp.and_then(|(slot, unit)| Some((slot, unit, fields.get(slot)?)));
+        match (given, field) {
+            (Some(millis @ 1..), _) => Ok(millis),
+            (Some(other), _) => {
+                refuse!(InvalidTimestamp, "`timestamp` is {other}; it must be epoch milliseconds above 0")
+            }
+            (None, Some((slot, unit, raw))) if !json::is_null(raw) => match epoch_millis(raw, unit) {
+                Some(millis @ 1..) => Ok(millis),
+                _ => {
+                    let pointer = self.decoder.pointers.text(slot);
+                    refuse!(
+                        InvalidTimestamp,
+                        "{pointer} is {}, not a time after 1970 as a number or in RFC 3339 with an offset",
+                        quote(raw)
+                    )
+                }
+            },
+            _ => Ok(0),
+        }
+    }
+
+    fn dead_letter(&mut self, original: &[u8], refusal: &Refusal) -> Result<(), Refusal> {
+        let reason = [("keyway-error-code", refusal.code.as_str()), ("keyway-error", &refusal.detail)];
+        let headers =
+            self.headers(&reason.map(|(name, value)| (name.as_bytes().into(), Some(value.as_bytes().into()))));
+        let value = Some(self.batch.intern(original));
+        self.add(Event { value, headers, target: Target::DeadLetter, ..Event::default() })
+    }
+
+    fn add(&mut self, event: Event) -> Result<(), Refusal> {
+        self.batch.push(Event { message: self.batch.messages, ..event });
+        self.total_size += self.batch.events.last().map_or(0, |event| event.size as usize);
+        let limit = self.context.limits.body.0;
+        if self.total_size > MAX_GROWTH * limit {
+            refuse!(
+                BodyTooLarge,
+                "as records, the request comes to more than {MAX_GROWTH} times limits.body of {limit} bytes"
+            );
+        }
+        self.check_count()
+    }
+
+    fn check_count(&self) -> Result<(), Refusal> {
+        let limit = self.context.limits.events;
+        if self.batch.events.len() + self.batch.skipped.len() > limit {
+            refuse!(TooManyEvents, "the request has more than limits.events of {limit}");
+        }
+        Ok(())
+    }
+}
+
+fn epoch_millis(raw: &[u8], unit: TimeUnit) -> Option<i64> {
+    let text = json::scalar(raw)?;
+    let shift = match unit {
+        TimeUnit::S => 3,
+        TimeUnit::Ms => 0,
+        TimeUnit::Us => -3,
+        TimeUnit::Ns => -6,
+    };
+    match Decimal::parse(&text) {
+        Some(number) => number.scaled(shift)?.try_into().ok(),
+        None => Some(crate::text::rfc3339(&text)?.as_millisecond()),
+    }
+}

@@ -1,0 +1,66 @@
+//! Canal's flat messages, which can hold many rows.
+
+use super::{Change, Operation, Row, Rows, TableName, column_names};
+use crate::{
+    json::{self, Object},
+    refusal::{Refusal, quote, refuse},
+};
+
+pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
+    let table = TableName::new([message.text("database"), message.text("table")]);
+    let Some(kind) = message.text("type") else { refuse!(InvalidEvent, "a Canal message has a `type`") };
+    let operation = match &*kind {
+        _ if message.get("isDdl") == Some(b"true") => return Ok(Change::Schema(table)),
+        b"CREATE" | b"ALTER" | b"ERASE" | b"TRUNCATE" | b"RENAME" | b"CINDEX" | b"DINDEX" => {
+            return Ok(Change::Schema(table));
+        }
+        b"QUERY" | b"GTID" | b"XACOMMIT" | b"XAROLLBACK" | b"MHEARTBEAT" => return Ok(Change::Nothing),
+        // Alibaba's hosted Canal labels its first copy of a table INIT.
+        b"INSERT" | b"INIT" => Operation::Insert,
+        b"UPDATE" => Operation::Update,
+        b"DELETE" => Operation::Delete,
+        other => refuse!(InvalidEvent, "{} is not a `type` of Canal's", quote(other)),
+    };
+    let list = |name| match message.get(name).map(|raw| (json::elements(raw), raw)) {
+        Some((None, raw)) => refuse!(InvalidEvent, "`{name}` is {}; Canal has a list there", json::kind(raw)),
+        list => Ok(list.and_then(|(elements, _)| elements).map_or(Vec::new(), Vec::from_iter)),
+    };
+    let (data, old) = (list("data")?, list("old")?);
+    if data.is_empty() {
+        return Ok(Change::Nothing);
+    }
+    if operation == Operation::Update && !old.is_empty() && old.len() != data.len() {
+        refuse!(InvalidEvent, "`data` has {} rows but `old` has {}", data.len(), old.len());
+    }
+    let key_columns = match message.raw(b"pkNames") {
+        // Null is Canal's word for a table without a key.
+        Some(b"null") => Some(Vec::new()),
+        raw => raw.and_then(column_names),
+    };
+    let is_single = data.len() == 1;
+    let mut old = old.into_iter();
+    let rows =
+        Box::new(data.into_iter().map(move |image| Row { image, old: old.next().filter(|raw| !json::is_null(raw)) }));
+    Ok(Change::Rows(Rows {
+        table: table.complete("`database` and `table`")?,
+        operation,
+        key_columns,
+        rows,
+        is_single,
+        rewrite,
+    }))
+}
+
+fn rewrite(message: &Object, operation: Operation, row: Row) -> Vec<u8> {
+    let kind: &[u8] = match operation {
+        Operation::Insert => b"\"INSERT\"",
+        Operation::Update => b"\"UPDATE\"",
+        Operation::Delete => b"\"DELETE\"",
+    };
+    let listed = |raw: &[u8]| [b"[", raw, b"]"].concat();
+    message.write_with(&[
+        ("type", kind),
+        ("data", &listed(row.image)),
+        ("old", &row.old.map_or(b"null".to_vec(), listed)),
+    ])
+}

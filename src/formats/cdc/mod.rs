@@ -1,0 +1,210 @@
+//! Database change messages. Each dialect reads a message into a [`Change`]; keying and splitting are shared.
+
+mod canal;
+mod debezium;
+mod maxwell;
+mod row_key;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+
+use self::row_key::{RowKeys, TableName};
+use super::assemble::{Assembler, Destination, Draft};
+use crate::{
+    config::{self, At, Ddl, Faults, Format},
+    event::Skip,
+    json::{self, Found, Object},
+    refusal::{Refusal, refuse},
+    routing::{Fingerprint, KeyText},
+};
+
+#[derive(Debug)]
+pub struct Changes {
+    pub format: Format,
+    keys: RowKeys,
+    ddl: Ddl,
+    tombstones: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Operation {
+    Insert,
+    Update,
+    Delete,
+}
+
+enum Change<'t> {
+    /// A heartbeat, a transaction marker or the like.
+    Nothing,
+    Schema(TableName<'t>),
+    Rows(Rows<'t>),
+}
+
+struct Rows<'t> {
+    table: TableName<'t>,
+    operation: Operation,
+    /// The key columns, where the message names them.
+    key_columns: Option<Vec<Cow<'t, [u8]>>>,
+    rows: Box<dyn Iterator<Item = Row<'t>> + 't>,
+    is_single: bool,
+    /// Writes the message again with one row under the given operation.
+    rewrite: fn(&Object, Operation, Row) -> Vec<u8>,
+}
+
+#[derive(Clone, Copy)]
+struct Row<'t> {
+    /// The new image, or for a delete the removed one.
+    image: &'t [u8],
+    /// For an update, earlier values of some or all columns.
+    old: Option<&'t [u8]>,
+}
+
+impl Changes {
+    pub fn build(topic: &config::Topic, at: &At, faults: &mut Faults) -> Option<Self> {
+        if topic.format == Format::Plain {
+            if topic.cdc.is_some() && !faults.is_incomplete(&at.to("format")) {
+                faults.add(&at.to("cdc"), "has no effect without a `format` of canal, debezium or maxwell");
+            }
+            return None;
+        }
+        if topic.key.is_some() || topic.key_regex.is_some() {
+            faults.add(&at.to("key"), "`format` keys each row itself; put a template under `cdc.tables` instead");
+        }
+        let cdc = topic.cdc.clone().unwrap_or_default();
+        let keys = RowKeys::build(&cdc, &at.to("cdc"), faults);
+        Some(Self { format: topic.format, keys, ddl: cdc.ddl, tombstones: cdc.tombstones })
+    }
+
+    pub fn describe(&self, print: &mut Fingerprint) {
+        print.add("cdc", "");
+        self.keys.describe(print);
+    }
+
+    /// Adds the records of one validated message. `draft` holds what they all share.
+    pub fn split(&self, text: &[u8], draft: &Draft, out: &mut Assembler) -> Result<(), Refusal> {
+        if json::is_null(text.trim_ascii()) {
+            return out.skip(Skip::NoRows);
+        }
+        let Some(message) = Object::parse(text) else {
+            refuse!(InvalidEvent, "a {} message is an object, not {}", config::word(self.format), json::kind(text))
+        };
+        let change = match self.format {
+            Format::Canal => canal::read(&message),
+            Format::Maxwell => maxwell::read(&message),
+            Format::Debezium | Format::Plain => debezium::read(&message),
+        };
+        let is_wrapped =
+            draft.value.is_some_and(|whole| crate::text::without_bom(whole).trim_ascii() != text.trim_ascii());
+        let mut writer = Writer { draft, original: text, is_wrapped, out };
+        match change? {
+            Change::Nothing => writer.out.skip(Skip::NoRows),
+            Change::Rows(rows) => self.split_rows(&message, rows, &mut writer),
+            Change::Schema(table) => {
+                let destination = match self.ddl {
+                    Ddl::Skip => return writer.out.skip(Skip::SchemaChange),
+                    Ddl::Table => Destination::Routed,
+                    Ddl::Broadcast => Destination::EveryPartition,
+                    Ddl::Topic(_) => Destination::SchemaChanges,
+                };
+                writer.write(&table.key(), Some(text), destination)
+            }
+        }
+    }
+
+    fn split_rows(&self, message: &Object, rows: Rows, writer: &mut Writer) -> Result<(), Refusal> {
+        let Rows { table, operation, key_columns, rows, is_single, rewrite } = rows;
+        let keyer = self.keys.for_table(&table, key_columns)?;
+        let (request, original) = (writer.out.context.headers, writer.original);
+        let mut write = |key: &[u8], operation, value: &[u8]| {
+            writer.write(key, Some(value), Destination::Routed)?;
+            // A tombstone under a key that other rows share would delete those too.
+            if self.tombstones && operation == Operation::Delete && keyer.names_one_row() {
+                writer.write(key, None, Destination::Routed)?;
+            }
+            Ok::<_, Refusal>(())
+        };
+
+        if keyer.is_constant() {
+            return write(&table.key(), operation, original);
+        }
+        for row in rows {
+            let image = object(row.image, "a row")?;
+            let key = keyer.key(&image, row.image, request)?;
+            // A message may list an unchanged key column as old, so values are compared.
+            let old = row
+                .old
+                .filter(|_| operation == Operation::Update)
+                .map(|old| object(old, "an old image"))
+                .transpose()?;
+            let before = old.filter(|old| keyer.reads_any_of(old)).map(|old| overlay(&image, &old));
+            let old_key =
+                before.as_ref().map(|before| keyer.key(&object(before, "a row")?, before, request)).transpose()?;
+            match before.zip(old_key).filter(|(_, old_key)| *old_key != key) {
+                Some((before, old_key)) => {
+                    write(
+                        &old_key,
+                        Operation::Delete,
+                        &rewrite(message, Operation::Delete, Row { image: &before, old: None }),
+                    )?;
+                    write(&key, Operation::Insert, &rewrite(message, Operation::Insert, Row { old: None, ..row }))?;
+                }
+                None if is_single => write(&key, operation, original)?,
+                None => write(&key, operation, &rewrite(message, operation, row))?,
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Writer<'w, 'a> {
+    draft: &'w Draft<'w>,
+    original: &'w [u8],
+    is_wrapped: bool,
+    out: &'w mut Assembler<'a>,
+}
+
+impl Writer<'_, '_> {
+    fn write(&mut self, key: &[u8], value: Option<&[u8]>, destination: Destination) -> Result<(), Refusal> {
+        let draft = self.draft;
+        if let Some(given) = draft.key.as_ref().filter(|given| !given.text.is_empty() && *given.text != *key) {
+            let [given, key] = [&*given.text, key].map(crate::refusal::quote);
+            refuse!(KeyMismatch, "the key {given} differs from {key}, which the change gives");
+        }
+        let mut fields = Found::default();
+        if let Some(value) = value.filter(|_| !self.out.decoder.pointers.is_empty()) {
+            self.out.read_fields(value, &mut fields)?;
+        }
+        // An unsplit message keeps whatever it came wrapped in, such as a CloudEvent.
+        let value = match value {
+            Some(value) if std::ptr::eq(value, self.original) => draft.value,
+            Some(_) if self.is_wrapped => {
+                refuse!(
+                    InvalidEvent,
+                    "this change must be split, which a structured CloudEvent does not allow; use binary mode"
+                )
+            }
+            value => value,
+        };
+        self.out.route(Draft { key: Some(KeyText::string(key)), value, destination, ..*draft }, &fields)
+    }
+}
+
+fn object<'t>(raw: &'t [u8], what: &str) -> Result<Object<'t>, Refusal> {
+    let Some(object) = Object::parse(raw) else {
+        refuse!(InvalidEvent, "{what} must be an object, not {}", json::kind(raw))
+    };
+    Ok(object)
+}
+
+/// The row as it was before an update.
+fn overlay(image: &Object, old: &Object) -> Vec<u8> {
+    let mut earlier: hashbrown::HashMap<_, _> = old.0.iter().map(|(name, value)| (name, *value)).collect();
+    let columns = image.0.iter().map(|(name, value)| (name.clone(), earlier.remove(name).unwrap_or(value)));
+    Object(columns.collect()).write_with(&[])
+}
+
+/// Column names from a JSON list; `None` unless it is a list of strings.
+fn column_names(raw: &[u8]) -> Option<Vec<Cow<'_, [u8]>>> {
+    json::elements(raw)?.map(json::string).collect()
+}

@@ -1,0 +1,144 @@
+//! From a request's body to routed events. Every format ends in the one [`Assembler`].
+
+mod assemble;
+mod cdc;
+mod cloudevents;
+mod media;
+mod plain;
+mod records;
+pub mod rest_proxy;
+#[cfg(test)]
+mod tests;
+mod trace;
+
+use std::sync::atomic::AtomicUsize;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName};
+
+use self::{
+    assemble::{Assembler, Draft},
+    media::Media,
+};
+use crate::{
+    config::{self, At, Faults, Format, Limits, Policy, Split, TimeUnit},
+    event::{Batch, Target},
+    json::{Pointers, Slot},
+    refusal::{Refusal, refuse},
+    routing::{Fingerprint, KeyText, Router},
+};
+
+/// Which route a body came by.
+#[derive(Clone, Copy, Debug)]
+pub enum Form {
+    Events,
+    Records,
+    RestProxy { encoding: rest_proxy::Encoding, partition: Option<u32> },
+}
+
+/// What decoding needs besides the body.
+pub struct Context<'a> {
+    pub form: Form,
+    pub headers: &'a HeaderMap,
+    /// The key that the caller gave for every event.
+    pub key: Option<&'a [u8]>,
+    pub limits: &'a Limits,
+    /// For each of the topic's partitions, whether it can take a write now.
+    pub writable: &'a [bool],
+}
+
+/// How one topic reads and routes bodies.
+#[derive(Debug)]
+pub struct Decoder {
+    pub router: Router,
+    pub fingerprint: String,
+    pointers: Pointers,
+    split: Split,
+    cdc: Option<cdc::Changes>,
+    dead_letters: bool,
+    key_encoding: Option<config::KeyEncoding>,
+    copy_headers: Vec<(HeaderName, String)>,
+    timestamp: Option<(Slot, TimeUnit)>,
+    /// Whose turn it is among events without a key.
+    turn: AtomicUsize,
+}
+
+impl Decoder {
+    /// The decoder is only fit for use while `faults` stays empty.
+    pub fn build(topic: &config::Topic, at: &At, faults: &mut Faults) -> Self {
+        let mut pointers = Pointers::default();
+        let router = Router::build(topic, at, &mut pointers, faults);
+        let cdc = cdc::Changes::build(topic, at, faults);
+        let timestamp = topic.timestamp.as_ref().and_then(|timestamp| {
+            Some((faults.ok(&at.to("timestamp"), pointers.add(&timestamp.field))?, timestamp.unit))
+        });
+        let copy_headers = topic.copy_headers.iter().enumerate().filter_map(|(index, name)| {
+            Some((faults.ok(&at.to("copy_headers").to(index), copyable(name))?, name.clone()))
+        });
+        let copy_headers = copy_headers.collect();
+
+        let mut print = Fingerprint::default();
+        router.describe(&mut print);
+        cdc.iter().for_each(|cdc| cdc.describe(&mut print));
+        let fingerprint = print.finish();
+        Self {
+            router,
+            fingerprint,
+            pointers,
+            cdc,
+            timestamp,
+            copy_headers,
+            split: topic.split,
+            dead_letters: topic.dead_letter_topic().is_some(),
+            key_encoding: topic.key_encoding,
+            turn: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn format(&self) -> Format {
+        self.cdc.as_ref().map_or(Format::Plain, |cdc| cdc.format)
+    }
+
+    /// Validates and routes the whole body, so that a refusal leaves nothing half done.
+    pub fn decode(&self, body: &Bytes, context: &Context) -> Result<Batch, Refusal> {
+        let media = Media::of(context.headers);
+        let mode = matches!(context.form, Form::Events).then(|| cloudevents::mode(&media, context.headers)).flatten();
+        let mut out = Assembler::new(self, context, body);
+        match (context.form, mode) {
+            (_, Some(cloudevents::Mode::Binary)) => cloudevents::binary(body, &media, &mut out),
+            _ if body.is_empty() => refuse!(EmptyBody, "the body is empty"),
+            (_, Some(cloudevents::Mode::Structured)) => cloudevents::structured(body, &media, &mut out),
+            (Form::Events, None) => plain::decode(body, &media, &mut out),
+            (Form::Records, _) => records::decode(media.text(body)?, &mut out),
+            (Form::RestProxy { encoding, partition }, _) => {
+                rest_proxy::decode(media.text(body)?, encoding, partition, &mut out)
+            }
+        }?;
+        Ok(out.finish())
+    }
+
+    /// The key and partition that Keyway would give a lone event, where they are certain.
+    pub fn place(&self, key: Option<KeyText>, value: Option<&[u8]>) -> Option<(Vec<u8>, u32)> {
+        let (headers, limits) = (&HeaderMap::new(), &Limits::default());
+        let context = Context { form: Form::Records, headers, key: None, limits, writable: &[] };
+        let mut out = Assembler::new(self, &context, &Bytes::new());
+        out.push_unread(Draft { key, value, ..Draft::default() }, value).ok()?;
+        let batch = out.finish();
+        let event = batch
+            .events
+            .last()
+            .filter(|event| event.target == Target::Own && self.router.policy != Policy::RoundRobin)?;
+        Some((batch.key(event)?.to_vec(), event.partition))
+    }
+}
+
+fn copyable(name: &str) -> Result<HeaderName, String> {
+    let header: HeaderName = name.parse().map_err(|_| format!("`{name}` is not a header name"))?;
+    match header.as_str() {
+        "authorization" | "proxy-authorization" | "cookie" => {
+            Err(format!("`{name}` carries credentials, which do not belong in a record"))
+        }
+        "traceparent" | "tracestate" => Err(format!("`{name}` is always copied; remove it")),
+        _ => Ok(header),
+    }
+}

@@ -1,0 +1,120 @@
+//! Puts a configuration in force, at the start or on a reload, unless that could break a key's order.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
+};
+
+use super::{Gateway, Served, Setup, Snapshot};
+use crate::{
+    config::{At, Config, Faults},
+    ingest::Ingest,
+    metrics::Metrics,
+};
+
+/// How long a start or a reload waits to compare new topics with Kafka. Without an answer it goes on.
+const CLUSTER_WAIT: Duration = Duration::from_millis(2500);
+
+pub struct Rejected {
+    pub faults: Faults,
+    /// Whether waiting is all that it takes, since a paused topic is still draining.
+    pub is_temporary: bool,
+}
+
+pub(super) fn snapshot(setup: Setup, ingest: &Ingest, metrics: &Metrics) -> Snapshot {
+    let served =
+        |(name, topic)| (String::clone(name), Served::new(name, topic, setup.decoders[name].clone(), ingest, metrics));
+    Snapshot { topics: setup.config.topics.iter().map(served).collect::<BTreeMap<_, _>>(), setup }
+}
+
+impl Gateway {
+    /// Compares the first configuration with Kafka, if it answers in time.
+    pub fn check_cluster(&self) -> Result<(), Box<Faults>> {
+        let current = self.current.load_full();
+        let mut faults = current.setup.faults.clone();
+        self.compare_with_cluster(&current.setup, current.topics.keys().collect(), &mut faults);
+        if faults.is_empty() { Ok(()) } else { Err(Box::new(faults)) }
+    }
+
+    pub fn reload(&self, setup: Setup) -> Result<(), Box<Rejected>> {
+        let (old, mut faults) = (self.current.load_full(), setup.faults.clone());
+        refuse_restart_settings(&old.setup.config, &setup.config, &mut faults);
+        let changed = |name: &&String| {
+            old.topics.get(*name).is_none_or(|served| served.decoder.fingerprint != setup.decoders[*name].fingerprint)
+        };
+        let changed: Vec<_> = setup.decoders.keys().filter(changed).collect();
+        // Holding the states keeps what is learnt of new topics until the snapshot takes them over.
+        let states: Vec<_> = setup.topic_names().iter().map(|name| self.ingest.topic(name)).collect();
+        self.compare_with_cluster(&setup, changed.clone(), &mut faults);
+
+        let rerouted: Vec<_> =
+            changed.into_iter().filter_map(|name| Some((name, old.topics.get(name)?.topic()))).collect();
+        for (name, topic) in &rerouted {
+            if !topic.paused.load(SeqCst) && !setup.config.topics[*name].paused {
+                let way_out = "set `paused: true` on every replica first, and let consumers catch up";
+                faults.add(
+                    &At::topic(name),
+                    format!("this changes the routing, which would reorder the keys that move; {way_out}"),
+                );
+            }
+        }
+        if !faults.is_empty() {
+            return Err(Box::new(Rejected { faults, is_temporary: false }));
+        }
+        rerouted.iter().for_each(|(_, topic)| topic.paused.store(true, SeqCst));
+        for (name, _) in rerouted.iter().filter(|(_, topic)| !topic.is_paused_and_drained()) {
+            faults.add(&At::topic(name), "the new routing waits until the paused topic has drained");
+        }
+        if !faults.is_empty() {
+            return Err(Box::new(Rejected { faults, is_temporary: true }));
+        }
+        rerouted.iter().for_each(|(_, topic)| *topic.skew.lock() = Default::default());
+
+        setup.auth.iter().zip(&old.setup.auth).for_each(|(auth, earlier)| auth.inherit(earlier));
+        self.current.store(Arc::new(snapshot(setup, &self.ingest, &self.metrics)));
+        self.configure();
+        drop(states);
+        Ok(())
+    }
+
+    /// Brings the state that outlives snapshots in line with the current one.
+    pub(super) fn configure(&self) {
+        let current = self.current.load();
+        let config = &current.setup.config;
+        self.ingest.configure(config, &current.setup.connection);
+        for (name, served) in &current.topics {
+            let partitions = served.decoder.router.highest.as_ref().map_or(0, |(highest, _)| highest + 1);
+            served
+                .topic()
+                .update(|view| (view.assumed, view.configured_partitions) = (config.topics[name].assume, partitions));
+            // Resuming comes after the new snapshot, so that no request pairs it with the old routing.
+            served.topic().paused.store(config.topics[name].paused, SeqCst);
+        }
+    }
+
+    fn compare_with_cluster(&self, setup: &Setup, names: Vec<&String>, faults: &mut Faults) {
+        if !names.is_empty() {
+            self.ingest.observer.refresh(CLUSTER_WAIT);
+        }
+        for name in names {
+            if let Some(actual) = self.ingest.topic(name).view.load().actual_partitions() {
+                setup.check_partitions(name, actual, faults);
+            }
+        }
+    }
+}
+
+fn refuse_restart_settings(old: &Config, new: &Config, faults: &mut Faults) {
+    for (at, differs) in [
+        (At::top("listen"), old.listen != new.listen),
+        (At::top("admin_listen"), old.admin_listen != new.admin_listen),
+        (At::top("log"), old.log != new.log),
+        (At::top("cors_origins"), old.cors_origins != new.cors_origins),
+        (At::top("kafka").to("producers"), old.kafka.producers != new.kafka.producers),
+    ] {
+        if differs {
+            faults.add(&at, "a change of this setting needs a restart");
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Routes, answers and listeners; the only user of axum.
+
+mod access;
+mod admin;
+mod answer;
+mod body;
+mod connection;
+mod observe;
+pub mod openapi;
+mod problem;
+mod publish;
+mod rest_proxy;
+pub mod server;
+mod topics;
+mod write;
+
+use std::sync::Arc;
+
+use axum::{Router, response::IntoResponse};
+use http::{HeaderValue, Method, header};
+use tower_http::{
+    catch_panic::CatchPanicLayer,
+    cors::{AllowHeaders, CorsLayer},
+};
+use utoipa_axum::{router::OpenApiRouter, routes};
+use utoipa_swagger_ui::SwaggerUi;
+
+pub use self::admin::router as admin_router;
+use crate::{
+    gateway::Gateway,
+    refusal::{Code, Refusal},
+};
+
+type Shared = Arc<Gateway>;
+
+/// Each route with its entry in the API document.
+fn documented() -> OpenApiRouter<Shared> {
+    OpenApiRouter::with_openapi(openapi::base())
+        .routes(routes!(write::send_events))
+        .routes(routes!(write::send_records))
+        .routes(routes!(topics::list_topics))
+        .routes(routes!(topics::get_topic))
+}
+
+pub fn router(gateway: Shared) -> Router {
+    let document = openapi::render(openapi::Version::Latest);
+    let page = utoipa_swagger_ui::Config::from("../openapi.json").validator_url("none");
+    let routes = Router::from(documented())
+        .merge(rest_proxy::routes())
+        .route("/openapi.json", axum::routing::get(async || ([(header::CONTENT_TYPE, "application/json")], document)))
+        .merge(SwaggerUi::new("/docs").config(page));
+    let routes = with_problems(routes)
+        .layer(axum::middleware::from_fn_with_state(Arc::new(observe::Observer::new(&gateway)), observe::observe));
+    let origins: Vec<HeaderValue> =
+        gateway.current.load().setup.config.cors_origins.iter().filter_map(|origin| origin.parse().ok()).collect();
+    if origins.is_empty() {
+        return routes.with_state(gateway);
+    }
+    let cors = CorsLayer::new().allow_origin(origins).allow_methods([Method::GET, Method::POST]);
+    let cors = cors
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([header::RETRY_AFTER, connection::REQUEST_ID]);
+    routes.layer(cors).with_state(gateway)
+}
+
+/// Makes problems of the answers that axum would give by itself.
+fn with_problems(routes: Router<Shared>) -> Router<Shared> {
+    let plain = |code: Code| Refusal::new(code, code.meaning());
+    routes
+        .fallback(async || Refusal::new(Code::NotFound, "there is no such route; /docs on the events port lists them"))
+        .method_not_allowed_fallback(async move || plain(Code::MethodNotAllowed))
+        .layer(CatchPanicLayer::custom(move |_| plain(Code::Internal).into_response()))
+}

@@ -1,0 +1,172 @@
+//! The produce and metadata routes of REST Proxy v2, with its answers and error codes.
+
+use axum::{
+    Router,
+    extract::{Request, State},
+    response::{IntoResponse, Response},
+    routing::{any, get},
+};
+use http::{HeaderMap, StatusCode, request::Parts};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    Shared,
+    access::{self, Access, Params},
+    answer::Results,
+    problem,
+    publish::{Options, Write},
+};
+use crate::{
+    event::Outcome,
+    formats::{Form, rest_proxy::Encoding},
+    kafka::Partition,
+    refusal::{Code, Refusal, refuse},
+};
+
+const MEDIA_TYPE: &str = "application/vnd.kafka.v2+json";
+
+#[derive(Deserialize)]
+struct Place {
+    topic: String,
+    partition: Option<u32>,
+}
+
+/// A refusal in REST Proxy's form.
+struct Failure(Refusal);
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self(refusal)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let (code, status) = (self.0.code, self.0.code.status());
+        let error_code = match code {
+            Code::UnknownTopic | Code::Unauthenticated | Code::Forbidden => u32::from(status) * 100 + 1,
+            Code::NotFound => 40402,
+            Code::EmptyBody => 422,
+            _ => status.into(),
+        };
+        let mut response = problem::mark(reply(json!({"error_code": error_code, "message": self.0.detail})), self.0);
+        if code == Code::EmptyBody {
+            *response.status_mut() = StatusCode::UNPROCESSABLE_ENTITY;
+        }
+        response
+    }
+}
+
+fn reply(body: Value) -> Response {
+    problem::json(MEDIA_TYPE, body.to_string())
+}
+
+pub fn routes() -> Router<Shared> {
+    let no_consuming = async || {
+        (
+            StatusCode::NOT_FOUND,
+            reply(json!({"error_code": 404, "message": "Keyway only produces; consuming is not offered"})),
+        )
+    };
+    Router::new()
+        .route("/topics", get(list_topics))
+        .route("/topics/{topic}", get(describe_topic).post(produce))
+        .route("/topics/{topic}/partitions", get(describe_partitions))
+        .route("/topics/{topic}/partitions/{partition}", get(describe_partitions).post(produce))
+        .route("/brokers", get(list_brokers))
+        .route("/consumers/{*rest}", any(no_consuming))
+}
+
+async fn produce(
+    State(gateway): State<Shared>,
+    place: Result<Params<Place>, Refusal>,
+    request: Request,
+) -> Result<Response, Failure> {
+    let Params(Place { topic, partition }) = place?;
+    let is_async =
+        access::query(request.uri()).any(|(name, value)| name == b"async" && value.eq_ignore_ascii_case(b"true"));
+    let options = |parts: &Parts| {
+        if access::query(&parts.uri).any(|(name, _)| name == b"dry_run") {
+            refuse!(Malformed, "`dry_run` is offered on the /v1 routes only");
+        }
+        Ok(Options {
+            form: Form::RestProxy { encoding: Encoding::of(&parts.headers)?, partition },
+            key: None,
+            is_dry_run: false,
+        })
+    };
+    let response =
+        Write { gateway: &gateway, topic: &topic, options, render: offsets, as_admin: false }.run(request).await?;
+    Ok(if is_async && response.status() == StatusCode::OK { StatusCode::NO_CONTENT.into_response() } else { response })
+}
+
+fn offsets(results: Results) -> (&'static str, Vec<u8>, Option<Refusal>) {
+    let entries = results.messages().map(|message| {
+        let event = message.ok().map(|events| results.worst(events));
+        let entry = match event.zip(results.outcomes).map(|(index, outcomes)| (results.event(index), outcomes[index])) {
+            Some((result, Outcome::NotWritten(code) | Outcome::Unknown(code))) => {
+                let (error_code, error) =
+                    (if code.retryable() { 50003 } else { 50002 }, format!("{}: {}", result.status, code.meaning()));
+                json!({"partition": null, "offset": null, "error_code": error_code, "error": error})
+            }
+            other => {
+                let (partition, offset) = other
+                    .filter(|(result, _)| result.topic.is_none())
+                    .map(|(result, _)| (result.partition, result.offset))
+                    .unzip();
+                json!({"partition": partition, "offset": offset, "error_code": null, "error": null})
+            }
+        };
+        entry.to_string()
+    });
+    let body = format!(
+        r#"{{"offsets":[{}],"key_schema_id":null,"value_schema_id":null}}"#,
+        entries.collect::<Vec<_>>().join(",")
+    );
+    (MEDIA_TYPE, body.into_bytes(), results.failure())
+}
+
+async fn list_topics(State(gateway): State<Shared>, headers: HeaderMap) -> Result<Response, Failure> {
+    let snapshot = gateway.current.load_full();
+    let access = Access::of(&snapshot, &headers).await?;
+    Ok(reply(access.topics(&snapshot).map(|served| served.topic().name.as_str()).collect()))
+}
+
+async fn list_brokers(State(gateway): State<Shared>, headers: HeaderMap) -> Result<Response, Failure> {
+    Access::of(&gateway.current.load_full(), &headers).await?;
+    Ok(reply(json!({"brokers": gateway.ingest.observer.state.lock().brokers})))
+}
+
+async fn describe_topic(
+    State(gateway): State<Shared>,
+    place: Result<Params<Place>, Refusal>,
+    headers: HeaderMap,
+) -> Result<Response, Failure> {
+    Ok(reply(describe(&gateway, &place?.0.topic, &headers).await?))
+}
+
+async fn describe_partitions(
+    State(gateway): State<Shared>,
+    place: Result<Params<Place>, Refusal>,
+    headers: HeaderMap,
+) -> Result<Response, Failure> {
+    let Params(Place { topic, partition }) = place?;
+    let all = describe(&gateway, &topic, &headers).await?["partitions"].take();
+    let Some(partition) = partition else { return Ok(reply(all)) };
+    let missing = || Refusal::new(Code::NotFound, format!("the topic has no partition {partition}"));
+    Ok(reply(all.get(partition as usize).ok_or_else(missing)?.clone()))
+}
+
+async fn describe(gateway: &Shared, name: &str, headers: &HeaderMap) -> Result<Value, Refusal> {
+    let snapshot = gateway.current.load_full();
+    let view = Access::of(&snapshot, headers).await?.topic(&snapshot, name)?.topic().view.load_full();
+    let described = |(index, partition): (usize, &Partition)| {
+        let replica = |broker| json!({"broker": broker, "leader": partition.leader == Some(broker), "in_sync": partition.in_sync.contains(&broker)});
+        let replicas: Value = partition.replicas.iter().copied().map(replica).collect();
+        json!({"partition": index, "leader": partition.leader.unwrap_or(-1), "replicas": replicas})
+    };
+    let partitions: Value =
+        view.facts.as_ref().map_err(Refusal::clone)?.partitions.iter().enumerate().map(described).collect();
+    Ok(json!({"name": name, "configs": view.settings, "partitions": partitions}))
+}

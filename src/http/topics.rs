@@ -1,0 +1,91 @@
+//! The routes that describe topics.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::{Json, extract::State};
+use http::HeaderMap;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::{
+    Shared,
+    access::{Access, Params},
+};
+use crate::{config::word, gateway::Served, refusal::Refusal};
+
+/// How a topic is routed.
+#[derive(Serialize, ToSchema)]
+pub struct Topic {
+    /// Its name in Kafka.
+    #[schema(example = "orders")]
+    name: String,
+    /// `hash`, `pinned`, `round_robin` or `rules`.
+    #[schema(example = "hash")]
+    policy: String,
+    /// `plain`, or the change format.
+    #[schema(example = "plain")]
+    format: String,
+    /// The count that keys are spread over, where one is configured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<i32>, nullable = false, example = 12)]
+    configured_partitions: Option<u32>,
+    /// The count in Kafka, while it is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<i32>, nullable = false, example = 12)]
+    actual_partitions: Option<u32>,
+    /// The same wherever keys are placed the same way.
+    #[schema(example = "6f1c0b7a52d9e348")]
+    fingerprint: String,
+    /// Whether writes are answered 503 on purpose.
+    paused: bool,
+    /// Why Kafka cannot take the topic's events, if it cannot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    unavailable: Option<String>,
+}
+
+/// The topics that the caller may use.
+#[derive(Serialize, ToSchema)]
+pub struct TopicList {
+    /// Sorted by name.
+    topics: Vec<Topic>,
+}
+
+impl From<&Served> for Topic {
+    fn from(served: &Served) -> Self {
+        let (topic, decoder, view) = (served.topic(), &served.decoder, served.topic().view.load());
+        Self {
+            name: topic.name.clone(),
+            policy: word(decoder.router.policy),
+            format: word(decoder.format()),
+            configured_partitions: decoder.router.partitions,
+            actual_partitions: view.actual_partitions(),
+            fingerprint: decoder.fingerprint.clone(),
+            paused: topic.paused.load(Relaxed),
+            unavailable: view.facts.as_ref().err().map(|refusal| refusal.detail.clone()),
+        }
+    }
+}
+
+/// List the topics
+#[utoipa::path(get, path = "/v1/topics", tag = "topics", responses((status = 200, description = "The caller's topics.", body = TopicList)))]
+pub async fn list_topics(State(gateway): State<Shared>, headers: HeaderMap) -> Result<Json<TopicList>, Refusal> {
+    let snapshot = gateway.current.load_full();
+    let access = Access::of(&snapshot, &headers).await?;
+    Ok(Json(TopicList { topics: access.topics(&snapshot).map(Topic::from).collect() }))
+}
+
+/// Describe a topic
+#[utoipa::path(
+    get, path = "/v1/topics/{topic}", tag = "topics",
+    params(("topic" = String, Path, description = "A configured topic.", example = "orders")),
+    responses((status = 200, description = "The topic's routing.", body = Topic)),
+)]
+pub async fn get_topic(
+    State(gateway): State<Shared>,
+    Params(topic): Params<String>,
+    headers: HeaderMap,
+) -> Result<Json<Topic>, Refusal> {
+    let snapshot = gateway.current.load_full();
+    Ok(Json(Access::of(&snapshot, &headers).await?.topic(&snapshot, &topic)?.into()))
+}

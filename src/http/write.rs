@@ -1,0 +1,160 @@
+//! The two native write routes, and their bodies as the API document describes them.
+
+use axum::{
+    extract::{Request, State},
+    response::Response,
+};
+use http::request::Parts;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::{
+    Shared,
+    access::{self, Params},
+    answer::Answer,
+    publish::{Options, Write},
+};
+use crate::{
+    formats::Form,
+    refusal::{Refusal, quote, refuse, suggest},
+};
+
+/// Records that spell out their parts.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "describes a body that is read without a tree")]
+struct Records {
+    /// Records of one key are written in this order.
+    records: Vec<EventRecord>,
+}
+
+/// One event. It has exactly one of `value`, `value_text`, `value_base64` and `tombstone`.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "describes a body that is read without a tree")]
+struct EventRecord {
+    /// The key. Where the topic has a template, the two must agree.
+    #[schema(nullable = false)]
+    key: Option<String>,
+    /// A binary key, in place of `key`.
+    #[schema(nullable = false)]
+    key_base64: Option<String>,
+    /// Any JSON, stored as sent.
+    #[schema(required = false)]
+    value: Value,
+    /// Text, stored as UTF-8.
+    #[schema(nullable = false)]
+    value_text: Option<String>,
+    /// Bytes.
+    #[schema(nullable = false)]
+    value_base64: Option<String>,
+    /// `true` writes a null value, which deletes the key on a compacted topic.
+    #[schema(nullable = false)]
+    tombstone: Option<bool>,
+    /// Headers, in order. A name may repeat.
+    #[schema(nullable = false)]
+    headers: Option<Vec<RecordHeader>>,
+    /// Epoch milliseconds.
+    #[schema(nullable = false, minimum = 1)]
+    timestamp: Option<i64>,
+    /// Needs `allow_partition` on the topic.
+    #[schema(nullable = false, minimum = 0)]
+    partition: Option<i32>,
+    /// What a topic with `delivery: exactly_once` recognises a repeat by. Other topics ignore it.
+    #[schema(nullable = false)]
+    id: Option<String>,
+}
+
+/// A record header. Without `value` and `value_base64`, its value is null.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "describes a body that is read without a tree")]
+struct RecordHeader {
+    /// The header's name.
+    name: String,
+    /// Text.
+    #[schema(nullable = false)]
+    value: Option<String>,
+    /// Bytes.
+    #[schema(nullable = false)]
+    value_base64: Option<String>,
+}
+
+/// Send events as they are
+///
+/// The body is one event of any type, or a list: a JSON array, NDJSON, or JSON objects back to back.
+/// CloudEvents and the topic's change format are recognised. The body may be gzip or zstd.
+#[utoipa::path(
+    post, path = "/v1/topics/{topic}/events", tag = "events",
+    params(
+        ("topic" = String, Path, description = "A configured topic.", example = "orders"),
+        ("key" = Option<String>, Query, description = "The key of every event.", nullable = false),
+        ("Keyway-Key" = Option<String>, Header, description = "The same as `key`.", nullable = false),
+        ("dry_run" = Option<bool>, Query, description = "Routes the events and writes nothing.", nullable = false),
+    ),
+    request_body(content(
+        (Value = "application/json", example = json!([{"order_id": "order-1", "state": "paid"}])),
+        (String = "application/x-ndjson", example = "{\"order_id\":\"order-1\"}\n{\"order_id\":\"order-2\"}\n"),
+        (String = "text/plain", example = "one line of a log"),
+    )),
+    responses((status = 200, description = "Every event is written, skipped or routed.", body = Answer)),
+)]
+pub async fn send_events(
+    State(gateway): State<Shared>,
+    Params(topic): Params<String>,
+    request: Request,
+) -> Result<Response, Refusal> {
+    let options = |parts: &Parts| options(Form::Events, parts);
+    Write { gateway: &gateway, topic: &topic, options, render: |results| results.answer(), as_admin: false }
+        .run(request)
+        .await
+}
+
+/// Send records with keys, headers, timestamps or tombstones
+///
+/// The body may be gzip or zstd.
+#[utoipa::path(
+    post, path = "/v1/topics/{topic}/records", tag = "events",
+    params(
+        ("topic" = String, Path, description = "A configured topic.", example = "orders"),
+        ("dry_run" = Option<bool>, Query, description = "Routes the records and writes nothing.", nullable = false),
+    ),
+    request_body(content = Records, example = json!({"records": [
+        {"value": {"order_id": "order-1", "state": "paid"}, "headers": [{"name": "source", "value": "shop"}]},
+        {"key": "order-1", "tombstone": true},
+    ]})),
+    responses((status = 200, description = "Every record is written, skipped or routed.", body = Answer)),
+)]
+pub async fn send_records(
+    State(gateway): State<Shared>,
+    Params(topic): Params<String>,
+    request: Request,
+) -> Result<Response, Refusal> {
+    let options = |parts: &Parts| options(Form::Records, parts);
+    Write { gateway: &gateway, topic: &topic, options, render: |results| results.answer(), as_admin: false }
+        .run(request)
+        .await
+}
+
+/// An unknown parameter is refused, since a misspelt `dry_run` would write.
+pub fn options(form: Form, parts: &Parts) -> Result<Options, Refusal> {
+    let mut keys: Vec<_> = parts.headers.get_all("keyway-key").iter().map(|value| value.as_bytes().to_vec()).collect();
+    let mut is_dry_run = false;
+    for (name, value) in access::query(&parts.uri) {
+        match (&name[..], &value.to_ascii_lowercase()[..]) {
+            (b"key", _) => keys.push(value),
+            (b"dry_run", b"" | b"true" | b"1") => is_dry_run = true,
+            (b"dry_run", b"false" | b"0") => {}
+            (b"dry_run", _) => refuse!(Malformed, "`dry_run` is {}; it must be true or false", quote(value)),
+            _ => refuse!(
+                Malformed,
+                "unknown parameter {}; {}",
+                quote(&name),
+                suggest(&String::from_utf8_lossy(&name), &["key", "dry_run"])
+            ),
+        }
+    }
+    keys.retain(|key| !key.is_empty());
+    keys.dedup();
+    if let [first, second, ..] = &keys[..] {
+        refuse!(KeyMismatch, "the request gives two keys, {} and {}", quote(first), quote(second));
+    }
+    Ok(Options { form, key: keys.pop(), is_dry_run })
+}

@@ -1,0 +1,134 @@
+//! The one memory budget. A request holds its share from before its body is read until Kafka reports.
+//!
+//! A topic may hold at most three times what is left free, so however many are greedy, the others have room.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
+use parking_lot::Mutex;
+
+use crate::{
+    event::Batch,
+    refusal::{Refusal, refuse},
+};
+
+/// Each byte is in the request, and once more in the producer.
+const COPIES: usize = 2;
+/// An event's entry, its outcome, its part of the answer and the producer's envelope.
+const EVENT_COST: usize = 320;
+const REQUEST_COST: usize = 1024;
+
+#[derive(Default)]
+pub struct Budget {
+    limit: AtomicUsize,
+    used: Mutex<usize>,
+}
+
+impl Budget {
+    pub fn set_limit(&self, bytes: usize) {
+        self.limit.store(bytes, SeqCst);
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit.load(SeqCst)
+    }
+
+    pub fn used(&self) -> usize {
+        *self.used.lock()
+    }
+
+    pub fn free(&self) -> usize {
+        self.limit().saturating_sub(self.used())
+    }
+}
+
+/// What one topic has borrowed.
+pub struct Account {
+    pub budget: Arc<Budget>,
+    held: AtomicUsize,
+}
+
+impl Account {
+    pub fn new(budget: Arc<Budget>) -> Arc<Self> {
+        Arc::new(Self { budget, held: AtomicUsize::new(0) })
+    }
+
+    pub fn held(&self) -> usize {
+        self.held.load(SeqCst)
+    }
+
+    /// A permit for a body of this size.
+    pub fn take(self: &Arc<Self>, body_bytes: usize) -> Result<Permit, Refusal> {
+        let mut permit = Permit { account: self.clone(), bytes: 0 };
+        permit.cover_body(body_bytes).map(|()| permit)
+    }
+}
+
+pub struct Permit {
+    account: Arc<Account>,
+    bytes: usize,
+}
+
+impl Permit {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn cover_body(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.grow_to(REQUEST_COST + COPIES * bytes)
+    }
+
+    pub fn cover_batch(&mut self, batch: &Batch) -> Result<(), Refusal> {
+        let own = batch.body.len() + batch.derived.len() + size_of_val(&batch.headers[..]);
+        let sent: usize = batch.events.iter().map(|event| event.size as usize).sum();
+        self.grow_to(REQUEST_COST + own + sent + EVENT_COST * (batch.events.len() + batch.skipped.len()))
+    }
+
+    fn grow_to(&mut self, bytes: usize) -> Result<(), Refusal> {
+        let (account, limit) = (&self.account, self.account.budget.limit());
+        // Nothing costs more than a topic may hold, so the largest allowed request fits an idle gateway.
+        let more = bytes.min(limit / 4 * 3).saturating_sub(self.bytes);
+        if more > 0 {
+            let mut used = account.budget.used.lock();
+            if account.held() + more > limit.saturating_sub(*used + more).saturating_mul(3) {
+                refuse!(
+                    Overloaded,
+                    "the topic has used its share of limits.memory of {limit} bytes; nothing was written"
+                );
+            }
+            *used += more;
+            account.held.fetch_add(more, SeqCst);
+            self.bytes += more;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let mut used = self.account.budget.used.lock();
+        *used -= self.bytes;
+        self.account.held.fetch_sub(self.bytes, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn greedy_topics_leave_room_and_the_largest_body_fits_afterwards() {
+        let budget = Arc::new(Budget::default());
+        budget.set_limit(32 << 20);
+        let accounts = [(); 3].map(|()| Account::new(budget.clone()));
+        let greedy: Vec<_> =
+            accounts[..2].iter().flat_map(|account| std::iter::from_fn(|| account.take(100_000).ok())).collect();
+        assert!(budget.used() > 24 << 20 && budget.used() < 32 << 20);
+        assert!(accounts[2].take(100_000).is_ok());
+        drop(greedy);
+        assert!(accounts[0].take(16 << 20).is_ok());
+        assert_eq!(budget.used(), 0);
+    }
+}

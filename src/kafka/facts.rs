@@ -1,0 +1,54 @@
+//! What the cluster says about a topic.
+
+use std::collections::BTreeMap;
+
+use crate::config::Assumed;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TopicFacts {
+    /// Changes when the topic is deleted and made again.
+    pub id: String,
+    pub partitions: Vec<Partition>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Partition {
+    pub leader: Option<i32>,
+    pub replicas: Vec<i32>,
+    pub in_sync: Vec<i32>,
+}
+
+/// The settings that make a broker refuse a batch, and those that erase records.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TopicLimits {
+    pub max_message_bytes: usize,
+    pub compacted: bool,
+    pub timestamp_before_ms: i64,
+    pub timestamp_after_ms: i64,
+    pub min_in_sync: usize,
+}
+
+impl TopicLimits {
+    /// From the topic's settings in Kafka, and from `assumed` for each that could not be read.
+    pub fn new(settings: &BTreeMap<String, String>, assumed: &Assumed) -> Self {
+        let number = |name: &str| settings.get(name).and_then(|value| value.parse::<i64>().ok());
+        let is_broker_time = settings.get("message.timestamp.type").is_some_and(|kind| kind == "LogAppendTime");
+        let bound = |name, assumed: Option<crate::config::Time>| {
+            let read = number(name).or(number("message.timestamp.difference.max.ms"));
+            read.or(assumed.map(|time| time.0.as_millis() as i64)).filter(|_| !is_broker_time).unwrap_or(i64::MAX)
+        };
+        Self {
+            max_message_bytes: number("max.message.bytes").map_or(assumed.max_message_bytes.0, |bytes| bytes as usize),
+            compacted: settings.get("cleanup.policy").map_or(assumed.compacted, |policy| policy.contains("compact")),
+            timestamp_before_ms: bound("message.timestamp.before.max.ms", assumed.timestamp_before),
+            timestamp_after_ms: bound("message.timestamp.after.max.ms", assumed.timestamp_after),
+            min_in_sync: number("min.insync.replicas").unwrap_or(1) as usize,
+        }
+    }
+}
+
+impl Partition {
+    pub fn is_writable(&self, limits: &TopicLimits) -> bool {
+        self.leader.is_some() && self.in_sync.len() >= limits.min_in_sync.min(self.replicas.len())
+    }
+}

@@ -1,0 +1,92 @@
+//! Every metric's name, help and labels. Keys and unconfigured topic names are never labels.
+
+use prometheus::{
+    GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder,
+    core::{Collector, MetricVec, MetricVecBuilder},
+};
+
+const SECONDS: [f64; 14] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
+
+macro_rules! metrics {
+    ($($kind:ident $field:ident $name:literal [$($label:ident),*] $help:literal;)*) => {
+        pub struct Metrics {
+            registry: Registry,
+            $(pub $field: $kind,)*
+        }
+
+        impl Default for Metrics {
+            fn default() -> Self {
+                let registry = Registry::new();
+                $(
+                    let $field = $kind::new(metrics!(@options $kind $name $help), &[$(stringify!($label)),*]);
+                    let $field = $field.expect("the name is valid");
+                    registry.register(Box::new($field.clone())).expect("the name is unique");
+                )*
+                #[cfg(target_os = "linux")]
+                registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self())).expect("the names are unique");
+                Self { registry, $($field,)* }
+            }
+        }
+
+        impl Metrics {
+            /// Removes the series of a topic that is no longer configured.
+            pub fn forget(&self, topic: &str) {
+                $(remove_topic(&self.$field, topic);)*
+            }
+        }
+    };
+    (@options HistogramVec $name:literal $help:literal) => { HistogramOpts::new($name, $help).buckets(SECONDS.to_vec()) };
+    (@options $kind:ident $name:literal $help:literal) => { Opts::new($name, $help) };
+}
+
+metrics! {
+    IntCounterVec events "keyway_events_total" [topic, status] "Admitted events, by the outcome that their caller was told.";
+    IntCounterVec late_outcomes "keyway_late_outcomes_total" [topic, status] "Events decided after their caller was told unknown.";
+    IntCounterVec skipped "keyway_skipped_messages_total" [topic, reason] "Messages left out on purpose or dead-lettered.";
+    IntCounterVec rejected "keyway_rejected_requests_total" [topic, code] "Requests refused before any event was queued. The topic is empty where it is not configured.";
+    IntCounterVec partition_events "keyway_partition_events_total" [topic, partition] "Events written to a partition.";
+    IntCounterVec partition_bytes "keyway_partition_bytes_total" [topic, partition] "Bytes of key, value and headers written to a partition.";
+    IntCounterVec waves "keyway_waves_total" [topic] "Waves handed to a producer, each one Kafka batch.";
+    IntCounterVec rule_matches "keyway_rule_matches_total" [topic, rule] "Admitted events that a rule, or otherwise, placed.";
+    IntCounterVec split_keys "keyway_split_keys_total" [topic] "Events that went to another partition than their key's previous one.";
+    GaugeVec skew_ratio "keyway_partition_skew_ratio" [topic] "Events of the busiest partition over the mean of those the policy can reach, last 60 s; 0 when idle.";
+    GaugeVec hot_key_share "keyway_hot_key_share" [topic] "The busiest key's share of events, last 60 s; 0 when idle.";
+    GaugeVec reachable "keyway_reachable_partitions" [topic] "Partitions that the policy can reach.";
+    GaugeVec drift "keyway_partition_count_drift" [topic] "Partitions in Kafka minus those configured.";
+    GaugeVec lane_oldest "keyway_lane_oldest_seconds" [topic, partition] "Age of the oldest undecided event.";
+    GaugeVec available "keyway_topic_available" [topic] "1 if Kafka has the topic and lets the gateway write to it.";
+    GaugeVec paused "keyway_topic_paused" [topic] "1 if the topic is paused.";
+    GaugeVec routing "keyway_routing_info" [topic, policy, fingerprint] "Always 1; replicas must agree on the fingerprint.";
+    GaugeVec queued_bytes "keyway_queued_bytes" [topic] "Memory budget held by the topic's requests.";
+    GaugeVec memory_limit "keyway_memory_limit_bytes" [] "The memory budget of all topics.";
+    HistogramVec publish_seconds "keyway_publish_duration_seconds" [topic] "Time from a request's admission to its last outcome.";
+    IntCounterVec requests "keyway_http_requests_total" [route, status] "Requests answered on the events port.";
+    HistogramVec request_seconds "keyway_http_request_duration_seconds" [route] "Time from a request's headers to its answer.";
+    GaugeVec connections "keyway_http_connections" [] "Open connections on the events port.";
+    GaugeVec kafka_up "keyway_kafka_up" [] "1 if the last question to Kafka was answered.";
+    IntCounterVec replacements "keyway_producer_replacements_total" [] "Producers replaced after a failure, an abandoned wave or a change of settings.";
+    IntCounterVec reloads "keyway_config_reloads_total" [result] "Reloads of the configuration.";
+    GaugeVec reload_ok "keyway_config_last_reload_successful" [] "0 while the file on disk is not the one in force.";
+    GaugeVec build "keyway_build_info" [version] "Always 1.";
+}
+
+/// The labels of a metric that has none.
+pub const UNLABELLED: &[&str] = &[];
+
+impl Metrics {
+    pub fn render(&self) -> String {
+        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
+}
+
+fn remove_topic<B: MetricVecBuilder>(metric: &MetricVec<B>, topic: &str) {
+    for family in metric.collect() {
+        for series in family.get_metric() {
+            let labels: std::collections::HashMap<_, _> =
+                series.get_label().iter().map(|label| (label.name(), label.value())).collect();
+            if labels.get("topic") == Some(&topic) {
+                metric.remove(&labels).ok();
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Collects keys with their traffic, from a topic's records or from a file.
+
+use hashbrown::HashMap;
+
+use super::KeyLoad;
+use crate::{
+    formats::Decoder,
+    json::{self, Scanner},
+    routing::{KeyText, table},
+    text,
+};
+
+#[derive(Default)]
+pub struct Census {
+    pub(super) keys: HashMap<Vec<u8>, KeyLoad>,
+    pub(super) keyless: u64,
+    pub(super) is_from_topic: bool,
+}
+
+impl Census {
+    pub fn add_record(&mut self, decoder: &Decoder, partition: u32, key: Option<&[u8]>, value: Option<&[u8]>) {
+        self.is_from_topic = true;
+        let place = || {
+            value
+                .and_then(|value| decoder.place(None, Some(value)))
+                .or_else(|| decoder.place(Some(as_sent(key?)), value))
+        };
+        // Some producers, Canal among them, place a record by its content and store no key.
+        let Some(key) = key.filter(|key| !key.is_empty()).map(<[u8]>::to_vec).or_else(|| Some(place()?.0)) else {
+            return self.keyless += 1;
+        };
+        let load = self.load(key);
+        load.add(partition, 1);
+        if load.after.is_none() {
+            load.after = place();
+        }
+    }
+
+    /// Reads one key a line, where a repeat is more traffic, or with `is_table` a CSV of key and count.
+    pub fn from_file(content: &[u8], is_table: bool, old: &Decoder, new: &Decoder) -> Result<Self, String> {
+        let lines = text::utf8(content).map_err(|why| format!("the file {why}"))?.split(['\n', '\r']).map(str::trim);
+        let rows: Vec<_> = if is_table && content.iter().any(|byte| b",;\t|".contains(byte)) {
+            table::read(content, "count")?.into_iter().map(|row| (row.key, row.number)).collect()
+        } else {
+            let keys = lines
+                .filter(|line| !line.is_empty())
+                .enumerate()
+                .filter(|(index, line)| *index > 0 || !line.eq_ignore_ascii_case("key"));
+            keys.map(|(_, key)| (if is_table { key.trim_matches('"') } else { key }.to_owned(), 1)).collect()
+        };
+        let mut census = Self::default();
+        for (key, events) in rows {
+            let place = |decoder: &Decoder| decoder.place(Some(KeyText::string(key.as_bytes())), None);
+            let Some((_, before)) = place(old) else {
+                return Err(format!(
+                    "the key {} alone gives no partition under the old routing; plan against the topic",
+                    crate::refusal::quote(key)
+                ));
+            };
+            let load = census.load(key.clone().into_bytes());
+            load.add(before, events);
+            load.after = place(new);
+        }
+        if census.keys.is_empty() { Err("the file has no keys".into()) } else { Ok(census) }
+    }
+
+    fn load(&mut self, key: Vec<u8>) -> &mut KeyLoad {
+        self.keys.entry(key).or_insert_with_key(|key| KeyLoad { key: key.clone(), before: Vec::new(), after: None })
+    }
+}
+
+impl KeyLoad {
+    fn add(&mut self, partition: u32, events: u64) {
+        match self.before.iter_mut().find(|(known, _)| *known == partition) {
+            Some((_, sum)) => *sum += events,
+            None => self.before.push((partition, events)),
+        }
+    }
+}
+
+/// The key that a caller would send for these stored bytes: a REST proxy adds the quotes, not its callers.
+fn as_sent(stored: &[u8]) -> KeyText<'_> {
+    let mut scanner = Scanner::new(stored, 64);
+    match std::str::from_utf8(stored).map(|_| scanner.value().is_ok() && scanner.finish().is_ok()) {
+        Ok(true) => json::string(stored).map_or(KeyText::bytes(stored), KeyText::string),
+        Ok(false) => KeyText::string(stored),
+        Err(_) => KeyText::bytes(stored),
+    }
+}

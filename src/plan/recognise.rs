@@ -1,0 +1,38 @@
+//! Works out how a topic's records were placed.
+
+use serde::Serialize;
+
+use super::KeyLoad;
+use crate::{
+    config::{Hash, KeyEncoding},
+    routing::hash::place,
+};
+
+/// Candidates are narrowed on this many keys, and the best one is then tried on all.
+const SAMPLE: usize = 500;
+/// Below this share of keys, a candidate is chance and not an explanation.
+const CONVINCING: f64 = 0.9;
+
+#[derive(Serialize)]
+pub struct Producer {
+    pub hash: Hash,
+    pub partitions: u32,
+    pub key_encoding: KeyEncoding,
+    /// The share of keys that lie where this puts them.
+    pub explains: f64,
+}
+
+pub fn producer<'a>(keys: impl ExactSizeIterator<Item = &'a KeyLoad> + Clone, actual: u32) -> Option<Producer> {
+    let fitting = |hash, count, most| {
+        let fits = |key: &&KeyLoad| key.before.iter().any(|(partition, _)| *partition == place(hash, &key.key, count));
+        keys.clone().take(most).filter(fits).count()
+    };
+    // Of equally good candidates the last wins: today's count, and the commonest hash.
+    let candidates =
+        (1..=actual).flat_map(|count| [Hash::Jump, Hash::Fnv1a, Hash::Crc32, Hash::Murmur2].map(|hash| (hash, count)));
+    let (hash, partitions) = candidates.max_by_key(|&(hash, count)| fitting(hash, count, SAMPLE))?;
+    let explains = fitting(hash, partitions, usize::MAX) as f64 / keys.len() as f64;
+    let quoted = keys.clone().filter(|key| matches!(key.key[..], [b'"', .., b'"'])).count();
+    let key_encoding = if 2 * quoted > keys.len() { KeyEncoding::Json } else { KeyEncoding::Text };
+    (explains >= CONVINCING).then_some(Producer { hash, partitions, key_encoding, explains })
+}

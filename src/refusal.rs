@@ -1,0 +1,133 @@
+//! Every stable error code, with its HTTP status and meaning.
+
+use std::fmt::Display;
+
+macro_rules! codes {
+    ($($variant:ident $name:literal $status:literal $meaning:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Code { $($variant,)* }
+
+        impl Code {
+            pub const ALL: &[Code] = &[$(Code::$variant,)*];
+
+            pub fn as_str(self) -> &'static str {
+                match self { $(Code::$variant => $name,)* }
+            }
+
+            pub fn status(self) -> u16 {
+                match self { $(Code::$variant => $status,)* }
+            }
+
+            pub fn meaning(self) -> &'static str {
+                match self { $(Code::$variant => $meaning,)* }
+            }
+        }
+    };
+}
+
+codes! {
+    Malformed "malformed" 400 "the request does not have the form that the route takes",
+    EmptyBody "empty_body" 400 "the request has no body",
+    Unauthenticated "unauthenticated" 401 "credentials are missing or wrong",
+    Forbidden "forbidden" 403 "the caller lacks the right",
+    UnknownTopic "unknown_topic" 404 "the topic is not in the configuration",
+    NotFound "not_found" 404 "there is no such route or partition",
+    MethodNotAllowed "method_not_allowed" 405 "the route does not take this method",
+    SlowBody "slow_body" 408 "the body did not arrive within `body_timeout`",
+    BodyTooLarge "body_too_large" 413 "the body is over `limits.body`, or over the caller's rate for one second",
+    TooManyEvents "too_many_events" 413 "the request is over `limits.events`, or over the caller's rate for one second",
+    TooDeep "too_deep" 413 "JSON is nested deeper than `limits.depth`",
+    KeyTooLarge "key_too_large" 413 "a key is over `limits.key`",
+    EventTooLarge "event_too_large" 413 "an event is over the topic's `max.message.bytes`",
+    UnsupportedEncoding "unsupported_encoding" 415 "the compression or character encoding is not supported",
+    UnsupportedMediaType "unsupported_media_type" 415 "the route does not take this media type",
+    MissingKey "missing_key" 422 "the event has no key, and the topic needs one",
+    InvalidKey "invalid_key" 422 "a part of the key is ambiguous, an object or an array",
+    KeyMismatch "key_mismatch" 422 "the explicit key differs from the one that the template gives",
+    Unroutable "unroutable" 422 "no rule takes the event, or its rule cannot be known",
+    InvalidPartition "invalid_partition" 422 "the caller's partition is not allowed or does not exist",
+    InvalidTimestamp "invalid_timestamp" 422 "the timestamp is unreadable or outside the topic's bounds",
+    InvalidEvent "invalid_event" 422 "the event is not valid in its format",
+    UnknownTable "unknown_table" 422 "the key columns of a changed table cannot be known",
+    BrokerRefused "broker_refused" 422 "the broker refused the event for good",
+    EarlierEventRefused "earlier_event_refused" 422 "an earlier event of the same key and request was refused for good",
+    RateLimited "rate_limited" 429 "the caller is over its rate",
+    Overloaded "overloaded" 429 "the memory that this topic or partition may use is taken",
+    Internal "internal" 500 "the gateway has a bug, and its log has the details",
+    Paused "paused" 503 "the topic is paused",
+    KeySetUnavailable "key_set_unavailable" 503 "the keys that JWTs are checked against cannot be fetched",
+    KafkaUnavailable "kafka_unavailable" 503 "Kafka cannot be reached",
+    TopicUnavailable "topic_unavailable" 503 "Kafka lacks the topic or partition, or denies it to the gateway",
+    DeadlineExceeded "deadline_exceeded" 503 "`request_timeout` passed",
+    DeliveryInterrupted "delivery_interrupted" 503 "the producer failed or gave up before Kafka's answer was certain",
+    EarlierEventFailed "earlier_event_failed" 503 "an earlier event of the same key and request is not known to be written",
+}
+
+impl Code {
+    pub fn retryable(self) -> bool {
+        matches!(self.status(), 408 | 429 | 503)
+    }
+
+    /// Whether a write can be turned away with this code, and not only end in it.
+    pub fn can_reject(self) -> bool {
+        use Code::*;
+        let outcomes = [BrokerRefused, EarlierEventRefused, DeadlineExceeded, DeliveryInterrupted, EarlierEventFailed];
+        !outcomes.contains(&self) && !matches!(self, MethodNotAllowed | Internal)
+    }
+}
+
+/// Why a request is turned away before any of its events is queued.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub code: Code,
+    pub detail: String,
+    /// Seconds to wait, where more than the usual one is known to be needed.
+    pub retry_after: Option<u64>,
+}
+
+impl Refusal {
+    pub fn new(code: Code, detail: impl Into<String>) -> Self {
+        Self { code, detail: detail.into(), retry_after: None }
+    }
+
+    /// Says where in the request the cause is.
+    pub fn within(mut self, place: impl Display) -> Self {
+        self.detail = format!("{place}: {}", self.detail);
+        self
+    }
+
+    pub fn at_event(self, index: u32) -> Self {
+        self.within(format_args!("event {index}"))
+    }
+}
+
+/// Returns early with a [`Refusal`] of the given code and formatted detail.
+macro_rules! refuse {
+    ($code:ident, $($detail:tt)*) => {
+        return Err($crate::refusal::Refusal::new($crate::refusal::Code::$code, format!($($detail)*)))
+    };
+}
+pub(crate) use refuse;
+
+/// A caller's text for a message: shortened, quoted, and with control characters escaped.
+pub fn quote(text: impl AsRef<[u8]>) -> String {
+    const SHOWN: usize = 80;
+    let text = text.as_ref();
+    let ellipsis = if text.len() > SHOWN { "…" } else { "" };
+    format!("{:?}{ellipsis}", String::from_utf8_lossy(&text[..text.len().min(SHOWN)]))
+}
+
+/// The known name that `name` is probably a misspelling of.
+pub fn closest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let name = name.get(..name.len().min(80))?.to_lowercase();
+    let scored = known.into_iter().map(|known| (strsim::normalized_damerau_levenshtein(&name, known), known));
+    scored.filter(|(score, _)| *score >= 0.6).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
+}
+
+/// What to write in place of an unknown name.
+pub fn suggest(name: &str, known: &[&str]) -> String {
+    match closest(name, known.iter().copied()) {
+        Some(close) => format!("did you mean `{close}`?"),
+        None => format!("expected one of `{}`", known.join("`, `")),
+    }
+}

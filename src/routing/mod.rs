@@ -1,0 +1,201 @@
+//! From an event to its key and partition. Pure: a key's place depends on the configuration alone.
+
+mod build;
+mod condition;
+mod decimal;
+mod fingerprint;
+pub mod hash;
+mod key;
+mod subject;
+pub mod table;
+mod template;
+
+use hashbrown::HashMap;
+
+use self::condition::Condition;
+pub use self::{
+    decimal::Decimal,
+    fingerprint::Fingerprint,
+    key::{Key, Keying},
+    subject::{Named, Subject, is_attribute_name},
+    template::{KeyText, Template},
+};
+use crate::{
+    config::{Hash, Policy},
+    event::Via,
+    refusal::{Refusal, quote, refuse},
+};
+
+#[derive(Debug)]
+pub struct Router {
+    pub keying: Keying,
+    pub policy: Policy,
+    /// The configured partition count.
+    pub partitions: Option<u32>,
+    /// The names of the rules and then `otherwise`; empty for other policies.
+    pub rule_names: Vec<String>,
+    pub hash: Hash,
+    pub may_split_keys: bool,
+    /// The highest partition that the configuration relies on, with the setting that names it.
+    pub highest: Option<(u32, crate::config::At)>,
+    rules: Vec<Rule>,
+    /// Where events go that no rule takes. `None` refuses them.
+    fallback: Option<Spread>,
+    allow_partition: bool,
+    keyless: bool,
+}
+
+#[derive(Debug)]
+enum Rule {
+    When(Condition, Vec<u32>),
+    Lookup(HashMap<Vec<u8>, u32>),
+}
+
+#[derive(Debug)]
+enum Spread {
+    Over(Vec<u32>),
+    /// In turn over whatever partitions the topic has.
+    Everywhere,
+}
+
+/// Where an event goes.
+#[derive(Debug, PartialEq)]
+pub enum Place<'a> {
+    At(u32),
+    /// Whichever of these has a leader and is next in turn; `None` stands for all of the topic's.
+    AnyOf(Option<&'a [u32]>),
+}
+
+impl Router {
+    pub fn route(
+        &self,
+        key: Option<&Key>,
+        wanted: Option<u32>,
+        subject: &Subject,
+    ) -> Result<(Place<'_>, Via), Refusal> {
+        if let Some(partition) = wanted {
+            return self.callers_choice(partition);
+        }
+        let via = |index: usize| if self.policy == Policy::Rules { Via::Rule(index as u16) } else { Via::Policy };
+        for (index, rule) in self.rules.iter().enumerate() {
+            match rule {
+                Rule::Lookup(table) => {
+                    if let Some(&partition) = key.and_then(|key| table.get(&*key.bytes)) {
+                        return Ok((Place::At(partition), via(index)));
+                    }
+                }
+                Rule::When(condition, partitions) => match condition.holds(&self.keying, key, subject) {
+                    Ok(true) => return Ok((self.spread(key, partitions)?, via(index))),
+                    Ok(false) => {}
+                    Err(source) => refuse!(
+                        Unroutable,
+                        "rule `{}` reads {source}, which this event lacks, so its key's partition cannot be known",
+                        self.rule_names[index]
+                    ),
+                },
+            }
+        }
+        let place = match &self.fallback {
+            Some(Spread::Over(partitions)) => self.spread(key, partitions)?,
+            Some(Spread::Everywhere) => Place::AnyOf(None),
+            None => {
+                let key = key.map_or("an event without a key".into(), |key| format!("the key {}", quote(&key.bytes)));
+                refuse!(Unroutable, "no rule matches {key}, and `otherwise` is `reject`")
+            }
+        };
+        Ok((place, via(self.rules.len())))
+    }
+
+    fn callers_choice(&self, partition: u32) -> Result<(Place<'_>, Via), Refusal> {
+        if !self.allow_partition {
+            refuse!(InvalidPartition, "`partition` is refused, since the topic does not say `allow_partition: true`");
+        }
+        match self.partitions {
+            Some(count) if partition >= count => {
+                refuse!(
+                    InvalidPartition,
+                    "`partition` is {partition}, but the topic is configured with {count} partitions"
+                )
+            }
+            _ => Ok((Place::At(partition), Via::Caller)),
+        }
+    }
+
+    fn spread<'a>(&self, key: Option<&Key>, partitions: &'a [u32]) -> Result<Place<'a>, Refusal> {
+        match (self.policy, key, partitions) {
+            (Policy::RoundRobin, ..) => Ok(Place::AnyOf(Some(partitions))),
+            (_, Some(key), _) => {
+                Ok(Place::At(partitions[hash::place(self.hash, &key.bytes, partitions.len() as u32) as usize]))
+            }
+            (Policy::Pinned | Policy::Rules, None, &[only]) => Ok(Place::At(only)),
+            _ if self.keyless => Ok(Place::AnyOf(Some(partitions))),
+            _ => refuse!(
+                MissingKey,
+                "no key: the topic hashes keys and has no `key` template, so the caller must give one"
+            ),
+        }
+    }
+
+    /// The partitions that each rule and then the fallback can reach, sorted, given the topic's `actual` count.
+    pub fn reach_by_rule(&self, actual: u32) -> Vec<Vec<u32>> {
+        let rules = self.rules.iter().map(|rule| match rule {
+            Rule::When(_, partitions) => partitions.clone(),
+            Rule::Lookup(table) => table.values().copied().collect(),
+        });
+        let fallback = match &self.fallback {
+            Some(Spread::Over(partitions)) => partitions.clone(),
+            Some(Spread::Everywhere) => (0..actual).collect(),
+            None => Vec::new(),
+        };
+        rules.chain([fallback]).map(sorted_set).collect()
+    }
+
+    /// Every partition that the policy can reach, sorted.
+    pub fn reach(&self, actual: u32) -> Vec<u32> {
+        sorted_set(self.reach_by_rule(actual).concat())
+    }
+
+    pub fn describe(&self, print: &mut Fingerprint) {
+        self.keying.describe(print);
+        let list = |print: &mut Fingerprint, partitions: &[u32]| {
+            partitions.iter().for_each(|partition| print.add("partition", partition.to_le_bytes()));
+        };
+        print.add(
+            "spread",
+            if self.policy == Policy::RoundRobin { "round_robin".into() } else { crate::config::word(self.hash) },
+        );
+        for rule in &self.rules {
+            print.add("rule", "");
+            match rule {
+                Rule::When(condition, partitions) => {
+                    condition.describe(print);
+                    list(print, partitions);
+                }
+                Rule::Lookup(table) => {
+                    let mut rows: Vec<_> = table.iter().collect();
+                    rows.sort();
+                    for (key, &partition) in rows {
+                        print.add("lookup", key);
+                        list(print, &[partition]);
+                    }
+                }
+            }
+        }
+        print.add("otherwise", "");
+        if let Some(Spread::Over(partitions)) = &self.fallback {
+            list(print, partitions);
+        }
+    }
+}
+
+fn sorted_set(mut partitions: Vec<u32>) -> Vec<u32> {
+    partitions.sort_unstable();
+    partitions.dedup();
+    partitions
+}
+
+fn regex(text: &str) -> Result<regex::bytes::Regex, String> {
+    // The crate's message draws the pattern over several lines; the last one is the cause.
+    let cause = |error: regex::Error| error.to_string().lines().last().unwrap_or_default().replace("error: ", "");
+    regex::bytes::Regex::new(text).map_err(|error| format!("invalid regular expression: {}", cause(error)))
+}

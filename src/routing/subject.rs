@@ -1,0 +1,93 @@
+//! What templates and conditions can read of an event.
+
+use std::{borrow::Cow, fmt};
+
+use http::{HeaderMap, HeaderName};
+
+use crate::json::{Found, Pointers, Slot};
+
+pub type Named<'a> = (Cow<'a, [u8]>, Option<Cow<'a, [u8]>>);
+
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub fields: &'a Found<'a>,
+    /// `None` for a tombstone.
+    pub value: Option<&'a [u8]>,
+    pub record_headers: &'a [Named<'a>],
+    pub request_headers: &'a HeaderMap,
+    /// CloudEvents attributes, named without a prefix.
+    pub attributes: &'a [Named<'a>],
+}
+
+/// One place in an event.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    Field(Slot, String),
+    Header(HeaderName),
+    Attribute(String),
+}
+
+/// What an event has at a [`Source`].
+#[derive(Clone, Copy)]
+pub enum Reading<'a> {
+    Absent,
+    Json(&'a [u8]),
+    Text(&'a [u8]),
+}
+
+impl Source {
+    pub fn field(pointer: &str, pointers: &mut Pointers) -> Result<Self, String> {
+        Ok(Self::Field(pointers.add(pointer)?, pointer.to_owned()))
+    }
+
+    pub fn header(name: &str) -> Result<Self, String> {
+        name.parse().map(Self::Header).map_err(|_| format!("`{name}` is not a header name"))
+    }
+
+    pub fn attribute(name: &str) -> Result<Self, String> {
+        let valid = is_attribute_name(name.as_bytes()).then(|| Self::Attribute(name.to_owned()));
+        valid.ok_or_else(|| format!("`{name}` is not a CloudEvents attribute name, which has only a-z and 0-9"))
+    }
+
+    /// Null counts as absent. A record's own header hides the request's.
+    pub fn read<'a>(&self, subject: &Subject<'a>) -> Reading<'a> {
+        let named =
+            |list: &'a [Named<'a>], name: &str| list.iter().find(|(own, _)| own.eq_ignore_ascii_case(name.as_bytes()));
+        let reading = match self {
+            Self::Field(slot, _) => subject.fields.get(*slot).filter(|raw| *raw != b"null").map(Reading::Json),
+            Self::Header(name) => match named(subject.record_headers, name.as_str()) {
+                Some((_, value)) => value.as_deref().map(Reading::Text),
+                None => subject.request_headers.get(name).map(|value| Reading::Text(value.as_bytes())),
+            },
+            Self::Attribute(name) => {
+                named(subject.attributes, name).and_then(|(_, value)| value.as_deref()).map(Reading::Text)
+            }
+        };
+        reading.unwrap_or(Reading::Absent)
+    }
+}
+
+pub fn is_attribute_name(name: &[u8]) -> bool {
+    !name.is_empty() && name.iter().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+}
+
+// Fingerprints hold this text, so it must not change.
+impl fmt::Display for Source {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Field(_, pointer) => out.write_str(pointer),
+            Self::Header(name) => write!(out, "header:{name}"),
+            Self::Attribute(name) => write!(out, "ce:{name}"),
+        }
+    }
+}
+
+impl<'a> Reading<'a> {
+    pub fn text(self) -> Option<Cow<'a, [u8]>> {
+        match self {
+            Reading::Absent => None,
+            Reading::Json(raw) => crate::json::scalar(raw),
+            Reading::Text(text) => Some(Cow::Borrowed(text)),
+        }
+    }
+}

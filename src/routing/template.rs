@@ -1,0 +1,135 @@
+//! Templates such as `{/merchant}.{header:Region}`, which build a key from parts of an event.
+
+use std::{borrow::Cow, fmt};
+
+use super::subject::{Reading, Source, Subject};
+use crate::{
+    json::{self, Pointers},
+    refusal::{Refusal, refuse},
+};
+
+#[derive(Clone, Debug)]
+enum Part {
+    Text(String),
+    FirstOf(Vec<Source>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Template(Vec<Part>);
+
+/// A key before `key_encoding` is applied.
+#[derive(Clone, Debug)]
+pub struct KeyText<'a> {
+    pub text: Cow<'a, [u8]>,
+    /// Whether `key_encoding: json` puts quotes around it. Numbers and raw bytes get none.
+    pub is_string: bool,
+}
+
+impl<'a> KeyText<'a> {
+    pub fn string(text: impl Into<Cow<'a, [u8]>>) -> Self {
+        Self { text: text.into(), is_string: true }
+    }
+
+    pub fn bytes(text: impl Into<Cow<'a, [u8]>>) -> Self {
+        Self { text: text.into(), is_string: false }
+    }
+
+    /// `None` unless `raw` is a string, a number or a boolean.
+    pub fn from_json(raw: &'a [u8]) -> Option<Self> {
+        Some(Self { text: json::scalar(raw)?, is_string: raw.starts_with(b"\"") })
+    }
+}
+
+impl Template {
+    pub fn parse(mut rest: &str, pointers: &mut Pointers) -> Result<Self, String> {
+        let (mut parts, mut text) = (Vec::new(), String::new());
+        while let Some(brace) = rest.find(['{', '}']) {
+            text.push_str(&rest[..brace]);
+            rest = &rest[brace..];
+            if rest.starts_with("{{") || rest.starts_with("}}") {
+                text.push_str(&rest[..1]);
+                rest = &rest[2..];
+                continue;
+            }
+            let enclosed = rest.strip_prefix('{').and_then(|open| open.split_once('}'));
+            let (inside, after) = enclosed.ok_or("a brace has no partner; write `{{` or `}}` for a brace itself")?;
+            parts.extend((!text.is_empty()).then(|| Part::Text(std::mem::take(&mut text))));
+            parts.push(Part::FirstOf(
+                inside.split('|').map(|name| source(name.trim(), pointers)).collect::<Result<_, _>>()?,
+            ));
+            rest = after;
+        }
+        if parts.is_empty() {
+            let name = rest.trim_start_matches('/');
+            return Err(format!("this template is the same for every event; to read a field, write \"{{/{name}}}\""));
+        }
+        text.push_str(rest);
+        parts.extend((!text.is_empty()).then_some(Part::Text(text)));
+        Ok(Self(parts))
+    }
+
+    /// Whether the key fixes the value at `source`. One of several alternatives does not count.
+    pub fn depends_on(&self, source: &Source) -> bool {
+        self.0.iter().any(|part| matches!(part, Part::FirstOf(sources) if sources == std::slice::from_ref(source)))
+    }
+
+    /// Whether the key is exactly the value at `source`.
+    pub fn is_only(&self, source: &Source) -> bool {
+        self.0.len() == 1 && self.depends_on(source)
+    }
+
+    /// A key of one plain part borrows from the event; others are joined in `joined`.
+    pub fn render<'a>(&self, subject: &Subject<'a>, joined: &'a mut Vec<u8>) -> Result<KeyText<'a>, Refusal> {
+        if let [Part::FirstOf(sources)] = self.0.as_slice() {
+            return first_present(sources, subject);
+        }
+        joined.clear();
+        for part in &self.0 {
+            match part {
+                Part::Text(text) => joined.extend_from_slice(text.as_bytes()),
+                Part::FirstOf(sources) => joined.extend_from_slice(&first_present(sources, subject)?.text),
+            }
+        }
+        Ok(KeyText::string(joined.as_slice()))
+    }
+}
+
+fn source(name: &str, pointers: &mut Pointers) -> Result<Source, String> {
+    match name.split_once(':') {
+        Some(("header", header)) => Source::header(header),
+        Some(("ce", attribute)) => Source::attribute(attribute),
+        _ => Source::field(name, pointers),
+    }
+}
+
+fn first_present<'a>(sources: &[Source], subject: &Subject<'a>) -> Result<KeyText<'a>, Refusal> {
+    for source in sources {
+        let key = match source.read(subject) {
+            Reading::Absent => continue,
+            Reading::Text(text) => KeyText::string(text),
+            Reading::Json(raw) => match KeyText::from_json(raw) {
+                Some(key) => key,
+                None => refuse!(InvalidKey, "{source} is {}; it must be a string, number or boolean", json::kind(raw)),
+            },
+        };
+        if key.text.is_empty() {
+            refuse!(MissingKey, "{source} is empty");
+        }
+        return Ok(key);
+    }
+    refuse!(MissingKey, "{} is missing or null", alternatives(sources))
+}
+
+fn alternatives(sources: &[Source]) -> String {
+    sources.iter().map(Source::to_string).collect::<Vec<_>>().join("|")
+}
+
+// Fingerprints hold this text, so it must not change.
+impl fmt::Display for Template {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|part| match part {
+            Part::Text(text) => out.write_str(&text.replace('{', "{{").replace('}', "}}")),
+            Part::FirstOf(sources) => write!(out, "{{{}}}", alternatives(sources)),
+        })
+    }
+}

@@ -1,0 +1,141 @@
+//! The heaviest keys of a stream, by lossy counting.
+//!
+//! A key is counted exactly from when it enters the table. A full table drops all but its heaviest keys, and
+//! `floor` rises to the most that a dropped key can have had. So no absent key has had more than `floor`.
+
+use hashbrown::{HashMap, HashTable};
+
+use super::Load;
+
+const CAPACITY: usize = 1024;
+/// How many keys outlive a full table by events, and as many again by bytes.
+const KEPT: usize = CAPACITY / 8;
+const SHOWN_BYTES: usize = 126;
+
+/// The start of a key.
+#[derive(Clone, Copy)]
+pub struct Shown {
+    bytes: [u8; SHOWN_BYTES],
+    len: u8,
+    is_cut: bool,
+}
+
+impl Shown {
+    pub fn new(key: &[u8]) -> Self {
+        let (mut bytes, len) = ([0; SHOWN_BYTES], key.len().min(SHOWN_BYTES));
+        bytes[..len].copy_from_slice(&key[..len]);
+        Self { bytes, len: len as u8, is_cut: len < key.len() }
+    }
+
+    /// Bytes that are not UTF-8 appear as `\xNN`.
+    pub fn text(&self) -> String {
+        let chunks = self.bytes[..self.len.into()].utf8_chunks();
+        let text: String = chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect();
+        if self.is_cut { text + "…" } else { text }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Entry {
+    hash: u64,
+    pub counted: Load,
+    /// The most that the key can have had while it was not counted.
+    pub missed: Load,
+    pub partition: u32,
+    /// Where the key's text is. It is kept apart so that counting touches little memory.
+    name: u16,
+}
+
+#[derive(Default)]
+pub struct HotKeys {
+    table: HashTable<Entry>,
+    names: Vec<Shown>,
+    free_names: Vec<u16>,
+    floor: Load,
+}
+
+impl HotKeys {
+    #[inline]
+    pub fn add(&mut self, hash: u64, key: &[u8], partition: u32, load: Load) {
+        if let Some(entry) = self.table.find_mut(hash, |entry| entry.hash == hash) {
+            entry.counted += load;
+            entry.partition = partition;
+            return;
+        }
+        if self.table.len() == CAPACITY {
+            self.evict();
+        }
+        let name = self.free_names.pop().unwrap_or(self.names.len() as u16);
+        match self.names.get_mut(usize::from(name)) {
+            Some(reused) => *reused = Shown::new(key),
+            None => self.names.push(Shown::new(key)),
+        }
+        self.table.insert_unique(hash, Entry { hash, counted: load, missed: self.floor, partition, name }, |entry| {
+            entry.hash
+        });
+    }
+
+    #[cold]
+    fn evict(&mut self) {
+        let cutoff = |most: fn(&Entry) -> u64| {
+            let mut all: Vec<_> = self.table.iter().map(most).collect();
+            *all.select_nth_unstable(CAPACITY - KEPT).1
+        };
+        let (events, bytes) = (cutoff(Entry::most_events), cutoff(Entry::most_bytes));
+        // Emptying the table and putting a few back is cheaper than removing most of its entries.
+        let mut kept = Vec::with_capacity(2 * KEPT);
+        for entry in self.table.drain() {
+            if entry.most_events() > events || entry.most_bytes() > bytes {
+                kept.push(entry);
+            } else {
+                self.free_names.push(entry.name);
+            }
+        }
+        for entry in kept {
+            self.table.insert_unique(entry.hash, entry, |entry| entry.hash);
+        }
+        self.floor = Load { events: events.max(self.floor.events), bytes: bytes.max(self.floor.bytes) };
+    }
+
+    pub fn clear(&mut self) {
+        self.table.clear();
+        self.names.clear();
+        self.free_names.clear();
+        self.floor = Load::default();
+    }
+
+    pub fn is_exact(&self) -> bool {
+        self.floor == Load::default()
+    }
+
+    /// The sum of several tables. A table that lacks a key may have missed up to its floor.
+    pub fn merge<'a>(tables: impl Iterator<Item = &'a Self> + Clone) -> Vec<(Entry, &'a Shown)> {
+        let mut floors = Load::default();
+        tables.clone().for_each(|keys| floors += keys.floor);
+        let mut merged = HashMap::new();
+        for (keys, entry) in tables.flat_map(|keys| keys.table.iter().map(move |entry| (keys, entry))) {
+            let unseen =
+                (Entry { counted: Load::default(), missed: floors, ..*entry }, &keys.names[usize::from(entry.name)]);
+            let (sum, _) = merged.entry(entry.hash).or_insert(unseen);
+            sum.counted += entry.counted;
+            sum.missed.events -= keys.floor.events - entry.missed.events;
+            sum.missed.bytes -= keys.floor.bytes - entry.missed.bytes;
+        }
+        merged.into_values().collect()
+    }
+
+    #[cfg(test)]
+    pub fn memory(&self) -> usize {
+        self.table.allocation_size() + self.names.capacity() * size_of::<Shown>() + self.free_names.capacity() * 2
+    }
+}
+
+impl Entry {
+    fn most_events(&self) -> u64 {
+        self.counted.events + self.missed.events
+    }
+
+    fn most_bytes(&self) -> u64 {
+        self.counted.bytes + self.missed.bytes
+    }
+}

@@ -1,0 +1,114 @@
+//! Load by partition and by key over the last minute, in fixed memory. Pure: the time is an argument.
+
+mod diagnosis;
+mod hot_keys;
+mod report;
+mod splits;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+pub use self::report::{Report, Shape, ratio};
+use self::{hot_keys::HotKeys, splits::Splits};
+use crate::event::Via;
+
+const SLICE_SECONDS: u64 = 10;
+const SLICES: usize = 6;
+/// Ten minutes of slices, for the status page.
+const HISTORY: usize = 60;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Load {
+    events: u64,
+    bytes: u64,
+}
+
+impl std::ops::AddAssign for Load {
+    fn add_assign(&mut self, other: Self) {
+        self.events += other.events;
+        self.bytes += other.bytes;
+    }
+}
+
+pub struct Sample<'a> {
+    pub key: Option<&'a [u8]>,
+    pub partition: u32,
+    pub bytes: u32,
+    pub via: Via,
+}
+
+#[derive(Default)]
+struct Slice {
+    /// Seconds since the start, in units of a slice.
+    number: u64,
+    partitions: Vec<Load>,
+    rules: Vec<Load>,
+    keys: HotKeys,
+}
+
+/// A slice that has ended, in brief.
+#[derive(Clone, Copy)]
+struct Past {
+    number: u64,
+    events: u64,
+    busiest: u64,
+}
+
+#[derive(Default)]
+pub struct Window {
+    slices: [Slice; SLICES],
+    history: VecDeque<Past>,
+    splits: Splits,
+}
+
+impl Window {
+    /// Returns how many of the samples split a key, if `watch_splits` asks for that.
+    pub fn record<'a>(&mut self, second: u64, watch_splits: bool, samples: impl Iterator<Item = Sample<'a>>) -> u64 {
+        let number = second / SLICE_SECONDS;
+        let slice = &mut self.slices[number as usize % SLICES];
+        if slice.number < number {
+            self.history.push_back(slice.in_brief());
+            self.history.drain(..self.history.len().saturating_sub(HISTORY));
+            slice.number = number;
+            slice.partitions.clear();
+            slice.rules.clear();
+            slice.keys.clear();
+        }
+        let splits_before = self.splits.count;
+        for Sample { key, partition, bytes, via } in samples {
+            let load = Load { events: 1, bytes: bytes.into() };
+            add_at(&mut slice.partitions, partition as usize, load);
+            if let Via::Rule(rule) = via {
+                add_at(&mut slice.rules, rule.into(), load);
+            }
+            if let Some(key) = key.filter(|_| via != Via::Broadcast) {
+                let hash = xxhash_rust::xxh3::xxh3_64(key);
+                slice.keys.add(hash, key, partition, load);
+                if watch_splits {
+                    self.splits.see(hash, key, partition);
+                }
+            }
+        }
+        self.splits.count - splits_before
+    }
+
+    fn live(&self, second: u64) -> impl Iterator<Item = &Slice> + Clone {
+        self.slices.iter().filter(move |slice| slice.number + SLICES as u64 > second / SLICE_SECONDS)
+    }
+}
+
+impl Slice {
+    fn in_brief(&self) -> Past {
+        let events = self.partitions.iter().map(|load| load.events);
+        Past { number: self.number, events: events.clone().sum(), busiest: events.max().unwrap_or(0) }
+    }
+}
+
+#[inline]
+fn add_at(loads: &mut Vec<Load>, index: usize, load: Load) {
+    if loads.len() <= index {
+        loads.resize(index + 1, Load::default());
+    }
+    loads[index] += load;
+}

@@ -1,0 +1,122 @@
+use std::collections::HashMap;
+
+use super::*;
+use crate::{config::Hash, routing::hash::place};
+
+fn twelve() -> Shape<'static> {
+    Shape { partitions: 12, reach_by_rule: vec![(0..12).collect()], rule_names: &[] }
+}
+
+/// A minute of `count` hashed events, whose key and size `next` draws.
+fn minute(count: u64, mut next: impl FnMut(&mut fastrand::Rng) -> (String, u32)) -> Window {
+    let (mut window, mut rng) = (Window::default(), fastrand::Rng::with_seed(1));
+    for index in 0..count {
+        let (key, bytes) = next(&mut rng);
+        let sample = Sample {
+            key: Some(key.as_bytes()),
+            partition: place(Hash::Murmur2, key.as_bytes(), 12),
+            bytes,
+            via: Via::Policy,
+        };
+        window.record(index * 60 / count, true, [sample].into_iter());
+    }
+    window
+}
+
+fn background(rng: &mut fastrand::Rng) -> (String, u32) {
+    (format!("key-{}", rng.u32(..10_000)), 200)
+}
+
+#[test]
+fn a_key_with_sixty_percent_is_named_and_forgotten_a_minute_later() {
+    let window = minute(100_000, |rng| if rng.f64() < 0.6 { ("order-1".into(), 200) } else { background(rng) });
+    let report = window.report(59, &twelve());
+    let top = &report.hot_keys[0];
+    assert_eq!((report.diagnosis.code, top.key.as_str(), top.partition), ("hot_key", "order-1", 10));
+    assert!((top.share - 0.6).abs() < 0.01 && top.error < 0.01);
+    assert_eq!(report.split_keys.events, 0);
+    let later = window.report(120, &twelve());
+    assert_eq!((later.skew_ratio, later.hot_keys.len(), later.diagnosis.code), (0.0, 0, "too_little_traffic"));
+    assert_eq!(later.history.iter().map(|moment| moment.events_per_second * 10.0).sum::<f64>().round(), 100_000.0);
+}
+
+#[test]
+fn the_top_ten_of_zipf_over_a_million_keys_match_an_exact_count_in_fixed_memory() {
+    let mut sum = 0.0;
+    let cumulative: Vec<f64> = (1..=1_000_000)
+        .map(|rank| {
+            sum += 1.0 / f64::from(rank);
+            sum
+        })
+        .collect();
+    let mut exact = HashMap::<String, u64>::new();
+    let window = minute(600_000, |rng| {
+        let draw = rng.f64() * sum;
+        let key = format!("key-{}", cumulative.partition_point(|&below| below < draw));
+        *exact.entry(key.clone()).or_default() += 1;
+        (key, 200)
+    });
+    let mut exact: Vec<_> = exact.into_iter().collect();
+    exact.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+    let report = window.report(59, &twelve());
+    assert_eq!(report.hot_keys.len(), 10);
+    for (hot, (key, count)) in report.hot_keys.iter().zip(exact) {
+        assert_eq!(hot.key, key);
+        assert!((hot.share..=hot.share + hot.error + 1e-12).contains(&(count as f64 / 600_000.0)));
+    }
+    let tables: usize = window.slices.iter().map(|slice| slice.keys.memory()).sum();
+    assert!(tables + size_of_val(&window.splits.last_seen[..]) < 2 << 20);
+}
+
+#[test]
+fn each_cause_has_its_diagnosis() {
+    let code = |window: Window| window.report(59, &twelve()).diagnosis.code;
+    assert_eq!(code(minute(50_000, background)), "balanced");
+    assert_eq!(code(minute(100, background)), "too_little_traffic");
+    assert_eq!(code(minute(5_000, |rng| (format!("region-{}", rng.u32(..4)), 200))), "too_few_keys");
+    assert_eq!(
+        code(minute(50_000, |rng| if rng.f64() < 0.01 { ("big".into(), 50_000) } else { background(rng) })),
+        "hot_key"
+    );
+    let together: Vec<_> = (0..)
+        .map(|n| format!("shop-{n}"))
+        .filter(|key| place(Hash::Murmur2, key.as_bytes(), 12) == 3)
+        .take(4)
+        .collect();
+    let collide = |rng: &mut fastrand::Rng| {
+        if rng.f64() < 0.2 { (together[rng.usize(..4)].clone(), 200) } else { background(rng) }
+    };
+    assert_eq!(code(minute(50_000, collide)), "colliding_keys");
+}
+
+#[test]
+fn rules_are_blamed_only_for_what_they_can_reach() {
+    let names = ["eu".to_owned(), "otherwise".to_owned()];
+    let code = |reach_by_rule: Vec<Vec<u32>>, place: fn(u32) -> (u32, u16)| {
+        let mut window = Window::default();
+        for n in 0..10_000u32 {
+            let ((partition, rule), key) = (place(n), n.to_le_bytes());
+            window.record(
+                0,
+                false,
+                [Sample { key: Some(&key), partition, bytes: 9, via: Via::Rule(rule) }].into_iter(),
+            );
+        }
+        window.report(0, &Shape { partitions: 12, reach_by_rule, rule_names: &names }).diagnosis.code
+    };
+    assert_eq!(
+        code(vec![vec![0], vec![1, 2, 3]], |n| if n % 10 < 7 { (0, 0) } else { (1 + n % 3, 1) }),
+        "rule_takes_most"
+    );
+    assert_eq!(code(vec![vec![0], vec![1, 2, 3]], |n| (n % 4, u16::from(n % 4 > 0))), "balanced");
+    assert_eq!(code(vec![vec![5]], |_| (5, 0)), "balanced");
+}
+
+#[test]
+fn a_key_on_two_partitions_is_counted_and_shown() {
+    let mut window = Window::default();
+    let samples = [1, 1, 4].map(|partition| Sample { key: Some(b"a\xff"), partition, bytes: 1, via: Via::Caller });
+    assert_eq!(window.record(0, true, samples.into_iter()), 1);
+    let example = &window.report(0, &twelve()).split_keys.examples[0];
+    assert_eq!((example.key.as_str(), example.partitions), ("a\\xff", [1, 4]));
+}

@@ -1,0 +1,20 @@
+//! Helpers for the unit tests.
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// Property tests run the same cases every time.
+pub fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+}
+
+/// `text` with a few bytes dropped, replaced or inserted.
+pub fn damaged(text: &[u8], seed: u64) -> Vec<u8> {
+    const NOISE: &[u8] = b"{}[]\",:\\ \n0-.eu\x01\xff";
+    let (mut rng, mut text) = (fastrand::Rng::with_seed(seed), text.to_vec());
+    for _ in 0..rng.usize(1..4) {
+        let (at, noise) = (rng.usize(..=text.len()), NOISE[rng.usize(..NOISE.len())]);
+        let end = (at + rng.usize(..3)).min(text.len());
+        text.splice(at..end, rng.bool().then_some(noise));
+    }
+    text
+}

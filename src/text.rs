@@ -1,0 +1,51 @@
+//! Turns the bytes of a file or body into UTF-8 text, or says what they are instead.
+
+pub fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)
+}
+
+/// The wide encoding that `bytes` start like, with or without a byte-order mark.
+pub fn wide_encoding(bytes: &[u8]) -> Option<&'static str> {
+    match bytes {
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => Some("UTF-32"),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [1..=255, 0, 1..=255, 0, ..] | [0, 1..=255, 0, 1..=255, ..] => {
+            Some("UTF-16")
+        }
+        _ => None,
+    }
+}
+
+/// The text without its byte-order mark. The error completes "the file ..." or "the body ...".
+pub fn utf8(bytes: &[u8]) -> Result<&str, String> {
+    if let Some(encoding) = wide_encoding(bytes) {
+        return Err(format!("is {encoding}; it must be UTF-8"));
+    }
+    let bytes = without_bom(bytes);
+    std::str::from_utf8(bytes).map_err(|error| {
+        let at = error.valid_up_to();
+        let line = 1 + memchr::memchr_iter(b'\n', &bytes[..at]).count();
+        format!("is not UTF-8 at byte {at}, on line {line} (Latin-1 or Windows-1252, perhaps); it must be UTF-8")
+    })
+}
+
+/// The lines that hold more than white space, without their line ends.
+pub fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut start = 0;
+    let ends = memchr::memchr_iter(b'\n', bytes).chain([bytes.len()]);
+    let lines = ends.map(move |end| &bytes[std::mem::replace(&mut start, end + 1)..end]);
+    lines.map(|line| line.strip_suffix(b"\r").unwrap_or(line)).filter(|line| !line.trim_ascii().is_empty())
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Standard base64, with or without padding.
+pub fn base64(text: &[u8]) -> Option<Vec<u8>> {
+    use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};
+    STANDARD_PAD_INDIFFERENT.decode(text).ok()
+}
+
+pub fn rfc3339(text: &[u8]) -> Option<jiff::Timestamp> {
+    std::str::from_utf8(text).ok()?.parse().ok()
+}

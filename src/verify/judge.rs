@@ -1,0 +1,280 @@
+//! Compares a history with the log. Pure.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use hashbrown::{HashMap, HashSet};
+use serde::Serialize;
+
+use super::history::{Exchange, History, Landed, Sent, Told};
+
+const EXAMPLES: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Anomaly {
+    Lost,
+    Duplicated,
+    Reordered,
+    Misplaced,
+    Altered,
+    Gap,
+    NotWrittenInLog,
+    WrongOffset,
+    FalseSuccess,
+    LateAnswer,
+}
+
+use Anomaly::*;
+
+const ANOMALIES: [Anomaly; 10] =
+    [Lost, Duplicated, Reordered, Misplaced, Altered, Gap, NotWrittenInLog, WrongOffset, FalseSuccess, LateAnswer];
+
+#[derive(Default, Serialize)]
+pub struct Verdict {
+    pub passed: bool,
+    pub requests: u64,
+    pub failed_requests: u64,
+    pub sent: u64,
+    pub written: u64,
+    pub not_written: u64,
+    pub unknown: u64,
+    pub unknown_in_log: u64,
+    /// No anomaly: the promises allow it where a caller goes on after `unknown`.
+    pub unknown_behind_later: u64,
+    pub anomalies: BTreeMap<Anomaly, u64>,
+    pub examples: Vec<String>,
+    pub slowest_answer_seconds: f64,
+    /// Events acknowledged in each second of the run.
+    pub written_by_second: Vec<u64>,
+}
+
+/// A sent event, and whether the log has it.
+struct Entry {
+    exchange: u32,
+    told: Told,
+    landed: bool,
+}
+
+type Entries = HashMap<(u32, u32), Entry>;
+
+pub fn judge(history: &History, log: &[Landed], deadline: Duration) -> Verdict {
+    let mut verdict = Verdict { anomalies: ANOMALIES.map(|anomaly| (anomaly, 0)).into(), ..Verdict::default() };
+    let mut entries = Entries::new();
+    for (exchange, Exchange { events, .. }) in (0..).zip(&history.exchanges) {
+        entries.extend(
+            events.iter().map(|sent| ((sent.key, sent.number), Entry { exchange, told: sent.told, landed: false })),
+        );
+    }
+    verdict.read_log(history, log, &mut entries);
+    history.exchanges.iter().for_each(|exchange| verdict.read_exchange(exchange, &entries, deadline));
+    verdict.passed = verdict.written > 0 && verdict.anomalies.values().all(|&count| count == 0);
+    verdict
+}
+
+impl Verdict {
+    fn find(&mut self, anomaly: Anomaly, (key, number): (u32, u32), detail: std::fmt::Arguments) {
+        let count = self.anomalies.entry(anomaly).or_default();
+        *count += 1;
+        if *count <= EXAMPLES as u64 {
+            self.examples.push(format!("{}: event {number} of key {key} {detail}", crate::config::word(anomaly)));
+        }
+    }
+
+    fn read_log(&mut self, history: &History, log: &[Landed], entries: &mut Entries) {
+        // For each key and partition the highest number so far, and the same within each request.
+        let (mut highest, mut highest_in_request) = (HashMap::new(), HashMap::new());
+        for &Landed { key, number, partition, offset, is_intact } in log {
+            let (id, place) = ((key, number), format_args!("at offset {offset} of partition {partition}"));
+            let Some(entry) = entries.get_mut(&id) else {
+                self.find(Altered, id, format_args!("was never sent, but is {place}"));
+                continue;
+            };
+            if std::mem::replace(&mut entry.landed, true) {
+                self.find(Duplicated, id, format_args!("is in the log again {place}"));
+                continue;
+            }
+            if !is_intact {
+                self.find(Altered, id, format_args!("has other bytes than were sent, {place}"));
+            }
+            if history.homes.get(key as usize) != Some(&partition) {
+                self.find(Misplaced, id, format_args!("is {place}, away from its key's partition"));
+            }
+            let is_unknown = entry.told == Told::Unknown;
+            let overtaker = highest.entry((key, partition)).or_insert(number);
+            let is_behind_own = is_unknown
+                && number
+                    < std::mem::replace(highest_in_request.entry((key, entry.exchange)).or_insert(number), number);
+            match (number < *overtaker, is_unknown && !is_behind_own) {
+                (true, true) => self.unknown_behind_later += 1,
+                (true, false) => self.find(Reordered, id, format_args!("is {place}, behind event {overtaker}")),
+                (false, _) => *overtaker = number,
+            }
+            match entry.told {
+                Told::Written { partition: told_partition, offset: told }
+                    if (told_partition, told) != (partition, offset) =>
+                {
+                    self.find(
+                        WrongOffset,
+                        id,
+                        format_args!("is {place}, not at offset {told} of partition {told_partition}"),
+                    );
+                }
+                Told::Written { .. } => {}
+                Told::NotWritten => {
+                    self.find(NotWrittenInLog, id, format_args!("was answered not_written, but is {place}"))
+                }
+                Told::Unknown => self.unknown_in_log += 1,
+            }
+        }
+    }
+
+    fn read_exchange(&mut self, exchange: &Exchange, entries: &Entries, deadline: Duration) {
+        let Some(first) = exchange.events.first().map(|sent| (sent.key, sent.number)) else { return };
+        self.requests += 1;
+        self.failed_requests += u64::from(exchange.failed);
+        self.slowest_answer_seconds = self.slowest_answer_seconds.max(exchange.took.as_secs_f64());
+        if exchange.took > deadline {
+            self.find(LateAnswer, first, format_args!("waited {:.1?} for its answer", exchange.took));
+        }
+        if exchange.false_success {
+            self.find(
+                FalseSuccess,
+                first,
+                format_args!("is in a request that got 200 with an event that was not written"),
+            );
+        }
+        if let Some(sent) = exchange.disputed.map(|index| exchange.events[index]) {
+            self.find(WrongOffset, (sent.key, sent.number), format_args!("was acknowledged at two places"));
+        }
+        let second = exchange.ended.as_secs() as usize;
+        self.written_by_second.resize(self.written_by_second.len().max(second + 1), 0);
+        let mut keys_with_a_hole = HashSet::new();
+        for &Sent { key, number, told } in &exchange.events {
+            let landed = entries[&(key, number)].landed;
+            if !landed {
+                keys_with_a_hole.insert(key);
+            } else if keys_with_a_hole.remove(&key) {
+                self.find(Gap, (key, number), format_args!("is in the log, but an earlier one of its request is not"));
+            }
+            self.sent += 1;
+            match told {
+                Told::Written { partition, offset } => {
+                    (self.written, self.written_by_second[second]) =
+                        (self.written + 1, self.written_by_second[second] + 1);
+                    if !landed {
+                        self.find(
+                            Lost,
+                            (key, number),
+                            format_args!(
+                                "was acknowledged at offset {offset} of partition {partition}, but is not in the log"
+                            ),
+                        );
+                    }
+                }
+                Told::NotWritten => self.not_written += 1,
+                Told::Unknown => self.unknown += 1,
+            }
+        }
+    }
+
+    pub fn table(&self) -> String {
+        let counts = [
+            ("requests", self.requests),
+            ("  with a failure", self.failed_requests),
+            ("events", self.sent),
+            ("  written", self.written),
+            ("  not_written", self.not_written),
+            ("  unknown", self.unknown),
+            ("    in the log", self.unknown_in_log),
+            ("    behind later events", self.unknown_behind_later),
+            ("anomalies", self.anomalies.values().sum()),
+        ];
+        let anomalies =
+            self.anomalies.iter().map(|(anomaly, count)| (format!("  {}", crate::config::word(anomaly)), *count));
+        let rows = counts.map(|(name, count)| (name.to_owned(), count)).into_iter().chain(anomalies);
+        let verdict = match (self.passed, self.written) {
+            (true, _) => "Passed: every promise was kept.",
+            (false, 0) => "Failed: no write was acknowledged, so nothing is shown.",
+            (false, _) => "Failed.",
+        };
+        let lines = rows.map(|(name, count)| format!("{name:<26}{count:>12}")).chain(self.examples.iter().cloned());
+        lines.chain([verdict.to_owned()]).map(|line| line + "\n").collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Two requests of two events of one key, all written in order.
+    fn clean() -> (History, Vec<Landed>) {
+        let sent = |number: u32| Sent { key: 0, number, told: Told::Written { partition: 3, offset: number.into() } };
+        let exchanges =
+            [[0, 1], [2, 3]].map(|numbers| Exchange { events: numbers.map(sent).into(), ..Exchange::default() });
+        let log = (0..4).map(|number| Landed { key: 0, number, partition: 3, offset: number.into(), is_intact: true });
+        (History { homes: vec![3], exchanges: exchanges.into() }, log.collect())
+    }
+
+    fn judged(spoil: impl FnOnce(&mut History, &mut Vec<Landed>)) -> Verdict {
+        let (mut history, mut log) = clean();
+        spoil(&mut history, &mut log);
+        judge(&history, &log, Duration::from_secs(10))
+    }
+
+    fn forget_first_request(history: &mut History) {
+        history.exchanges[0].events.iter_mut().for_each(|sent| sent.told = Told::Unknown);
+    }
+
+    #[test]
+    fn each_anomaly_is_found_alone_and_named() {
+        type Spoil = fn(&mut History, &mut Vec<Landed>);
+        let bad: [(Anomaly, Spoil); 12] = [
+            (Lost, |_, log| log.truncate(3)),
+            (Duplicated, |_, log| log.push(Landed { offset: 4, ..log[1] })),
+            (Reordered, |_, log| log.swap(1, 2)),
+            (Reordered, |history, log| {
+                forget_first_request(history);
+                log.swap(0, 1);
+            }),
+            (Misplaced, |history, _| history.homes[0] = 4),
+            (Altered, |_, log| log[2].is_intact = false),
+            (Gap, |history, log| {
+                forget_first_request(history);
+                log.remove(0);
+            }),
+            (NotWrittenInLog, |history, _| history.exchanges[1].events[1].told = Told::NotWritten),
+            (WrongOffset, |_, log| log[3].offset = 9),
+            (WrongOffset, |history, _| history.exchanges[0].disputed = Some(1)),
+            (FalseSuccess, |history, _| history.exchanges[0].false_success = true),
+            (LateAnswer, |history, _| history.exchanges[0].took = Duration::from_secs(11)),
+        ];
+        assert!(ANOMALIES.iter().all(|anomaly| bad.iter().any(|(covered, _)| covered == anomaly)));
+        for (anomaly, spoil) in bad {
+            let verdict = judged(spoil);
+            let found: Vec<_> =
+                verdict.anomalies.iter().filter(|(_, count)| **count > 0).map(|(found, _)| *found).collect();
+            assert_eq!((verdict.passed, found), (false, vec![anomaly]));
+            assert!(verdict.examples[0].contains("of key 0"));
+        }
+    }
+
+    #[test]
+    fn a_stale_unknown_event_is_counted_and_passes() {
+        assert!(judged(|_, _| {}).passed);
+        let verdict = judged(|history, log| {
+            forget_first_request(history);
+            log.rotate_left(2);
+        });
+        assert_eq!((verdict.passed, verdict.unknown_behind_later), (true, 2));
+    }
+
+    #[test]
+    fn a_run_without_acknowledged_writes_fails() {
+        let verdict = judged(|history, log| {
+            history.exchanges.truncate(1);
+            forget_first_request(history);
+            log.clear();
+        });
+        assert!(!verdict.passed && verdict.anomalies.values().all(|&count| count == 0));
+    }
+}
