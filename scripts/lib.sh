@@ -1,0 +1,106 @@
+# shellcheck shell=bash
+# What the scripts share: the repository's root, a cache, and ways to install what is missing.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/keyway
+export PATH=$PATH:$HOME/.cargo/bin
+
+fail() {
+  echo "$*" >&2
+  exit 1
+}
+
+# need COMMAND:DEBIAN_PACKAGE...  Installs with apt where it can, and otherwise says what is missing.
+need() {
+  local pair missing=() sudo=()
+  for pair in "$@"; do
+    PATH=$PATH:/usr/sbin command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  [ "$(id -u)" = 0 ] || sudo=(sudo)
+  if ! command -v apt-get >/dev/null || ! "${sudo[@]}" apt-get update -qq >&2 ||
+    ! "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2; then
+    fail "Please install these (Debian's names): ${missing[*]}"
+  fi
+}
+
+# librdkafka and OpenSSL are built from source.
+need_rust() {
+  command -v cargo >/dev/null || fail "Please install Rust 1.95 or later: https://rustup.rs"
+  need gcc:gcc g++:g++ make:make perl:perl
+}
+
+need_java() {
+  need javac:default-jdk-headless mvn:maven
+  local major
+  major=$(java -XshowSettings:properties -version 2>&1 | sed -n 's/.*java.specification.version = //p')
+  [ "${major%%.*}" -ge 17 ] || fail "Please install Java 17 or later; this is Java $major"
+}
+
+# jars NAME GROUP:ARTIFACT:VERSION[:CLASSIFIER]...  Prints a cached folder with these and their dependencies.
+jars() {
+  local folder=$cache/jars/$1 dependencies="" coordinates group artifact version classifier
+  shift
+  if [ "$(cat "$folder/complete" 2>/dev/null)" != "$*" ]; then
+    need_java
+    rm -rf "$folder"
+    mkdir -p "$folder"
+    for coordinates in "$@"; do
+      IFS=: read -r group artifact version classifier <<<"$coordinates"
+      dependencies+="<dependency><groupId>$group</groupId><artifactId>$artifact</artifactId><version>$version</version>"
+      dependencies+="${classifier:+<classifier>$classifier</classifier>}</dependency>"
+    done
+    echo "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId><artifactId>jars</artifactId>
+<version>0</version><packaging>pom</packaging><dependencies>$dependencies</dependencies></project>" >"$folder/pom.xml"
+    mvn -q -B -f "$folder/pom.xml" dependency:copy-dependencies -DoutputDirectory="$folder" >&2 || fail "Maven could not fetch $*"
+    echo "$*" >"$folder/complete"
+  fi
+  echo "$folder"
+}
+
+# venv NAME REQUIREMENT...  Prints the bin folder of a cached Python environment with these packages.
+venv() {
+  local folder=$cache/venv/$1
+  shift
+  if [ "$(cat "$folder/complete" 2>/dev/null)" != "$*" ]; then
+    need python3:python3
+    python3 -c 'import ensurepip' 2>/dev/null || need ensurepip:python3-venv
+    { python3 -m venv --clear "$folder" && "$folder/bin/pip" install -q "$@"; } >&2 || fail "pip could not install $*"
+    echo "$*" >"$folder/complete"
+  fi
+  echo "$folder/bin"
+}
+
+# npm_tools NAME PACKAGE...  Prints a cached node_modules folder with these packages.
+npm_tools() {
+  local folder=$cache/npm/$1
+  shift
+  if [ "$(cat "$folder/complete" 2>/dev/null)" != "$*" ]; then
+    need node:nodejs npm:npm
+    mkdir -p "$folder"
+    npm install --silent --prefix "$folder" "$@" >&2 || fail "npm could not install $*"
+    echo "$*" >"$folder/complete"
+  fi
+  echo "$folder/node_modules"
+}
+
+# conda_tools COMMAND:CONDA_PACKAGE...  Puts these on PATH, from conda-forge where they are missing.
+conda_tools() {
+  local pair missing=() verb=create
+  export PATH=$PATH:$cache/conda/bin
+  for pair in "$@"; do command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}"); done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  command -v micromamba >/dev/null || fail "Please install micromamba, or else these (conda-forge's names): ${missing[*]}"
+  [ ! -d "$cache/conda/conda-meta" ] || verb=install
+  micromamba "$verb" -y -q -p "$cache/conda" -c conda-forge "${missing[@]}" >&2
+}
+
+# Starts a cluster that is stopped when the script ends, unless KAFKA_DIR names one that is running.
+with_kafka() {
+  if [ ! -e "${KAFKA_DIR:-/nonexistent}/brokers" ]; then
+    KAFKA_DIR=$(mktemp -d)
+    export KAFKA_DIR KAFKA_PORT=${KAFKA_PORT:-18900}
+    trap '"$root/scripts/kafka" stop; rm -rf "$KAFKA_DIR"' EXIT
+    "$root/scripts/kafka" start >/dev/null
+  fi
+}

@@ -1,0 +1,6 @@
+//! A healthy real cluster.
+
+mod ordering;
+mod placement;
+mod security;
+mod topics;

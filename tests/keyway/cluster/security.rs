@@ -1,0 +1,111 @@
+//! Secured Kafka.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use base64::{
+    Engine,
+    engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
+};
+use serde_json::json;
+
+use crate::support::{assert_contains, cluster::Cluster, eventually, gateway::Gateway, json_server, keyway, pki};
+
+const SASL: u16 = 30;
+const MUTUAL: u16 = 40;
+
+fn gateway(cluster: &Cluster, listener: u16, topic: &str, properties: &str) -> Gateway {
+    let protocol = if listener == SASL { "SASL_SSL" } else { "SSL" };
+    let kafka = format!(
+        "{}, properties: {{security.protocol: {protocol}, ssl.ca.location: ca.pem, {properties}}}",
+        cluster.listener(listener)
+    );
+    let gateway = Gateway::new(Some(&kafka), &format!("log: {{level: debug}}\ntopics: {{{topic}: {{partitions: 1}}}}"));
+    gateway.write("ca.pem", std::fs::read(Cluster::file("cert.pem")).unwrap());
+    gateway.write("password", "test-secret");
+    gateway
+}
+
+fn password(mechanism: &str) -> String {
+    format!("sasl.mechanism: {mechanism}, sasl.username: gateway, sasl.password: \"${{file:password}}\"")
+}
+
+fn complaint(gateway: &Gateway) -> String {
+    let ran = keyway(&format!("check --config {}", gateway.path("keyway.yaml").display()), &[]);
+    assert!(ran.code == 1 && !ran.err.contains("-secret"), "{}", ran.err);
+    ran.err
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn passwords_and_client_certificates_work() {
+    let cluster = Cluster::shared().await;
+    let topic = cluster.topic(1).await;
+    let certificate = format!(
+        "ssl.certificate.location: {:?}, ssl.key.location: {:?}",
+        Cluster::file("cert.pem"),
+        Cluster::file("key.pem")
+    );
+    for (listener, properties) in [(SASL, password("SCRAM-SHA-512")), (SASL, password("PLAIN")), (MUTUAL, certificate)]
+    {
+        let gateway = gateway(&cluster, listener, &topic, &properties).started().await;
+        gateway.post(&format!("{topic}/events?key=k"), "x").await.ok();
+        assert!(!gateway.log().contains("test-secret"));
+    }
+    assert_eq!(cluster.read(&topic).len(), 3);
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn a_wrong_password_or_authority_is_named_and_a_mended_one_is_picked_up() {
+    let cluster = Cluster::shared().await;
+    let topic = cluster.topic(1).await;
+    let untrusting = gateway(&cluster, SASL, &topic, &password("PLAIN"));
+    pki::certificate(untrusting.folder.path(), "ca");
+    assert_contains(&complaint(&untrusting), "the broker's certificate is not trusted");
+
+    let mut gateway = gateway(&cluster, SASL, &topic, &password("SCRAM-SHA-512"));
+    gateway.write("password", "wrong-secret");
+    assert_contains(&complaint(&gateway), "authentication failed");
+    gateway.spawn();
+    eventually("it serves", async || gateway.log().contains("serving")).await;
+    let post = async || gateway.post(&format!("{topic}/events?key=k"), "x").await;
+    eventually("the cause is named", async || post().await.text.contains("authentication failed")).await;
+    gateway.write("password", "test-secret");
+    eventually("the new password is used", async || post().await.status == 200).await;
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn an_oauth_token_is_renewed_without_traffic() {
+    let cluster = Cluster::shared().await;
+    let (topic, issued) = (cluster.topic(1).await, Arc::new(AtomicU32::new(0)));
+    let counted = issued.clone();
+    let url = json_server(move |authorization| {
+        if authorization != format!("Basic {}", STANDARD.encode("gateway:test-secret")) {
+            return (401, json!({"error": "invalid_client"}));
+        }
+        counted.fetch_add(1, Relaxed);
+        let now = jiff::Timestamp::now().as_second();
+        let parts = [json!({"alg": "none"}), json!({"sub": "gateway", "iat": now - 1, "exp": now + 5})];
+        (
+            200,
+            json!({"access_token": parts.map(|part| URL_SAFE_NO_PAD.encode(part.to_string()) + ".").concat(), "expires_in": 4}),
+        )
+    });
+    let properties = format!(
+        "sasl.mechanism: OAUTHBEARER, sasl.oauthbearer.method: oidc, sasl.oauthbearer.token.endpoint.url: {url}, \
+         sasl.oauthbearer.client.id: gateway, sasl.oauthbearer.client.secret: \"${{file:password}}\""
+    );
+    let gateway = gateway(&cluster, SASL, &topic, &properties).started().await;
+    gateway.post(&format!("{topic}/events?key=k"), "x").await.ok();
+    let before = issued.load(Relaxed);
+    eventually("the first token has long expired", async || issued.load(Relaxed) >= before + 3).await;
+    gateway.post(&format!("{topic}/events?key=k"), "x").await.ok();
+    let planned = keyway(&format!("plan --topic {topic} --config {}", gateway.path("keyway.yaml").display()), &[]);
+    assert_contains(&(planned.out + &planned.err), "1 keys in 2 events");
+    gateway.write("password", "wrong-secret");
+    assert_contains(&complaint(&gateway), "invalid_client");
+}

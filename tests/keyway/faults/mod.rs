@@ -1,0 +1,11 @@
+//! Real Kafka under faults.
+
+mod answers;
+mod slow;
+mod suite;
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn every_fault_once() {
+    suite::run(suite::Length::Short).await;
+}

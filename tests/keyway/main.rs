@@ -1,0 +1,14 @@
+//! Tests of the whole program. Those that need real Kafka are ignored by plain `cargo test`;
+//! `scripts/test` runs them, and `scripts/faults` runs the `slow` ones.
+
+mod api;
+mod auth;
+mod cluster;
+mod config;
+mod faults;
+mod limits;
+mod plan;
+mod reload;
+mod repository;
+mod support;
+mod tls;

@@ -1,0 +1,68 @@
+//! Files that must stay true to the program, and the direction of imports.
+
+use std::{fs, path::PathBuf, process::Command};
+
+use crate::support::{BINARY, root, succeed};
+
+/// Each module may import only those before it.
+const LAYERS: [&str; 21] = [
+    "testing", "text", "refusal", "fetch", "event", "json", "config", "routing", "formats", "kafka", "metrics", "skew",
+    "ingest", "once", "auth", "gateway", "http", "plan", "verify", "app", "cli",
+];
+
+fn files(folder: PathBuf, extension: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let found = entries.flat_map(|path| if path.is_dir() { files(path, extension) } else { vec![path] });
+    found.filter(|path| path.extension().is_some_and(|own| own == extension)).collect()
+}
+
+/// With `UPDATE=1`, writes the file instead.
+fn assert_current(path: &str, expected: &str) {
+    if std::env::var_os("UPDATE").is_some() {
+        fs::write(root().join(path), expected).unwrap();
+    }
+    assert!(
+        fs::read_to_string(root().join(path)).unwrap() == expected,
+        "{path} is out of date: run UPDATE=1 cargo test repository"
+    );
+}
+
+#[test]
+fn the_committed_api_documents_are_the_programs() {
+    for (path, version) in [("openapi/openapi.json", "3.1"), ("openapi/openapi-3.0.json", "3.0")] {
+        let document = succeed(Command::new(BINARY).args(["openapi", "--spec", version]));
+        assert!(!document.contains("oneOf") && !document.contains("\"null\""), "generated clients stumble over unions");
+        assert_current(path, &document);
+    }
+}
+
+#[test]
+fn no_module_imports_against_the_flow() {
+    let grouped = regex::Regex::new(r"(?s)use crate::\{(.*?)\};").unwrap();
+    let (nested, word) = (regex::Regex::new(r"\{[^{}]*\}").unwrap(), regex::Regex::new(r"crate::(\w+)").unwrap());
+    for path in files(root().join("src"), "rs") {
+        let (text, inside) =
+            (fs::read_to_string(&path).unwrap(), path.strip_prefix(root().join("src")).unwrap().with_extension(""));
+        let module = inside.iter().next().unwrap().to_str().unwrap();
+        if matches!(module, "lib" | "main") {
+            continue;
+        }
+        let rank = |name: &str| {
+            LAYERS.iter().position(|layer| *layer == name).unwrap_or_else(|| panic!("{name} is in no layer"))
+        };
+        let mut imported: Vec<String> = word.captures_iter(&text).map(|found| found[1].to_owned()).collect();
+        for group in grouped.captures_iter(&text) {
+            let flat = (0..3).fold(group[1].to_owned(), |text, _| nested.replace_all(&text, "").into_owned());
+            imported.extend(
+                flat.split(',')
+                    .filter_map(|item| item.split("::").next())
+                    .map(|name| name.trim().to_owned())
+                    .filter(|name| !name.is_empty()),
+            );
+        }
+        imported.iter().for_each(|name| assert!(rank(name) <= rank(module), "{path:?} imports {name}"));
+        for (library, owner) in [("axum::", "http"), ("rdkafka::", "kafka"), ("unsafe ", "kafka")] {
+            assert!(module == owner || !text.contains(library), "{path:?} has {library}, which belongs in {owner}");
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The real Kafka that `scripts/test` starts.
+
+use std::{
+    path::PathBuf,
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use rdkafka::{
+    ClientConfig, Message, Offset, TopicPartitionList,
+    admin::{AdminClient, AdminOptions, AlterConfig, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication},
+    client::DefaultClientContext,
+    consumer::{BaseConsumer, Consumer},
+    error::KafkaError,
+    message::OwnedMessage,
+};
+use tokio::sync::RwLock;
+
+use super::{eventually, gateway::Gateway, root, succeed};
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// Tests that break brokers have the cluster to themselves.
+static USERS: RwLock<()> = RwLock::const_new(());
+
+pub struct Cluster {
+    pub brokers: String,
+    admin: AdminClient<DefaultClientContext>,
+    _turn: Box<dyn Send + Sync>,
+}
+
+impl Cluster {
+    pub async fn shared() -> Self {
+        Self::new(Box::new(USERS.read().await))
+    }
+
+    pub async fn alone() -> Self {
+        let cluster = Self::new(Box::new(USERS.write().await));
+        cluster.heal().await;
+        cluster
+    }
+
+    fn new(turn: Box<dyn Send + Sync>) -> Self {
+        let brokers = std::fs::read_to_string(Self::file("brokers")).unwrap().trim().to_owned();
+        Self { admin: settings(&brokers).create().unwrap(), brokers, _turn: turn }
+    }
+
+    pub fn file(name: &str) -> PathBuf {
+        PathBuf::from(std::env::var_os("KAFKA_DIR").expect("this test needs real Kafka: run scripts/test")).join(name)
+    }
+
+    /// The brokers' ports on the listener that `scripts/kafka` puts `offset` above the plain one.
+    pub fn ports(&self, offset: u16) -> Vec<u16> {
+        self.brokers
+            .split(',')
+            .map(|broker| broker.rsplit(':').next().unwrap().parse::<u16>().unwrap() + offset)
+            .collect()
+    }
+
+    /// The `brokers` setting for one of the listeners.
+    pub fn listener(&self, offset: u16) -> String {
+        format!("brokers: {:?}", self.ports(offset).iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>())
+    }
+
+    pub async fn gateway(&self, settings: &str) -> Gateway {
+        Gateway::new(Some(&self.listener(0)), settings).started().await
+    }
+
+    pub fn settings(&self) -> ClientConfig {
+        settings(&self.brokers)
+    }
+
+    pub fn script(&self, arguments: &str) -> Command {
+        let mut command = Command::new(root().join("scripts/kafka"));
+        command.args(arguments.split(' '));
+        command
+    }
+
+    /// One of Kafka's own tools, pointed at the cluster.
+    pub fn tool(&self, class: &str, arguments: &str) -> Command {
+        self.script(&format!("tool org.apache.kafka.tools.{class} --bootstrap-server {} {arguments}", self.brokers))
+    }
+
+    /// Such as `kill 2` or `pause 1`.
+    pub fn fault(&self, fault: &str) {
+        succeed(&mut self.script(fault));
+    }
+
+    /// Brings every broker back, and waits until all are in sync.
+    pub async fn heal(&self) {
+        (1..=3).for_each(|broker| {
+            ["resume", "up"].into_iter().for_each(|repair| self.fault(&format!("{repair} {broker}")))
+        });
+        eventually("the cluster is whole", async || self.is_in_sync(None)).await;
+    }
+
+    fn is_in_sync(&self, topic: Option<&str>) -> bool {
+        self.admin.inner().fetch_metadata(topic, TIMEOUT).is_ok_and(|metadata| {
+            let whole = |partition: &rdkafka::metadata::MetadataPartition| {
+                partition.leader() >= 0 && partition.isr().len() == partition.replicas().len()
+            };
+            metadata.brokers().len() == 3
+                && metadata.topics().iter().all(|topic| topic.error().is_none() && topic.partitions().iter().all(whole))
+        })
+    }
+
+    pub fn fresh_name() -> String {
+        format!("t{:08x}", fastrand::u32(..))
+    }
+
+    pub async fn topic(&self, partitions: i32) -> String {
+        let name = Self::fresh_name();
+        self.create(NewTopic::new(&name, partitions, TopicReplication::Fixed(3))).await;
+        name
+    }
+
+    pub async fn create(&self, topic: NewTopic<'_>) {
+        eventually("the topic is created", async || {
+            self.admin.create_topics([&topic], &AdminOptions::new()).await.is_ok_and(|results| results[0].is_ok())
+        })
+        .await;
+        // Each question goes to any broker, and all of them should know the topic.
+        eventually("the topic is known", async || (0..12).all(|_| self.is_in_sync(Some(topic.name)))).await;
+    }
+
+    pub async fn delete(&self, topic: &str) {
+        self.admin.delete_topics(&[topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+    }
+
+    pub async fn grow(&self, topic: &str, partitions: usize) {
+        self.admin
+            .create_partitions([&NewPartitions::new(topic, partitions)], &AdminOptions::new())
+            .await
+            .unwrap()
+            .remove(0)
+            .unwrap();
+    }
+
+    pub async fn set(&self, topic: &str, name: &str, value: &str) {
+        let change = AlterConfig::new(ResourceSpecifier::Topic(topic)).set(name, value);
+        self.admin.alter_configs([&change], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+    }
+
+    /// Every committed record, sorted by partition and offset.
+    pub fn read(&self, topic: &str) -> Vec<OwnedMessage> {
+        let consumer: BaseConsumer =
+            self.settings().set("group.id", "reader").set("enable.partition.eof", "true").create().unwrap();
+        let mut open = consumer.fetch_metadata(Some(topic), 4 * TIMEOUT).unwrap().topics()[0].partitions().len();
+        let mut all = TopicPartitionList::new();
+        (0..open).for_each(|partition| all.add_partition_offset(topic, partition as i32, Offset::Beginning).unwrap());
+        consumer.assign(&all).unwrap();
+        let (mut records, started) = (Vec::new(), Instant::now());
+        while open > 0 {
+            assert!(started.elapsed() < 24 * TIMEOUT, "cannot read {topic} to its end");
+            match consumer.poll(Duration::from_millis(100)) {
+                Some(Ok(record)) => records.push(record.detach()),
+                Some(Err(KafkaError::PartitionEOF(_))) => open -= 1,
+                _ => {}
+            }
+        }
+        records.sort_by_key(|record| (record.partition(), record.offset()));
+        records
+    }
+}
+
+impl Drop for Cluster {
+    /// A test that fails halfway must not leave brokers frozen for the next one.
+    fn drop(&mut self) {
+        for broker in (1..=3).filter(|_| std::thread::panicking()) {
+            ["resume", "up"].into_iter().for_each(|repair| drop(self.script(&format!("{repair} {broker}")).output()));
+        }
+    }
+}
+
+fn settings(brokers: &str) -> ClientConfig {
+    let mut settings = ClientConfig::new();
+    settings.set("bootstrap.servers", brokers).set("fetch.queue.backoff.ms", "10").set("fetch.wait.max.ms", "20");
+    settings
+}

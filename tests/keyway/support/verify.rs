@@ -1,0 +1,80 @@
+//! `keyway verify` in the background, so that faults can happen while it writes.
+
+use std::{
+    io::Read,
+    process::{Child, Command, Stdio},
+};
+
+use serde_json::Value;
+
+use super::{BINARY, cluster::Cluster, eventually, gateway::Gateway, signal};
+
+pub struct Verify(Child);
+
+pub struct Verdict(pub Value);
+
+impl Verify {
+    pub fn start(cluster: &Cluster, urls: &[String], topic: &str, options: &str) -> Self {
+        let mut command = Command::new(BINARY);
+        command.args(["verify", "--json", "--brokers", &cluster.brokers, "--topic", topic, "--url", &urls.join(",")]);
+        Self(command.args(options.split_whitespace()).stdout(Stdio::piped()).spawn().unwrap())
+    }
+
+    /// Writes until it is stopped. It returns once writes flow.
+    pub async fn until_stopped(cluster: &Cluster, gateways: &[Gateway], topic: &str, options: &str) -> Self {
+        let verify =
+            Self::start(cluster, &urls(gateways), topic, &format!("--events 20000000 --duration 30m {options}"));
+        writes_flow(gateways).await;
+        verify
+    }
+
+    pub async fn stop(self) -> Verdict {
+        signal(&self.0, "INT");
+        self.verdict().await
+    }
+
+    pub async fn verdict(mut self) -> Verdict {
+        let mut stdout = self.0.stdout.take().unwrap();
+        let read = tokio::task::spawn_blocking(move || {
+            let mut text = String::new();
+            stdout.read_to_string(&mut text).map(|_| text)
+        });
+        let mut verdict: Value = serde_json::from_str(&read.await.unwrap().unwrap()).expect("verify gave no verdict");
+        assert_eq!(self.0.wait().unwrap().success(), verdict["passed"] == true);
+        verdict["written_by_second"].take();
+        Verdict(verdict)
+    }
+}
+
+impl Drop for Verify {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
+    }
+}
+
+impl Verdict {
+    #[track_caller]
+    pub fn passed(self, what: &str) -> Self {
+        println!("{what}: {}", self.0);
+        assert_eq!(self.0["passed"], true, "{what}: {:#}", self.0);
+        self
+    }
+
+    pub fn count(&self, name: &str) -> u64 {
+        self.0[name].as_u64().or(self.0["anomalies"][name].as_u64()).unwrap()
+    }
+}
+
+pub fn urls(gateways: &[Gateway]) -> Vec<String> {
+    gateways.iter().map(|gateway| gateway.url("")).collect()
+}
+
+/// Waits until every gateway has acknowledged more writes, so that an idle run cannot pass.
+pub async fn writes_flow(gateways: &[Gateway]) {
+    for gateway in gateways {
+        let written = async || gateway.metric("keyway_events_total{status=\"written\"").await;
+        let before = written().await;
+        eventually("writes are acknowledged", async || written().await >= before + 1000.0).await;
+    }
+}
