@@ -97,6 +97,22 @@ impl Skip {
     }
 }
 
+/// Record headers that carry the state of Once and Sequence.
+pub const STAMP_HEADER: &str = "keyway-once";
+pub const LATE_HEADER: &str = "keyway-late";
+/// The most that those two add to a record.
+pub const STAMP_ROOM: u32 = 160;
+/// Positions are counted in billionths, which fits counters, decimals and nanoseconds alike.
+pub const POSITION_UNIT: i128 = 1_000_000_000;
+
+/// What Once and Sequence know an event by.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Mark {
+    /// A hash of the key and the id, and a checksum of the content.
+    pub id: Option<([u64; 2], u32)>,
+    pub position: Option<i128>,
+}
+
 /// The routed events of one request, in the order sent.
 #[derive(Debug, Default)]
 pub struct Batch {
@@ -105,6 +121,8 @@ pub struct Batch {
     pub derived: Vec<u8>,
     pub headers: Vec<Header>,
     pub events: Vec<Event>,
+    /// One for each event on a topic with Once or Sequence; otherwise none.
+    pub marks: Vec<Mark>,
     pub messages: u32,
     /// Messages that gave no event, in order.
     pub skipped: Vec<(u32, Skip)>,
@@ -161,8 +179,15 @@ impl Batch {
 /// What a caller is told about one event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    Written { offset: i64 },
+    Written {
+        offset: i64,
+        duplicate: bool,
+    },
     NotWritten(Code),
+    /// Not written, since its key's event with this number did not come in time.
+    Early {
+        missing: i64,
+    },
     Unknown(Code),
 }
 
@@ -173,7 +198,7 @@ impl Outcome {
     pub fn rank(self) -> usize {
         match self {
             Outcome::Written { .. } => 0,
-            Outcome::NotWritten(_) => 1,
+            Outcome::NotWritten(_) | Outcome::Early { .. } => 1,
             Outcome::Unknown(_) => 2,
         }
     }
@@ -181,6 +206,7 @@ impl Outcome {
     pub fn failure(self) -> Option<Code> {
         match self {
             Outcome::Written { .. } => None,
+            Outcome::Early { .. } => Some(Code::MissingPredecessor),
             Outcome::NotWritten(code) | Outcome::Unknown(code) => Some(code),
         }
     }

@@ -15,6 +15,7 @@ mod ingest;
 mod json;
 mod kafka;
 mod metrics;
+mod once;
 mod plan;
 mod refusal;
 mod routing;

@@ -59,6 +59,13 @@ metrics! {
     GaugeVec routing "keyway_routing_info" [topic, policy, fingerprint] "Always 1; replicas must agree on the fingerprint.";
     GaugeVec queued_bytes "keyway_queued_bytes" [topic] "Memory budget held by the topic's requests.";
     GaugeVec memory_limit "keyway_memory_limit_bytes" [] "The memory budget of all topics.";
+    IntCounterVec duplicates "keyway_duplicates_total" [topic] "Events that were recognised by their id and not written again.";
+    IntCounterVec late_events "keyway_late_events_total" [topic] "Events behind their key's last position, refused or marked.";
+    IntCounterVec forwarded "keyway_forwarded_events_total" [topic] "Events sent on to the replica that owns their partition.";
+    GaugeVec held_events "keyway_held_events" [topic] "Events that wait for their turn under order_by.";
+    GaugeVec owned "keyway_owned_partitions" [topic] "Partitions that this replica owns and has rebuilt.";
+    GaugeVec window_bytes "keyway_window_bytes" [topic] "Memory charged for remembered ids and positions.";
+    HistogramVec rebuild_seconds "keyway_rebuild_duration_seconds" [topic] "Time from being given a partition to serving it.";
     HistogramVec publish_seconds "keyway_publish_duration_seconds" [topic] "Time from a request's admission to its last outcome.";
     IntCounterVec requests "keyway_http_requests_total" [route, status] "Requests answered on the events port.";
     HistogramVec request_seconds "keyway_http_request_duration_seconds" [route] "Time from a request's headers to its answer.";

@@ -49,15 +49,23 @@ codes! {
     InvalidTimestamp "invalid_timestamp" 422 "the timestamp is unreadable or outside the topic's bounds",
     InvalidEvent "invalid_event" 422 "the event is not valid in its format",
     UnknownTable "unknown_table" 422 "the key columns of a changed table cannot be known",
+    MissingId "missing_id" 422 "the event has no id, and the topic is exactly_once",
+    IdConflict "id_conflict" 422 "the id was already used for other content under this key",
+    InvalidPosition "invalid_position" 422 "the field that the topic orders by is missing or unreadable",
+    Late "late" 422 "the event is behind its key's last written position",
+    UnknownKey "unknown_key" 422 "the key has no known position, and the event is not at `order_by.start`",
     BrokerRefused "broker_refused" 422 "the broker refused the event for good",
     EarlierEventRefused "earlier_event_refused" 422 "an earlier event of the same key and request was refused for good",
     RateLimited "rate_limited" 429 "the caller is over its rate",
     Overloaded "overloaded" 429 "the memory that this topic or partition may use is taken",
+    WindowFull "window_full" 429 "`window_memory` is used up, and no id is forgotten early",
     Internal "internal" 500 "the gateway has a bug, and its log has the details",
     Paused "paused" 503 "the topic is paused",
     KeySetUnavailable "key_set_unavailable" 503 "the keys that JWTs are checked against cannot be fetched",
     KafkaUnavailable "kafka_unavailable" 503 "Kafka cannot be reached",
     TopicUnavailable "topic_unavailable" 503 "Kafka lacks the topic or partition, or denies it to the gateway",
+    MissingPredecessor "missing_predecessor" 503 "an earlier number of the same key did not come within `order_by.wait`",
+    NoOwner "no_owner" 503 "no replica that owns the partition could be reached",
     DeadlineExceeded "deadline_exceeded" 503 "`request_timeout` passed",
     DeliveryInterrupted "delivery_interrupted" 503 "the producer failed or gave up before Kafka's answer was certain",
     EarlierEventFailed "earlier_event_failed" 503 "an earlier event of the same key and request is not known to be written",
@@ -72,7 +80,8 @@ impl Code {
     pub fn can_reject(self) -> bool {
         use Code::*;
         let outcomes = [BrokerRefused, EarlierEventRefused, DeadlineExceeded, DeliveryInterrupted, EarlierEventFailed];
-        !outcomes.contains(&self) && !matches!(self, MethodNotAllowed | Internal)
+        let of_owners = [IdConflict, Late, UnknownKey, WindowFull, MissingPredecessor, NoOwner];
+        !outcomes.contains(&self) && !of_owners.contains(&self) && !matches!(self, MethodNotAllowed | Internal)
     }
 }
 

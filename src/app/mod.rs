@@ -41,6 +41,7 @@ impl App {
         start_logging(config.log);
         let bind = |address| server::bind(address).with_context(|| format!("cannot listen on {address}"));
         let (events, admin) = (bind(config.listen)?, bind(config.admin_listen)?);
+        let peers = config.peers.as_ref().map(|peers| bind(peers.listen)).transpose()?;
         let addresses = (events.local_addr()?, admin.local_addr()?);
         let runtime = tokio::runtime::Builder::new_multi_thread().thread_name("http").enable_all().build()?;
         let _entered = runtime.enter();
@@ -50,6 +51,16 @@ impl App {
         serve_admin(admin, gateway.clone())?;
         gateway.check_cluster()?;
 
+        let (close_peers, closing) = watch::channel(false);
+        let peers = peers.map(|peers| {
+            runtime.spawn(server::serve(
+                peers,
+                Port::Peers,
+                http::peers_router(gateway.clone()),
+                gateway.clone(),
+                closing,
+            ))
+        });
         let (close, closing) = watch::channel(false);
         let mut server =
             runtime.spawn(server::serve(events, Port::Events, http::router(gateway.clone()), gateway.clone(), closing));
@@ -70,7 +81,18 @@ impl App {
             gateway.stopping.store(true, Relaxed);
             sleep(delay).await;
             close.send_replace(true);
-            drain(&gateway, server).await;
+            let hand_over = async {
+                server.await.ok();
+                // Owners leave only now, since a lone replica has nobody to hand over to.
+                let current = gateway.current.load_full();
+                futures_util::future::join_all(
+                    current.topics.values().filter_map(|served| Some(served.once.as_ref()?.leave())),
+                )
+                .await;
+                close_peers.send_replace(true);
+                futures_util::future::join_all(peers).await;
+            };
+            drain(&gateway, hand_over).await;
             Ok(())
         })?;
         drop(_entered);

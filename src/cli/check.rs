@@ -57,24 +57,27 @@ fn matches_cluster(setup: &Setup) -> anyhow::Result<bool> {
     for (name, facts) in topics {
         let Some(facts) = faults.ok(&At::topic(&name), facts) else { continue };
         let actual = facts.partitions.len() as u32;
-        setup.check_partitions(&name, actual, &mut faults);
+
         let config = setup.config.topics.get(&name).cloned().unwrap_or_default();
         let note = |text: String| print(format!("note: {name}: {text}\n"));
         if let Some(configured) = config.partitions.filter(|&configured| configured < actual) {
             note(format!("Kafka has {actual} partitions, and keys stay on the first {configured}"));
         }
-        let Some(settings) = settings.get(&name) else {
+        if !settings.contains_key(&name) {
             note("its settings cannot be read without the DescribeConfigs right, so those under `assume` apply".into());
-            continue;
-        };
-        let limits = TopicLimits::new(settings, &config.assume);
+        }
+        let limits = TopicLimits::new(&settings.get(&name).cloned().unwrap_or_default(), &config.assume);
+        setup.compare(&name, actual, &limits, &mut faults);
         let stalled: Vec<_> =
             (0..actual).filter(|&index| !facts.partitions[index as usize].is_writable(&limits)).collect();
         if !stalled.is_empty() {
             faults
                 .add(&At::topic(&name), format!("partitions {stalled:?} have no leader, or too few in-sync replicas"));
         }
-        if limits.min_in_sync < 2 && facts.partitions.iter().any(|partition| partition.replicas.len() > 1) {
+        if settings.contains_key(&name)
+            && limits.min_in_sync < 2
+            && facts.partitions.iter().any(|partition| partition.replicas.len() > 1)
+        {
             note("min.insync.replicas is 1, so an acknowledged event can be on one broker only".into());
         }
     }

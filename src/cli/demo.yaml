@@ -18,3 +18,9 @@ topics:
   binlog:
     partitions: 12
     format: canal
+  ledger:
+    partitions: 12
+    key: "{/account}"
+    delivery: exactly_once
+    id: "{/event_id}"
+    order_by: {field: /version, contiguous: true, wait: 5s, unknown_key: accept}

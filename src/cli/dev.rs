@@ -38,7 +38,7 @@ impl Dev {
         let broker = MockBroker::start()?;
         let address = broker.address();
         let (broker, ports) = (Arc::new(Mutex::new(broker)), [self.port, self.admin_port]);
-        let adjust: Box<Adjust> = Box::new(move |config| adapt(config, &broker.lock(), ports));
+        let adjust: Box<Adjust> = Box::new(move |config| adapt(config, &mut broker.lock(), ports));
         let setup = match &self.config {
             Some(path) => Setup::load(path, &adjust)?,
             None => Setup::build(DEMO.as_bytes(), Faults::new(Path::new("demo.yaml")), &adjust)?,
@@ -63,12 +63,13 @@ impl Dev {
     }
 }
 
-fn adapt(config: &mut Config, broker: &MockBroker, ports: [Option<u16>; 2]) {
+fn adapt(config: &mut Config, broker: &mut MockBroker, ports: [Option<u16>; 2]) {
     for (address, port) in [&mut config.listen, &mut config.admin_listen].into_iter().zip(ports) {
         let ip = if address.ip().is_loopback() { address.ip() } else { Ipv4Addr::LOCALHOST.into() };
         *address = SocketAddr::new(ip, port.unwrap_or(address.port()));
     }
     config.kafka = Kafka { brokers: vec![broker.address()], ..Kafka::default() };
+    config.peers = None;
     config.shutdown_delay = Time::seconds(0);
     for (name, topic) in &config.topics {
         let count =
@@ -84,8 +85,9 @@ fn example(setup: &Setup, is_demo: bool) -> String {
     if is_demo {
         return r#"curl {url}/v1/topics/orders/events -d '{"order_id":"order-1","state":"paid"}'"#.into();
     }
-    let plain =
-        |topic: &crate::config::Topic| topic.format == crate::config::Format::Plain && topic.routing.rules.is_empty();
+    let plain = |topic: &crate::config::Topic| {
+        topic.format == crate::config::Format::Plain && !topic.needs_owner() && topic.routing.rules.is_empty()
+    };
     match setup.config.topics.iter().find(|(_, topic)| plain(topic) && topic.key_regex.is_none() && !topic.paused) {
         Some((name, _)) => {
             format!(r#"curl{token} '{{url}}/v1/topics/{name}/events?key=key-1' -d '{{"hello":"world"}}'"#)

@@ -1,7 +1,6 @@
 //! `keyway plan`
 
 use std::{
-    ops::ControlFlow,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -12,7 +11,7 @@ use super::{KAFKA_TIMEOUT, Usage, print, progress};
 use crate::{
     formats::Decoder,
     gateway::Setup,
-    kafka::{Admin, Reader, Stored},
+    kafka::{Admin, Reader},
     plan::{self, Census, Lag},
 };
 
@@ -95,10 +94,7 @@ impl Plan {
         // Records are counted, since offsets also go to transaction markers that a group may never commit past.
         let mut lag: Vec<_> = unread.keys().map(|&partition| Lag { partition, records: 0 }).collect();
         reader.read(&unread, |record| {
-            lag.iter_mut()
-                .filter(|lag| Some(lag.partition) == record.as_ref().map(Stored::partition))
-                .for_each(|lag| lag.records += 1);
-            ControlFlow::Continue(())
+            lag.iter_mut().filter(|lag| lag.partition == record.partition()).for_each(|lag| lag.records += 1)
         })?;
         Ok(lag)
     }
@@ -112,11 +108,8 @@ impl Plan {
         let bar = progress(ranges.values().map(|range| (range.end - range.start) as u64).sum(), "reading");
         let mut census = Census::default();
         reader.read(&ranges, |record| {
-            if let Some(record) = record {
-                census.add_record(decoder, record.partition(), record.key(), record.value());
-                bar.inc(1);
-            }
-            ControlFlow::Continue(())
+            census.add_record(decoder, record.partition(), record.key(), record.value());
+            bar.inc(1);
         })?;
         Ok(census)
     }

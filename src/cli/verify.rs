@@ -1,6 +1,6 @@
 //! `keyway verify`
 
-use std::{ops::ControlFlow, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow};
 use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
@@ -75,12 +75,9 @@ impl Verify {
         let bar = progress(ranges.values().map(|range| (range.end - range.start).max(0) as u64).sum(), "reading");
         let mut log = Vec::<Landed>::new();
         reader.read(&ranges, |record| {
-            if let Some(record) = record {
-                let (key, value) = (record.key().unwrap_or_default(), record.value().unwrap_or_default());
-                log.extend(run.payloads.landed(key, value, record.partition(), record.offset()));
-                bar.inc(1);
-            }
-            ControlFlow::Continue(())
+            let (key, value) = (record.key().unwrap_or_default(), record.value().unwrap_or_default());
+            log.extend(run.payloads.landed(key, value, record.partition(), record.offset()));
+            bar.inc(1);
         })?;
         let mut verdict = verify::judge(&history, &log, *self.load.deadline);
         verdict.examples.extend(run.last_problem.take().filter(|_| verdict.written == 0));

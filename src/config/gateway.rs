@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Auth, Literal, Size, Time, Topic};
+use super::{Auth, Literal, Secret, Size, Time, Topic};
 
 /// The configuration file of a Keyway gateway.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -41,6 +41,8 @@ pub struct Config {
     pub cors_origins: Vec<String>,
     /// The cluster. A change replaces the producers without a restart.
     pub kafka: Kafka,
+    /// How replicas reach each other, for topics with `exactly_once` or `order_by`. One replica needs none.
+    pub peers: Option<Peers>,
     /// The topics that are served, by their name in Kafka. The gateway creates none.
     pub topics: BTreeMap<String, Topic>,
 }
@@ -63,6 +65,7 @@ impl Default for Config {
             admin_tls: None,
             cors_origins: Vec::new(),
             kafka: Kafka::default(),
+            peers: None,
             topics: BTreeMap::new(),
         }
     }
@@ -157,4 +160,15 @@ pub enum Compression {
     Snappy,
     Lz4,
     Zstd,
+}
+
+#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Peers {
+    /// The address that takes forwarded events. A change under `peers` needs a restart.
+    pub listen: SocketAddr,
+    /// The `host:port` at which other replicas reach `listen`; that address itself when unset.
+    pub advertise: Option<String>,
+    /// At least 16 characters, the same on every replica. It authenticates and encrypts what is forwarded.
+    pub secret: Secret,
 }

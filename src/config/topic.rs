@@ -27,6 +27,9 @@ choice!(Keyless: Reject, RoundRobin);
 choice!(Split: Auto, None, Lines);
 choice!(Format: Plain, Canal, Debezium, Maxwell);
 choice!(CdcKey: Row, Table);
+choice!(Delivery: Ordered, ExactlyOnce);
+choice!(Late: Reject, Write);
+choice!(UnknownKey: Accept, Reject);
 choice!(UnknownTable: Reject, Table);
 
 /// A choice as the file spells it.
@@ -69,11 +72,26 @@ pub struct Topic {
     pub copy_headers: Vec<String>,
     /// Takes each record's timestamp from the event.
     pub timestamp: Option<Timestamp>,
+    /// `exactly_once` writes an event once however often its id is sent. Consumers then need `read_committed`.
+    pub delivery: Delivery,
+    /// The template of an event's id, such as `"{/event_id}"`. Needs `delivery: exactly_once`.
+    pub id: Option<String>,
+    /// Writes each key's events in the order of a field. Consumers then need `read_committed`.
+    pub order_by: Option<OrderBy>,
+    /// How long ids and positions are remembered; `10m` when unset.
+    pub window: Option<Time>,
+    /// The most that they may take on one replica, on top of `limits.memory`; `128MiB` when unset.
+    pub window_memory: Option<Size>,
     /// The topic's limits where Kafka does not let the gateway read them.
     pub assume: Assumed,
 }
 
 impl Topic {
+    /// Whether the topic makes a promise that needs one writer a partition.
+    pub fn needs_owner(&self) -> bool {
+        self.delivery == Delivery::ExactlyOnce || self.order_by.is_some()
+    }
+
     /// Topics that take some of this one's events, each with the setting that names it.
     pub fn side_topics(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let named = [("on_invalid", self.dead_letter_topic()), ("cdc", self.schema_change_topic())];
@@ -244,6 +262,36 @@ pub struct Timestamp {
 }
 
 choice!(TimeUnit: Ms, S, Us, Ns);
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct OrderBy {
+    /// The JSON pointer of a number or an RFC 3339 time.
+    pub field: String,
+    /// Whether the field counts each key's events without holes. If not, events are held for `wait` and sorted.
+    #[serde(default)]
+    pub contiguous: bool,
+    /// A new key's first value, which goes at once; 1 when unset and `contiguous`.
+    pub start: Option<i64>,
+    /// How long an event is held, with its request open. It must be below `request_timeout`.
+    #[serde(default = "default_wait")]
+    pub wait: Time,
+    /// What becomes of an event behind its key's last position. `write` marks it with a header.
+    #[serde(default)]
+    pub late: Late,
+    /// What becomes, after `wait`, of a key that is new or has left the window and is not at `start`.
+    pub unknown_key: UnknownKey,
+}
+
+fn default_wait() -> Time {
+    Time::seconds(2)
+}
+
+impl OrderBy {
+    pub fn first(&self) -> Option<i64> {
+        self.start.or(self.contiguous.then_some(1))
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]

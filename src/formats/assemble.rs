@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
-use super::{Context, Decoder, trace};
+use super::{Context, Decoder, marks::Marking, trace};
 use crate::{
     config::TimeUnit,
     event::{Batch, Event, Skip, Span, Target, Via},
@@ -28,6 +28,8 @@ pub struct Draft<'d> {
     pub timestamp: Option<i64>,
     pub partition: Option<u32>,
     pub destination: Destination,
+    /// The id that the format gives, in one part or two.
+    pub id: Option<[&'d [u8]; 2]>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -41,6 +43,7 @@ pub enum Destination {
 pub struct Assembler<'a> {
     pub decoder: &'a Decoder,
     pub context: &'a Context<'a>,
+    pub marker: Option<Marking<'a>>,
     batch: Batch,
     /// The headers that the request gives every event.
     shared_headers: Span,
@@ -61,9 +64,11 @@ impl<'a> Assembler<'a> {
         }
         trace::context(context.headers).for_each(|(name, value)| batch.push_header(name.as_bytes(), Some(value)));
         let shared_headers = Span { start: 0, len: batch.headers.len() as u32 };
+        let marker = decoder.marker.as_ref().map(|marker| marker.start(context.headers, body));
         Self {
             decoder,
             context,
+            marker,
             batch,
             shared_headers,
             scratch: Vec::new(),
@@ -172,6 +177,9 @@ impl<'a> Assembler<'a> {
         if let Some(key) = key.as_ref().filter(|key| key.bytes.len() > limit) {
             refuse!(KeyTooLarge, "the key has {} bytes, over limits.key of {limit}", key.bytes.len());
         }
+        if let Some(marker) = &mut self.marker {
+            marker.read(key.as_ref().map(|key| &*key.bytes), draft.id, &subject, self.batch.messages)?;
+        }
         let mut event = Event {
             timestamp: self.timestamp(draft.timestamp, fields)?,
             key: key.as_ref().map(|key| self.batch.intern(&key.bytes)),
@@ -256,6 +264,7 @@ impl<'a> Assembler<'a> {
 
     fn add(&mut self, event: Event) -> Result<(), Refusal> {
         self.batch.push(Event { message: self.batch.messages, ..event });
+        self.marker.iter().for_each(|marker| marker.attach(&mut self.batch));
         self.total_size += self.batch.events.last().map_or(0, |event| event.size as usize);
         let limit = self.context.limits.body.0;
         if self.total_size > MAX_GROWTH * limit {

@@ -119,8 +119,9 @@ fn push(
     if let Some(version) = get("specversion").filter(|version| *version != b"1.0") {
         refuse!(InvalidEvent, "`specversion` is {}; only 1.0 is supported", quote(version));
     }
+    let id = get("id").zip(get("source")).map(Into::into);
     out.push_unread(
-        Draft { value: Some(value), default_key: get("partitionkey"), headers, attributes, ..Draft::default() },
+        Draft { value: Some(value), id, default_key: get("partitionkey"), headers, attributes, ..Draft::default() },
         data,
     )
 }

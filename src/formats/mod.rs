@@ -3,6 +3,7 @@
 mod assemble;
 mod cdc;
 mod cloudevents;
+mod marks;
 mod media;
 mod plain;
 mod records;
@@ -55,6 +56,7 @@ pub struct Decoder {
     pointers: Pointers,
     split: Split,
     cdc: Option<cdc::Changes>,
+    marker: Option<marks::Marker>,
     dead_letters: bool,
     key_encoding: Option<config::KeyEncoding>,
     copy_headers: Vec<(HeaderName, String)>,
@@ -77,6 +79,8 @@ impl Decoder {
         });
         let copy_headers = copy_headers.collect();
 
+        let marker = marks::Marker::build(topic, at, &mut pointers, faults);
+
         let mut print = Fingerprint::default();
         router.describe(&mut print);
         cdc.iter().for_each(|cdc| cdc.describe(&mut print));
@@ -86,6 +90,7 @@ impl Decoder {
             fingerprint,
             pointers,
             cdc,
+            marker,
             timestamp,
             copy_headers,
             split: topic.split,
@@ -122,6 +127,7 @@ impl Decoder {
         let (headers, limits) = (&HeaderMap::new(), &Limits::default());
         let context = Context { form: Form::Records, headers, key: None, limits, writable: &[] };
         let mut out = Assembler::new(self, &context, &Bytes::new());
+        out.marker = None;
         out.push_unread(Draft { key, value, ..Draft::default() }, value).ok()?;
         let batch = out.finish();
         let event = batch

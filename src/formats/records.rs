@@ -47,7 +47,8 @@ fn push(members: [Option<&[u8]>; 10], fields: &Found, out: &mut Assembler) -> Re
         Some(b"true") => true,
         Some(other) => refuse!(Malformed, "`tombstone` is {}; it must be true or false", json::kind(other)),
     };
-    id.map(|raw| string(raw, "id")).transpose()?;
+    let id = id.map(|raw| json::scalar(raw).map_or_else(|| string(raw, "id"), Ok)).transpose()?;
+    let id = id.as_deref().filter(|id| !id.is_empty()).map(|id| [id, b""]);
     let headers =
         header_list(headers, &["name", "value", "value_base64"], |name, [_, text, base64]| match (text, base64) {
             (Some(_), Some(_)) => refuse!(Malformed, "the header {} has both `value` and `value_base64`", quote(name)),
@@ -55,7 +56,7 @@ fn push(members: [Option<&[u8]>; 10], fields: &Found, out: &mut Assembler) -> Re
             (_, base64) => base64.map(|raw| binary(raw, "headers.value_base64").map(Cow::Owned)).transpose(),
         })?;
     let (timestamp, partition) = (number(timestamp, "timestamp")?, number(partition, "partition")?);
-    let draft = Draft { key, headers: &headers, timestamp, partition, ..Draft::default() };
+    let draft = Draft { key, id, headers: &headers, timestamp, partition, ..Draft::default() };
     let bytes = match (value, text, base64, tombstone) {
         (Some(_), None, None, false) | (None, None, None, true) => {
             return out.push_read(Draft { value, ..draft }, fields);

@@ -11,6 +11,7 @@ use crate::{
     config::{At, Config, Faults},
     ingest::Ingest,
     metrics::Metrics,
+    once::{Once, Promises},
 };
 
 /// How long a start or a reload waits to compare new topics with Kafka. Without an answer it goes on.
@@ -22,10 +23,19 @@ pub struct Rejected {
     pub is_temporary: bool,
 }
 
-pub(super) fn snapshot(setup: Setup, ingest: &Ingest, metrics: &Metrics) -> Snapshot {
-    let served =
-        |(name, topic)| (String::clone(name), Served::new(name, topic, setup.decoders[name].clone(), ingest, metrics));
-    Snapshot { topics: setup.config.topics.iter().map(served).collect::<BTreeMap<_, _>>(), setup }
+/// Owners whose promises are unchanged are taken over from `old`, with their windows.
+pub(super) fn snapshot(setup: Setup, old: Option<&Snapshot>, ingest: &Ingest, metrics: &Metrics) -> Snapshot {
+    let mut topics = BTreeMap::new();
+    for (name, config) in &setup.config.topics {
+        let mut served = Served::new(name, config, setup.decoders[name].clone(), ingest, metrics);
+        served.once = Promises::of(config).map(|promises| {
+            let running =
+                old.and_then(|old| old.topics.get(name)?.once.clone()).filter(|once| once.promises == promises);
+            running.unwrap_or_else(|| Once::start(promises, served.topic().clone(), &setup.config, ingest, metrics))
+        });
+        topics.insert(name.clone(), served);
+    }
+    Snapshot { topics, setup }
 }
 
 impl Gateway {
@@ -40,9 +50,11 @@ impl Gateway {
     pub fn reload(&self, setup: Setup) -> Result<(), Box<Rejected>> {
         let (old, mut faults) = (self.current.load_full(), setup.faults.clone());
         refuse_restart_settings(&old.setup.config, &setup.config, &mut faults);
-        let changed = |name: &&String| {
-            old.topics.get(*name).is_none_or(|served| served.decoder.fingerprint != setup.decoders[*name].fingerprint)
+        // Changing who writes a partition can reorder keys just as moving them does.
+        let placing = |setup: &Setup, name: &String| {
+            Some((setup.decoders.get(name)?.fingerprint.clone(), Promises::of(&setup.config.topics[name])))
         };
+        let changed = |name: &&String| placing(&old.setup, name) != placing(&setup, name);
         let changed: Vec<_> = setup.decoders.keys().filter(changed).collect();
         // Holding the states keeps what is learnt of new topics until the snapshot takes them over.
         let states: Vec<_> = setup.topic_names().iter().map(|name| self.ingest.topic(name)).collect();
@@ -55,7 +67,7 @@ impl Gateway {
                 let way_out = "set `paused: true` on every replica first, and let consumers catch up";
                 faults.add(
                     &At::topic(name),
-                    format!("this changes the routing, which would reorder the keys that move; {way_out}"),
+                    format!("this changes the routing or the delivery, which could reorder keys; {way_out}"),
                 );
             }
         }
@@ -72,7 +84,7 @@ impl Gateway {
         rerouted.iter().for_each(|(_, topic)| *topic.skew.lock() = Default::default());
 
         setup.auth.iter().zip(&old.setup.auth).for_each(|(auth, earlier)| auth.inherit(earlier));
-        self.current.store(Arc::new(snapshot(setup, &self.ingest, &self.metrics)));
+        self.current.store(Arc::new(snapshot(setup, Some(&old), &self.ingest, &self.metrics)));
         self.configure();
         drop(states);
         Ok(())
@@ -98,9 +110,8 @@ impl Gateway {
             self.ingest.observer.refresh(CLUSTER_WAIT);
         }
         for name in names {
-            if let Some(actual) = self.ingest.topic(name).view.load().actual_partitions() {
-                setup.check_partitions(name, actual, faults);
-            }
+            let view = self.ingest.topic(name).view.load();
+            view.actual_partitions().into_iter().for_each(|actual| setup.compare(name, actual, &view.limits, faults));
         }
     }
 }
@@ -109,6 +120,7 @@ fn refuse_restart_settings(old: &Config, new: &Config, faults: &mut Faults) {
     for (at, differs) in [
         (At::top("listen"), old.listen != new.listen),
         (At::top("admin_listen"), old.admin_listen != new.admin_listen),
+        (At::top("peers"), old.peers != new.peers),
         (At::top("log"), old.log != new.log),
         (At::top("cors_origins"), old.cors_origins != new.cors_origins),
         (At::top("kafka").to("producers"), old.kafka.producers != new.kafka.producers),

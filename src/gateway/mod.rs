@@ -46,7 +46,7 @@ impl Gateway {
         metrics.build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1.0);
         served::start_rejections("", &metrics);
         let ingest = Ingest::start(&setup.config, setup.connection.clone(), metrics.clone())?;
-        let current = ArcSwap::from_pointee(apply::snapshot(setup, &ingest, &metrics));
+        let current = ArcSwap::from_pointee(apply::snapshot(setup, None, &ingest, &metrics));
         let gateway = Self {
             current,
             ingest,

@@ -10,6 +10,7 @@ use crate::{
     formats::Decoder,
     ingest::{Ingest, Targets, Topic},
     metrics::Metrics,
+    once::Once,
     refusal::Code,
     skew::{Report, Sample, Shape},
 };
@@ -17,6 +18,7 @@ use crate::{
 pub struct Served {
     pub decoder: Arc<Decoder>,
     pub targets: Targets,
+    pub once: Option<Arc<Once>>,
     rule_matches: Vec<IntCounter>,
     skipped: [IntCounter; 3],
     split_keys: IntCounter,
@@ -32,6 +34,7 @@ impl Served {
         start_rejections(name, metrics);
         Self {
             targets,
+            once: None,
             rule_matches: decoder
                 .router
                 .rule_names

@@ -6,7 +6,8 @@ use crate::{
     auth::Authenticator,
     config::{self, At, Auth, Config, Faults},
     formats::Decoder,
-    kafka::Connection,
+    kafka::{Connection, TopicLimits},
+    once::{self, Promises},
 };
 
 pub struct Setup {
@@ -63,6 +64,7 @@ impl Setup {
         };
         let [tls, admin_tls] = [("tls", &config.tls), ("admin_tls", &config.admin_tls)]
             .map(|(name, tls)| super::tls::build(tls.as_ref()?, &At::top(name), &mut faults));
+        once::validate(&config, &mut faults);
         let connection = Connection::build(&config.kafka, &mut faults);
         if !faults.is_empty() {
             return Err(Box::new(faults));
@@ -77,8 +79,11 @@ impl Setup {
         names.into_iter().collect()
     }
 
-    /// Adds a fault if the topic's routing needs a partition that Kafka lacks.
-    pub fn check_partitions(&self, name: &str, actual: u32, faults: &mut Faults) {
+    /// Adds a fault if the topic needs a partition that Kafka lacks, or records that Kafka may erase.
+    pub fn compare(&self, name: &str, actual: u32, limits: &TopicLimits, faults: &mut Faults) {
+        if let Some(promises) = self.config.topics.get(name).and_then(Promises::of) {
+            faults.ok(&At::topic(name).to("window"), promises.fit(limits));
+        }
         let highest = self.decoders.get(name).and_then(|decoder| decoder.router.highest.as_ref());
         if let Some((partition, at)) = highest.filter(|(partition, _)| *partition >= actual) {
             faults.add(

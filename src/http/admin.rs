@@ -82,6 +82,7 @@ async fn status(State(gateway): State<Shared>, headers: HeaderMap) -> Result<Jso
     let topics = snapshot.topics.values().map(|served| {
         let mut topic = json!(topics::Topic::from(served));
         topic["queued_bytes"] = served.topic().account.held().into();
+        topic["once"] = json!(served.once.as_ref().map(|once| once.status()));
         topic["skew"] = json!(served.skew(gateway.second()));
         topic
     });

@@ -43,6 +43,14 @@ pub struct EventResult<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub retryable: Option<bool>,
+    /// `true` where the event's id was already written, at this partition and offset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub duplicate: Option<bool>,
+    /// With the code `missing_predecessor`, the number that the key is waiting for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub missing: Option<i64>,
     /// The topic, where it is not the request's.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
@@ -100,10 +108,19 @@ impl<'a> Results<'a> {
         let topic = (event.target != Target::Own).then(|| self.served.targets.get(event.target).name.as_str());
         let mut result = EventResult { partition: Some(event.partition), topic, ..EventResult::default() };
         match self.outcomes.map(|outcomes| outcomes[index]) {
-            Some(Outcome::Written { offset }) => (result.status, result.offset) = ("written", Some(offset)),
-            Some(failed @ (Outcome::NotWritten(code) | Outcome::Unknown(code))) => {
-                let status = Outcome::STATUSES[failed.rank()];
-                return EventResult { status, code: Some(code.as_str()), retryable: Some(code.retryable()), ..result };
+            Some(Outcome::Written { offset, duplicate }) => {
+                (result.status, result.offset, result.duplicate) = ("written", Some(offset), duplicate.then_some(true));
+            }
+            Some(failed) => {
+                let (status, code) = (Outcome::STATUSES[failed.rank()], failed.failure());
+                let missing = if let Outcome::Early { missing } = failed { Some(missing) } else { None };
+                return EventResult {
+                    status,
+                    missing,
+                    code: code.map(Code::as_str),
+                    retryable: code.map(Code::retryable),
+                    ..result
+                };
             }
             None => {
                 let (router, key) = (&self.served.decoder.router, self.batch.key(event));
@@ -132,7 +149,8 @@ impl<'a> Results<'a> {
             "{failed} of {total} events are not known to be written; event {message} is {status}: {}",
             code.meaning()
         );
-        Some(Refusal::new(code, detail))
+        let number = self.event(worst).missing.map(|missing| format!("; number {missing} is missing"));
+        Some(Refusal::new(code, detail + &number.unwrap_or_default()))
     }
 
     pub fn answer(self) -> (&'static str, Vec<u8>, Option<Refusal>) {

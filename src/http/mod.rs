@@ -7,6 +7,7 @@ mod body;
 mod connection;
 mod observe;
 pub mod openapi;
+mod peers;
 mod problem;
 mod publish;
 mod rest_proxy;
@@ -25,7 +26,7 @@ use tower_http::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 use utoipa_swagger_ui::SwaggerUi;
 
-pub use self::admin::router as admin_router;
+pub use self::{admin::router as admin_router, peers::router as peers_router};
 use crate::{
     gateway::Gateway,
     refusal::{Code, Refusal},

@@ -1,6 +1,6 @@
 //! The way of every write, whichever route it came by.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use axum::{extract::Request, response::Response};
 use http::request::Parts;
@@ -14,6 +14,7 @@ use crate::{
     auth,
     formats::{Context, Form},
     gateway::Gateway,
+    once::Work,
     refusal::{Refusal, refuse},
 };
 
@@ -76,12 +77,23 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
                 .decode(&body, &Context { form: options.form, headers, key, limits: &config.limits, writable })?
         };
         served.targets.check(&batch, options.is_dry_run)?;
+        served.once.iter().try_for_each(|once| once.check(&batch))?;
         permit.cover_batch(&batch)?;
         access.0.map_or(Ok(()), |caller| caller.spend(batch.events.len(), body.len()))?;
         if options.is_dry_run {
             return Ok(answer::respond(self.render, Results { served, batch: &batch, outcomes: None }, permit));
         }
 
+        if let Some(once) = &served.once {
+            served.observe(&batch, gateway.second());
+            let work = Arc::new(Work { batch, _permit: permit });
+            let outcomes = once.publish(work.clone(), config.request_timeout.0).await;
+            return Ok(answer::respond(
+                self.render,
+                Results { served, batch: &work.batch, outcomes: Some(&outcomes) },
+                work.clone(),
+            ));
+        }
         let mut queued = gateway.ingest.queue(&served.targets, batch, permit, config.request_timeout.0)?;
         served.observe(&queued.request.batch, gateway.second());
         let outcomes = queued.outcomes().await;

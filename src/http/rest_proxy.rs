@@ -18,7 +18,6 @@ use super::{
     publish::{Options, Write},
 };
 use crate::{
-    event::Outcome,
     formats::{Form, rest_proxy::Encoding},
     kafka::Partition,
     refusal::{Code, Refusal, refuse},
@@ -104,8 +103,11 @@ async fn produce(
 fn offsets(results: Results) -> (&'static str, Vec<u8>, Option<Refusal>) {
     let entries = results.messages().map(|message| {
         let event = message.ok().map(|events| results.worst(events));
-        let entry = match event.zip(results.outcomes).map(|(index, outcomes)| (results.event(index), outcomes[index])) {
-            Some((result, Outcome::NotWritten(code) | Outcome::Unknown(code))) => {
+        let entry = match event
+            .zip(results.outcomes)
+            .map(|(index, outcomes)| (results.event(index), outcomes[index].failure()))
+        {
+            Some((result, Some(code))) => {
                 let (error_code, error) =
                     (if code.retryable() { 50003 } else { 50002 }, format!("{}: {}", result.status, code.meaning()));
                 json!({"partition": null, "offset": null, "error_code": error_code, "error": error})

@@ -36,6 +36,17 @@ pub struct Topic {
     /// The same wherever keys are placed the same way.
     #[schema(example = "6f1c0b7a52d9e348")]
     fingerprint: String,
+    /// `ordered`, or `exactly_once` where a repeated id is recognised.
+    #[schema(example = "ordered")]
+    delivery: String,
+    /// The field that each key's events are written in the order of, where there is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    order_by: Option<String>,
+    /// That field's first value for a new key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    order_start: Option<i64>,
     /// Whether writes are answered 503 on purpose.
     paused: bool,
     /// Why Kafka cannot take the topic's events, if it cannot.
@@ -54,8 +65,13 @@ pub struct TopicList {
 impl From<&Served> for Topic {
     fn from(served: &Served) -> Self {
         let (topic, decoder, view) = (served.topic(), &served.decoder, served.topic().view.load());
+        let promises = served.once.as_ref().map(|once| &once.promises);
+        let order = promises.and_then(|promises| promises.order.as_ref());
         Self {
             name: topic.name.clone(),
+            delivery: word(promises.map(|promises| promises.delivery).unwrap_or_default()),
+            order_by: order.map(|order| order.field.clone()),
+            order_start: order.and_then(|order| order.first()),
             policy: word(decoder.router.policy),
             format: word(decoder.format()),
             configured_partitions: decoder.router.partitions,

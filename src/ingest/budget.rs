@@ -81,7 +81,8 @@ impl Permit {
     }
 
     pub fn cover_batch(&mut self, batch: &Batch) -> Result<(), Refusal> {
-        let own = batch.body.len() + batch.derived.len() + size_of_val(&batch.headers[..]);
+        let own =
+            batch.body.len() + batch.derived.len() + size_of_val(&batch.headers[..]) + size_of_val(&batch.marks[..]);
         let sent: usize = batch.events.iter().map(|event| event.size as usize).sum();
         self.grow_to(REQUEST_COST + own + sent + EVENT_COST * (batch.events.len() + batch.skipped.len()))
     }

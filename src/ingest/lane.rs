@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// A topic may allow larger batches, but they would only hold up the connection's other partitions.
-const WAVE_BYTES: usize = 1 << 20;
+pub const WAVE_BYTES: usize = 1 << 20;
 
 /// One request's events for one lane.
 pub struct Parcel {
@@ -132,7 +132,7 @@ impl Lane {
     pub fn wave(&self) -> impl ExactSizeIterator<Item = Record<'_>> {
         self.wave.iter().map(|&(place, index)| {
             let batch = &self.queue[place].request.batch;
-            Record { batch, event: &batch.events[index as usize] }
+            Record { batch, event: &batch.events[index as usize], added: &[] }
         })
     }
 
@@ -150,9 +150,9 @@ impl Lane {
             let indexes = part.iter().map(|&(_, index)| index);
             let failure = match *report {
                 Report::Written(ref offsets) => {
-                    indexes
-                        .zip(&offsets[position..])
-                        .for_each(|(index, &offset)| progress.decide(index, Outcome::Written { offset }));
+                    indexes.zip(&offsets[position..]).for_each(|(index, &offset)| {
+                        progress.decide(index, Outcome::Written { offset, duplicate: false })
+                    });
                     position += part.len();
                     continue;
                 }

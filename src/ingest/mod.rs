@@ -27,6 +27,7 @@ use self::{
 pub use self::{
     admit::Targets,
     budget::{Account, Budget, Permit},
+    lane::WAVE_BYTES,
     observer::Observer,
     request::Request,
     topic::{LaneStats, Topic, View},

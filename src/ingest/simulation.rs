@@ -122,7 +122,7 @@ fn no_order_of_failures_gives_a_gap_a_reorder_or_a_false_answer() {
                     world.logs[event.partition as usize].iter().position(|id| *id == (number as u8, index as u8));
                 match outcome {
                     Outcome::Written { offset, .. } => assert_eq!(place, Some(offset as usize), "seed {seed}"),
-                    Outcome::NotWritten(_) => assert_eq!(place, None, "seed {seed}"),
+                    Outcome::NotWritten(_) | Outcome::Early { .. } => assert_eq!(place, None, "seed {seed}"),
                     Outcome::Unknown(_) => {}
                 }
                 let has_gap = &mut has_gap[request.batch.key(event).unwrap()[0] as usize];

@@ -26,6 +26,8 @@ pub struct TopicLimits {
     pub timestamp_before_ms: i64,
     pub timestamp_after_ms: i64,
     pub min_in_sync: usize,
+    /// How long a record is certain to stay, with the setting that says so.
+    pub keeps_ms: (i64, &'static str),
 }
 
 impl TopicLimits {
@@ -37,9 +39,17 @@ impl TopicLimits {
             let read = number(name).or(number("message.timestamp.difference.max.ms"));
             read.or(assumed.map(|time| time.0.as_millis() as i64)).filter(|_| !is_broker_time).unwrap_or(i64::MAX)
         };
+        let policy = |word| settings.get("cleanup.policy").map(|policy| policy.contains(word));
+        let (compacted, deletes) = (policy("compact").unwrap_or(assumed.compacted), policy("delete").unwrap_or(false));
+        let erasers = [
+            (number("retention.ms").filter(|&ms| deletes && ms >= 0), "retention.ms"),
+            (number("retention.bytes").filter(|&bytes| deletes && bytes >= 0).map(|_| 0), "retention.bytes"),
+            (compacted.then(|| number("min.compaction.lag.ms").unwrap_or(0)), "min.compaction.lag.ms"),
+        ];
         Self {
+            keeps_ms: erasers.into_iter().filter_map(|(ms, name)| Some((ms?, name))).min().unwrap_or((i64::MAX, "")),
             max_message_bytes: number("max.message.bytes").map_or(assumed.max_message_bytes.0, |bytes| bytes as usize),
-            compacted: settings.get("cleanup.policy").map_or(assumed.compacted, |policy| policy.contains("compact")),
+            compacted,
             timestamp_before_ms: bound("message.timestamp.before.max.ms", assumed.timestamp_before),
             timestamp_after_ms: bound("message.timestamp.after.max.ms", assumed.timestamp_after),
             min_in_sync: number("min.insync.replicas").unwrap_or(1) as usize,

@@ -1,33 +1,54 @@
 //! The in-memory broker behind `keyway dev`. It speaks Kafka's protocol on loopback and keeps nothing.
 
-use std::{cell::RefCell, collections::HashSet};
+use std::collections::HashSet;
 
-use rdkafka::{mocking::MockCluster, producer::DefaultProducerContext};
+use rdkafka::{
+    ClientConfig, bindings as rd,
+    producer::{BaseProducer, Producer},
+};
+
+use super::client::{c_string, text};
 
 /// A bound on what a mistyped count can make the broker allocate.
 const MAX_PARTITIONS: u32 = 65_535;
 
 pub struct MockBroker {
-    cluster: MockCluster<'static, DefaultProducerContext>,
-    topics: RefCell<HashSet<String>>,
+    /// The client that the cluster lives in.
+    host: BaseProducer,
+    topics: HashSet<String>,
 }
-
-// SAFETY: the cluster runs on a thread of librdkafka's, and every call to it is a message to that thread.
-unsafe impl Send for MockBroker {}
 
 impl MockBroker {
     pub fn start() -> anyhow::Result<Self> {
-        Ok(Self { cluster: MockCluster::new(1)?, topics: RefCell::default() })
+        let broker =
+            Self { host: ClientConfig::new().set("test.mock.num.brokers", "1").create()?, topics: HashSet::new() };
+        // SAFETY: the cluster lives as long as its host. rdkafka does not wrap this call.
+        unsafe { rd::rd_kafka_mock_group_initial_rebalance_delay_ms(broker.cluster(), 0) };
+        Ok(broker)
+    }
+
+    fn cluster(&self) -> *mut rd::rd_kafka_mock_cluster_t {
+        // SAFETY: the host is live, and was made with a cluster.
+        unsafe { rd::rd_kafka_handle_mock_cluster(self.host.client().native_ptr()) }
     }
 
     pub fn address(&self) -> String {
-        self.cluster.bootstrap_servers()
+        // SAFETY: the cluster lives as long as its host, and the text is copied.
+        unsafe { text(rd::rd_kafka_mock_cluster_bootstraps(self.cluster())) }
     }
 
     /// A name that cannot be a topic's is left for the configuration's checks to report.
-    pub fn ensure_topic(&self, name: &str, partitions: u32) {
-        if self.topics.borrow_mut().insert(name.to_owned()) {
-            self.cluster.create_topic(name, partitions.clamp(1, MAX_PARTITIONS) as i32, 1).ok();
+    pub fn ensure_topic(&mut self, name: &str, partitions: u32) {
+        if self.topics.insert(name.to_owned()) {
+            // SAFETY: the cluster lives as long as its host, and copies the name.
+            unsafe {
+                rd::rd_kafka_mock_topic_create(
+                    self.cluster(),
+                    c_string(name).as_ptr(),
+                    partitions.clamp(1, MAX_PARTITIONS) as i32,
+                    1,
+                )
+            };
         }
     }
 }

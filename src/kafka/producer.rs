@@ -34,6 +34,8 @@ const PRODUCE_API: i16 = 0;
 pub struct Record<'a> {
     pub batch: &'a Batch,
     pub event: &'a Event,
+    /// Headers of the gateway's own, after the event's.
+    pub added: &'a [(&'static str, Vec<u8>)],
 }
 
 /// What became of a wave.
@@ -208,7 +210,7 @@ impl Producer {
         id: usize,
         topic: NonNull<rd::rd_kafka_topic_t>,
         partition: u32,
-        Record { batch, event }: Record,
+        Record { batch, event, added }: Record,
     ) -> bool {
         type Value = rd::rd_kafka_vu_s__bindgen_ty_1;
         let raw = |bytes: Option<&[u8]>| {
@@ -216,7 +218,7 @@ impl Producer {
         };
         let ((key, key_len), (value, value_len)) = (raw(batch.key(event)), raw(batch.value(event)));
         let (topic, partition, opaque) = (topic.as_ptr(), partition as i32, ptr::without_provenance_mut(id));
-        if event.headers.len == 0 && event.timestamp == 0 {
+        if event.headers.len == 0 && added.is_empty() && event.timestamp == 0 {
             // SAFETY: the topic is live, and librdkafka copies the key and the value before it returns.
             return unsafe {
                 rd::rd_kafka_produce(topic, partition, rd::RD_KAFKA_MSG_F_COPY, value, value_len, key, key_len, opaque)
@@ -224,8 +226,10 @@ impl Producer {
         }
         // SAFETY: as above, and headers are copied too. librdkafka owns the list once the call succeeds.
         unsafe {
-            let headers = rd::rd_kafka_headers_new(event.headers.len as usize);
-            for (name, value) in batch.headers(event) {
+            let headers = rd::rd_kafka_headers_new(event.headers.len as usize + added.len());
+            for (name, value) in
+                batch.headers(event).chain(added.iter().map(|(name, value)| (name.as_bytes(), Some(&value[..]))))
+            {
                 let (value, value_len) = raw(value);
                 rd::rd_kafka_header_add(headers, name.as_ptr().cast(), name.len() as isize, value, value_len as isize);
             }

@@ -2,13 +2,13 @@
 
 use std::{
     collections::BTreeMap,
-    ops::{ControlFlow, Range},
+    ops::Range,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context as _, bail};
 use rdkafka::{
-    ClientConfig, Message, Offset, TopicPartitionList,
+    ClientConfig, Message, Offset, TopicPartitionList, bindings as rd,
     consumer::{BaseConsumer, Consumer, ConsumerContext},
     error::{KafkaError, RDKafkaErrorCode},
     message::BorrowedMessage,
@@ -30,6 +30,12 @@ pub struct Reader {
     topic: String,
 }
 
+pub struct Scan {
+    /// Where each partition that is not finished yet ends.
+    pub ends: BTreeMap<u32, i64>,
+    progressed: Instant,
+}
+
 pub struct Stored<'a>(BorrowedMessage<'a>);
 
 impl Stored<'_> {
@@ -47,6 +53,17 @@ impl Stored<'_> {
 
     pub fn value(&self) -> Option<&[u8]> {
         self.0.payload()
+    }
+
+    /// The value of the last header of this name.
+    pub fn header(&self, name: &std::ffi::CStr) -> Option<&[u8]> {
+        let (mut headers, mut value, mut size) = (std::ptr::null_mut(), std::ptr::null(), 0);
+        // SAFETY: the headers belong to the message. rdkafka's own accessor panics on a name that is not UTF-8.
+        unsafe {
+            let is_found = rd::rd_kafka_message_headers(self.0.ptr(), &mut headers) as i32 == 0
+                && rd::rd_kafka_header_get_last(headers, name.as_ptr(), &mut value, &mut size) as i32 == 0;
+            (is_found && !value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size))
+        }
     }
 }
 
@@ -95,7 +112,16 @@ impl Reader {
     pub fn extents(&self, partitions: impl IntoIterator<Item = u32>) -> anyhow::Result<BTreeMap<u32, Range<i64>>> {
         self.offsets.poll(Duration::ZERO);
         let extent = |partition: u32| {
-            let marks = self.offsets.fetch_watermarks(&self.topic, partition as i32, TIMEOUT);
+            let ask = || self.offsets.fetch_watermarks(&self.topic, partition as i32, TIMEOUT);
+            // The first answer after a leader has moved only corrects the client's idea of where it is.
+            let is_stale = |error: &KafkaError| error.rdkafka_error_code() != Some(RDKafkaErrorCode::OperationTimedOut);
+            let marks = (1..5).fold(ask(), |marks, attempt| match marks {
+                Err(error) if is_stale(&error) => {
+                    std::thread::sleep(attempt * Duration::from_millis(50));
+                    ask()
+                }
+                marks => marks,
+            });
             marks
                 .map(|(low, high)| (partition, low..high))
                 .with_context(|| format!("cannot find the end of partition {partition}"))
@@ -116,48 +142,52 @@ impl Reader {
         Ok(list.elements().iter().filter_map(entry).collect())
     }
 
-    /// Visits every committed record in the given ranges, waiting for open transactions among them to end.
-    /// `visit` also gets `None` while nothing arrives, so that it can give up. Says whether all was read.
-    pub fn read(
-        &self,
-        ranges: &BTreeMap<u32, Range<i64>>,
-        mut visit: impl FnMut(Option<Stored>) -> ControlFlow<()>,
-    ) -> anyhow::Result<bool> {
-        let mut open: BTreeMap<_, _> = ranges.iter().filter(|(_, range)| !range.is_empty()).collect();
-        self.consumer
-            .assign(&self.list(open.iter().map(|(&&partition, range)| (partition, Offset::Offset(range.start))))?)?;
-        let (mut progressed, mut flow) = (Instant::now(), ControlFlow::Continue(()));
-        while !open.is_empty() && flow.is_continue() {
-            match self.consumer.poll(Duration::from_millis(20)) {
-                Some(Ok(message)) => {
-                    let (partition, offset) = (message.partition() as u32, message.offset());
-                    let Some(end) = open.get(&partition).map(|range| range.end) else { continue };
-                    if offset + 1 >= end {
-                        open.remove(&partition);
-                    }
-                    if offset < end {
-                        flow = visit(Some(Stored(message)));
-                    }
-                    progressed = Instant::now();
-                }
-                Some(Err(KafkaError::MessageConsumption(RDKafkaErrorCode::TopicAuthorizationFailed))) => {
-                    bail!("the Kafka user lacks the Read right on `{}`", self.topic)
-                }
-                _ if progressed.elapsed() > 6 * TIMEOUT => {
-                    bail!("partitions {:?} of `{}` gave nothing for a minute", open.keys(), self.topic)
-                }
-                _ => {
-                    // Transaction markers and compaction leave offsets that no record has.
-                    for entry in self.consumer.position()?.elements() {
-                        let passed =
-                            |range: &Range<i64>| matches!(entry.offset(), Offset::Offset(next) if next >= range.end);
-                        open.retain(|&&partition, range| partition != entry.partition() as u32 || !passed(range));
-                    }
-                    flow = visit(None);
-                }
-            }
+    /// Visits every committed record in the given ranges.
+    pub fn read(&self, ranges: &BTreeMap<u32, Range<i64>>, mut visit: impl FnMut(Stored)) -> anyhow::Result<()> {
+        let mut scan = self.scan(ranges)?;
+        while !scan.ends.is_empty() {
+            self.next(&mut scan, Duration::from_millis(100))?.into_iter().for_each(&mut visit);
         }
-        self.consumer.unassign()?;
-        Ok(open.is_empty())
+        Ok(())
+    }
+
+    /// Starts reading the given ranges, in place of any earlier scan.
+    pub fn scan(&self, ranges: &BTreeMap<u32, Range<i64>>) -> anyhow::Result<Scan> {
+        let ranges = ranges.iter().filter(|(_, range)| !range.is_empty());
+        self.consumer
+            .assign(&self.list(ranges.clone().map(|(&partition, range)| (partition, Offset::Offset(range.start))))?)?;
+        Ok(Scan {
+            ends: ranges.map(|(&partition, range)| (partition, range.end)).collect(),
+            progressed: Instant::now(),
+        })
+    }
+
+    /// The scan's next record, if one comes in time. An open transaction inside a range is waited for.
+    pub fn next(&self, scan: &mut Scan, timeout: Duration) -> anyhow::Result<Option<Stored<'_>>> {
+        let (partition, next, message) = match self.consumer.poll(timeout) {
+            Some(Ok(message)) => (message.partition(), message.offset() + 1, Some(message)),
+            // Transaction markers leave offsets that no record has.
+            Some(Err(KafkaError::PartitionEOF(partition))) => {
+                let position =
+                    self.consumer.position()?.find_partition(&self.topic, partition).map(|entry| entry.offset());
+                (partition, position.and_then(Offset::to_raw).unwrap_or(-1), None)
+            }
+            Some(Err(KafkaError::MessageConsumption(RDKafkaErrorCode::TopicAuthorizationFailed))) => {
+                bail!("the Kafka user lacks the Read right on `{}`", self.topic)
+            }
+            _ if scan.progressed.elapsed() > 6 * TIMEOUT => {
+                bail!("partitions {:?} of `{}` gave nothing for a minute", scan.ends.keys(), self.topic)
+            }
+            _ => return Ok(None),
+        };
+        let Some(&end) = scan.ends.get(&(partition as u32)) else { return Ok(None) };
+        scan.progressed = Instant::now();
+        if next >= end {
+            scan.ends.remove(&(partition as u32));
+        }
+        if scan.ends.is_empty() {
+            self.consumer.unassign()?;
+        }
+        Ok(message.filter(|_| next <= end).map(Stored))
     }
 }

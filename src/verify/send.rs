@@ -257,7 +257,8 @@ impl<'a> Run<'a> {
             }
         }
         exchange.failed |= status != 200;
-        let is_final = !answer.code.is_empty() && !answer.retryable;
+        // A key is unknown only until the sender of its first number gets through.
+        let is_final = !matches!(answer.code.as_str(), "" | "unknown_key") && !answer.retryable;
         if !answer.code.is_empty() {
             self.last_problem.set(Some(format!("{}: {}", answer.code, answer.detail)));
         }

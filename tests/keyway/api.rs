@@ -8,7 +8,7 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::support::{
-    BINARY, assert_contains,
+    assert_contains, binary,
     gateway::{self, Gateway, Reply},
     succeed,
 };
@@ -28,7 +28,7 @@ const ORDER: &str = r#"{"order_id":"order-1"}"#;
 
 #[test]
 fn dev_prints_a_curl_that_works() {
-    let mut dev = Command::new(BINARY)
+    let mut dev = binary()
         .args(["dev", "--port", "0", "--admin-port", "0"])
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
@@ -117,7 +117,7 @@ async fn unknown_topics_and_paths_make_no_series() {
         [&topic["policy"], &topic["configured_partitions"], &topic["actual_partitions"]],
         [&json!("hash"), &json!(12), &json!(12)]
     );
-    assert_eq!(gateway.get("/openapi.json").await.text, succeed(Command::new(BINARY).arg("openapi")));
+    assert_eq!(gateway.get("/openapi.json").await.text, succeed(binary().arg("openapi")));
     assert_contains(&gateway.get("/docs").await.text, "swagger-ui");
 }
 

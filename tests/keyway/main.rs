@@ -7,6 +7,7 @@ mod cluster;
 mod config;
 mod faults;
 mod limits;
+mod once;
 mod plan;
 mod reload;
 mod repository;

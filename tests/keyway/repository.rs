@@ -1,8 +1,8 @@
 //! Files that must stay true to the program, and the direction of imports.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{fs, path::PathBuf};
 
-use crate::support::{BINARY, root, succeed};
+use crate::support::{binary, root, succeed};
 
 /// Each module may import only those before it.
 const LAYERS: [&str; 21] = [
@@ -30,7 +30,7 @@ fn assert_current(path: &str, expected: &str) {
 #[test]
 fn the_committed_api_documents_are_the_programs() {
     for (path, version) in [("openapi/openapi.json", "3.1"), ("openapi/openapi-3.0.json", "3.0")] {
-        let document = succeed(Command::new(BINARY).args(["openapi", "--spec", version]));
+        let document = succeed(binary().args(["openapi", "--spec", version]));
         assert!(!document.contains("oneOf") && !document.contains("\"null\""), "generated clients stumble over unions");
         assert_current(path, &document);
     }

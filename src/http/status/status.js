@@ -10,8 +10,12 @@
  *   history: {seconds_ago: number, events_per_second: number, skew_ratio: number}[],
  * }} Skew
  * @typedef {{
+ *   owned_partitions: number[], duplicates: number, held_events: number, late_events: number,
+ *   window_bytes: number, last_rebuild_seconds: number, error: ?string,
+ * }} Once
+ * @typedef {{
  *   name: string, policy: string, fingerprint: string, paused: boolean, unavailable?: string,
- *   queued_bytes: number, once?: string, skew: Skew,
+ *   queued_bytes: number, once: ?Once, skew: Skew,
  * }} Topic
  * @typedef {{
  *   version: string, unready: ?string, reload_error: ?string, memory: {used: number, limit: number},
@@ -77,6 +81,13 @@ function drawCharts(card, { partitions, events, history }, isSkewed) {
   }))));
 }
 
+/** @type {(once: Once) => string} */
+function describeOnce(once) {
+  const counts = `${once.duplicates} duplicates, ${once.held_events} held, ${once.late_events} late`;
+  const window = `${size(once.window_bytes)} of window, last rebuilt in ${once.last_rebuild_seconds.toFixed(1)} s`;
+  return `Owns partitions [${once.owned_partitions.join(", ")}]; ${counts}; ${window}. ${once.error ?? ""}`;
+}
+
 /** @type {(topic: Topic) => DocumentFragment} */
 function card({ name, policy, fingerprint, paused, unavailable, queued_bytes, once, skew }) {
   const made = document.importNode(/** @type {HTMLTemplateElement} */ (find("#card")).content, true);
@@ -89,7 +100,7 @@ function card({ name, policy, fingerprint, paused, unavailable, queued_bytes, on
   find(".facts", made).textContent = facts.join(" · ");
   const examples = skew.split_keys.examples.map((split) => `${split.key} (${split.partitions.join(" and ")})`);
   const splits = examples.length ? `Keys that reached two partitions: ${examples.join(", ")}` : "";
-  find(".diagnosis", made).textContent = [unavailable, `${detail} ${advice}`, splits, once].filter(Boolean).join("\n");
+  find(".diagnosis", made).textContent = [unavailable, `${detail} ${advice}`, splits, once && describeOnce(once)].filter(Boolean).join("\n");
   find(".panels", made).hidden = skew.history.every((moment) => moment.events_per_second === 0) && skew.events === 0;
   drawCharts(made, skew, isSkewed);
   for (const { key, partition, share, error } of skew.hot_keys.slice(0, 5)) {

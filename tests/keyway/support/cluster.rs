@@ -140,6 +140,14 @@ impl Cluster {
         self.admin.alter_configs([&change], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
     }
 
+    /// The offsets in use, which is a little over the records where there are transactions.
+    pub fn count(&self, topic: &str) -> i64 {
+        (0..12)
+            .filter_map(|partition| self.admin.inner().fetch_watermarks(topic, partition, TIMEOUT).ok())
+            .map(|(_, end)| end)
+            .sum()
+    }
+
     /// Every committed record, sorted by partition and offset.
     pub fn read(&self, topic: &str) -> Vec<OwnedMessage> {
         let consumer: BaseConsumer =

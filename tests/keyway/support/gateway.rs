@@ -3,13 +3,13 @@
 use std::{
     fs::{self, File},
     path::PathBuf,
-    process::{Child, Command},
+    process::Child,
     time::Duration,
 };
 
 use serde_json::Value;
 
-use super::{BINARY, eventually, free_port, signal};
+use super::{binary, eventually, free_port, signal};
 
 pub struct Gateway {
     pub port: u16,
@@ -96,7 +96,7 @@ impl Gateway {
 
     pub fn spawn(&mut self) {
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
-        let mut command = Command::new(BINARY);
+        let mut command = binary();
         command
             .args([self.command, "--config"])
             .arg(self.path("keyway.yaml"))

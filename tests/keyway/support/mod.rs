@@ -13,7 +13,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub const BINARY: &str = env!("CARGO_BIN_EXE_keyway");
+/// `KEYWAY_BINARY` puts another build under test, such as a release's.
+pub fn binary() -> Command {
+    Command::new(std::env::var_os("KEYWAY_BINARY").unwrap_or(env!("CARGO_BIN_EXE_keyway").into()))
+}
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -42,7 +45,7 @@ pub fn succeed(command: &mut Command) -> String {
 pub fn keyway(arguments: &str, files: &[(&str, &str)]) -> Ran {
     let folder = tempfile::tempdir().unwrap();
     files.iter().for_each(|(name, content)| std::fs::write(folder.path().join(name), content).unwrap());
-    run(Command::new(BINARY).args(arguments.split(' ')).current_dir(&folder))
+    run(binary().args(arguments.split(' ')).current_dir(&folder))
 }
 
 pub fn signal(process: &std::process::Child, name: &str) {

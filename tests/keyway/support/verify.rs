@@ -2,12 +2,12 @@
 
 use std::{
     io::Read,
-    process::{Child, Command, Stdio},
+    process::{Child, Stdio},
 };
 
 use serde_json::Value;
 
-use super::{BINARY, cluster::Cluster, eventually, gateway::Gateway, signal};
+use super::{binary, cluster::Cluster, eventually, gateway::Gateway, signal};
 
 pub struct Verify(Child);
 
@@ -15,7 +15,7 @@ pub struct Verdict(pub Value);
 
 impl Verify {
     pub fn start(cluster: &Cluster, urls: &[String], topic: &str, options: &str) -> Self {
-        let mut command = Command::new(BINARY);
+        let mut command = binary();
         command.args(["verify", "--json", "--brokers", &cluster.brokers, "--topic", topic, "--url", &urls.join(",")]);
         Self(command.args(options.split_whitespace()).stdout(Stdio::piped()).spawn().unwrap())
     }

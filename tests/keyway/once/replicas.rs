@@ -1,0 +1,158 @@
+//! Three replicas on real Kafka.
+
+use futures_util::future::join_all;
+use rdkafka::Message;
+use serde_json::json;
+
+use crate::support::{
+    cluster::Cluster,
+    eventually, free_port,
+    gateway::{Gateway, Reply},
+    pause,
+    verify::{Verdict, Verify, urls, writes_flow},
+};
+
+pub const ONCE: &str = "delivery: exactly_once";
+const COUNTED: &str =
+    "delivery: exactly_once, order_by: {field: /at/version, contiguous: true, wait: 2s, unknown_key: reject}";
+
+pub struct Fleet {
+    pub cluster: Cluster,
+    pub topic: String,
+    pub replicas: Vec<Gateway>,
+    has_owners: bool,
+}
+
+impl Fleet {
+    pub async fn start(promises: &str) -> Self {
+        let cluster = Cluster::alone().await;
+        let (topic, mut replicas) = (cluster.topic(12).await, Vec::new());
+        for _ in 0..3 {
+            let peers = format!("peers: {{listen: 127.0.0.1:{}, secret: sixteen-characters}}", free_port());
+            replicas.push(
+                cluster
+                    .gateway(&format!(
+                        "shutdown_delay: 0s\n{peers}\ntopics: {{{topic}: {{partitions: 12, {promises}}}}}"
+                    ))
+                    .await,
+            );
+        }
+        let fleet = Self { cluster, topic, replicas, has_owners: !promises.is_empty() };
+        fleet.settled(0..3).await;
+        fleet
+    }
+
+    /// Waits until these replicas share the partitions evenly, and have rebuilt them.
+    pub async fn settled(&self, running: std::ops::Range<usize>) {
+        let share = (12 / running.len()) as f64;
+        for replica in self.replicas[running].iter().filter(|_| self.has_owners) {
+            eventually("the partitions are shared out", async || {
+                replica.metric("keyway_owned_partitions").await == share
+            })
+            .await;
+        }
+    }
+
+    /// Removes, kills, freezes and brings back replicas, and kills a broker, while `verify` writes.
+    /// Goes on until `at_least` events have been sent.
+    pub async fn under_faults(mut self, options: &str, at_least: f64) -> Verdict {
+        let verify = Verify::until_stopped(
+            &self.cluster,
+            &self.replicas,
+            &self.topic,
+            &format!("--deadline 20s --resend {options}"),
+        )
+        .await;
+        for signal in ["TERM", "KILL"] {
+            self.replicas[2].stop(signal).await;
+            self.settled(0..2).await;
+            writes_flow(&self.replicas[..2]).await;
+            self.replicas[2].start().await;
+            self.settled(0..3).await;
+            writes_flow(&self.replicas).await;
+        }
+        self.replicas[0].signal("STOP");
+        pause(7.0).await;
+        self.settled(1..3).await;
+        self.replicas[0].signal("CONT");
+        self.settled(0..3).await;
+        writes_flow(&self.replicas).await;
+        if at_least > 0.0 {
+            self.cluster.fault("kill 2");
+            writes_flow(&self.replicas).await;
+            self.cluster.heal().await;
+            for _ in 0..600 {
+                if self.cluster.count(&self.topic) as f64 >= at_least {
+                    break;
+                }
+                pause(1.0).await;
+            }
+            writes_flow(&self.replicas).await;
+        }
+        let verdict = verify.stop().await;
+        self.cluster.delete(&self.topic).await;
+        verdict
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn shuffled_and_repeated_versions_are_written_once_and_in_order_across_takeovers() {
+    let verdict = Fleet::start(COUNTED).await.under_faults("--senders 8 --batch 50", 0.0).await.passed("sequence");
+    assert_eq!(verdict.count("written"), verdict.count("sent"));
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn a_graceful_stop_fails_no_request_and_ids_outlive_every_replica() {
+    let mut fleet = Fleet::start(ONCE).await;
+    let records: Vec<_> = (0..50).map(|key| json!({"key": key, "id": "x", "value": 1})).collect();
+    let (route, body) = (format!("{}/records", fleet.topic), json!({"records": records}));
+    let racing = join_all(fleet.replicas.iter().map(|replica| replica.post(&route, &body))).await;
+    assert!(racing.iter().all(|reply| reply.status == 200 && reply.each("offset") == racing[0].each("offset")));
+    assert_eq!(fleet.cluster.read(&fleet.topic).len(), 50);
+
+    let verify = Verify::until_stopped(&fleet.cluster, &fleet.replicas[..2], &fleet.topic, "--senders 4").await;
+    assert_eq!(fleet.replicas[2].stop("TERM").await, Some(0));
+    fleet.settled(0..2).await;
+    writes_flow(&fleet.replicas[..2]).await;
+    assert_eq!(verify.stop().await.passed("handover").count("failed_requests"), 0);
+
+    fleet.replicas[0].stop("KILL").await;
+    fleet.replicas[1].stop("KILL").await;
+    fleet.replicas[2].start().await;
+    fleet.settled(2..3).await;
+    let repeat = fleet.replicas[2].post(&route, &body).await;
+    assert_eq!((repeat.each("duplicate"), repeat.each("offset")), (json!(vec![true; 50]), racing[0].each("offset")));
+
+    let settings = std::fs::read_to_string(fleet.replicas[2].path("keyway.yaml")).unwrap();
+    let peers = settings.split("peers: {listen: ").nth(1).unwrap().split(',').next().unwrap();
+    let forged = fleet.replicas[2]
+        .client
+        .post(format!("http://{peers}/v1/forward/{}", fleet.topic))
+        .header("keyway-peer", "00 00");
+    Reply::of(forged.body("x")).await.refused(401, "unauthenticated", "peers.secret");
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn timestamps_shuffled_within_the_wait_come_out_sorted() {
+    let fleet = Fleet::start("order_by: {field: /time, wait: 3s, unknown_key: accept}").await;
+    let (route, mut times) = (
+        format!("{}/events?key=k", fleet.topic),
+        Vec::from_iter((0..48).map(|n| format!("2026-01-01T00:00:{n:02}.5Z"))),
+    );
+    let sorted: Vec<_> = times.iter().map(|time| json!({"time": time}).to_string()).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut times);
+    let sent = times
+        .iter()
+        .zip(fleet.replicas.iter().cycle())
+        .map(|(time, replica)| replica.post(&route, json!({"time": time})));
+    assert!(join_all(sent).await.iter().all(|reply| reply.status == 200));
+    let stored = fleet.cluster.read(&fleet.topic);
+    assert_eq!(stored.iter().map(|record| record.payload_view::<str>().unwrap().unwrap()).collect::<Vec<_>>(), sorted);
+    Verify::start(&fleet.cluster, &urls(&fleet.replicas), &fleet.topic, "--events 1600")
+        .verdict()
+        .await
+        .passed("sorted");
+}
