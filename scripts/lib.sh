@@ -104,3 +104,12 @@ with_kafka() {
     "$root/scripts/kafka" start >/dev/null
   fi
 }
+
+# Sets KEYWAY_BINARY to a release build, unless it already names one.
+need_release_build() {
+  if [ -z "${KEYWAY_BINARY:-}" ]; then
+    need_rust
+    cargo build --locked --release --manifest-path "$root/Cargo.toml"
+    export KEYWAY_BINARY=${CARGO_TARGET_DIR:-$root/target}/release/keyway
+  fi
+}

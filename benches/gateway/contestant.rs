@@ -1,0 +1,149 @@
+//! The gateways that are measured, and what the kernel says of their processes.
+
+use std::{
+    fs,
+    process::{Child, Command, Stdio},
+    str::FromStr,
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+
+use crate::{cluster::Cluster, loads::Load};
+
+/// Linux counts CPU time in hundredths of a second.
+const TICKS: f64 = 100.0;
+
+#[derive(Clone)]
+pub struct Peer {
+    name: String,
+    is_rest_proxy: bool,
+    pid: u32,
+    url: http::Uri,
+}
+
+impl FromStr for Peer {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let [name, dialect @ ("ndjson" | "rest-proxy"), pid, url] = text.splitn(4, ',').collect::<Vec<_>>()[..] else {
+            bail!("expected NAME,ndjson|rest-proxy,PID,URL")
+        };
+        let url: http::Uri = url.parse()?;
+        anyhow::ensure!(
+            matches!(url.host(), Some("127.0.0.1" | "localhost")),
+            "a peer runs on this machine's loopback"
+        );
+        Ok(Self { name: name.into(), is_rest_proxy: dialect == "rest-proxy", pid: pid.parse()?, url })
+    }
+}
+
+pub struct Contestant {
+    pub name: String,
+    pub pid: u32,
+    pub address: String,
+    pub path: String,
+    pub is_rest_proxy: bool,
+    child: Option<Child>,
+}
+
+impl From<&Peer> for Contestant {
+    fn from(Peer { name, is_rest_proxy, pid, url }: &Peer) -> Self {
+        let address = url.authority().map(ToString::to_string).unwrap_or_default();
+        Self {
+            name: name.clone(),
+            pid: *pid,
+            address,
+            path: url.path().into(),
+            is_rest_proxy: *is_rest_proxy,
+            child: None,
+        }
+    }
+}
+
+fn free_port() -> anyhow::Result<u16> {
+    Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
+impl Contestant {
+    /// With its default settings. `KEYWAY_BINARY` measures another build.
+    pub async fn keyway(cluster: &Cluster, load: &Load) -> anyhow::Result<Self> {
+        let (port, folder) = (free_port()?, std::path::Path::new(env!("CARGO_TARGET_TMPDIR")));
+        let topic = |name: &String| format!("  {name}: {{partitions: {}, {}}}\n", load.partitions, load.settings);
+        let topics: String = load.topic_names().iter().map(topic).collect();
+        let settings = format!(
+            "listen: 127.0.0.1:{port}\nadmin_listen: 127.0.0.1:0\nkafka: {{brokers: [{}]}}\ntopics:\n{topics}",
+            cluster.brokers
+        );
+        fs::write(folder.join("bench.yaml"), settings)?;
+        fs::write(
+            folder.join("keys.csv"),
+            (0..load.lookup).map(|key| format!("order-{key},{}\n", key % 12)).collect::<String>(),
+        )?;
+        let mut command =
+            Command::new(std::env::var_os("KEYWAY_BINARY").unwrap_or(env!("CARGO_BIN_EXE_keyway").into()));
+        Self::spawn(
+            "Keyway",
+            command.args(["serve", "--config"]).arg(folder.join("bench.yaml")),
+            port,
+            "/v1/topics/{topic}/events",
+        )
+        .await
+    }
+
+    pub async fn baseline() -> anyhow::Result<Self> {
+        let port = free_port()?;
+        Self::spawn(
+            "Bare baseline",
+            Command::new(std::env::current_exe()?).args(["--baseline", &port.to_string()]),
+            port,
+            "/",
+        )
+        .await
+    }
+
+    async fn spawn(name: &str, command: &mut Command, port: u16, path: &str) -> anyhow::Result<Self> {
+        let (child, address) = (command.stderr(Stdio::null()).spawn()?, format!("127.0.0.1:{port}"));
+        let contestant = Self {
+            name: name.into(),
+            pid: child.id(),
+            address,
+            path: path.into(),
+            is_rest_proxy: false,
+            child: Some(child),
+        };
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
+        for _ in 0..100 {
+            if client.get(format!("http://{}/", contestant.address)).send().await.is_ok() {
+                return Ok(contestant);
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        bail!("{name} did not start")
+    }
+
+    pub fn forget_peak(&self) {
+        fs::write(format!("/proc/{}/clear_refs", self.pid), "5").ok();
+    }
+
+    pub fn memory_mib(&self, field: &str) -> anyhow::Result<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid))?;
+        let kib = status.lines().find(|line| line.starts_with(field)).and_then(|line| line.split_whitespace().nth(1));
+        Ok(kib.context("the process has ended")?.parse::<f64>()? / 1024.0)
+    }
+}
+
+impl Drop for Contestant {
+    fn drop(&mut self) {
+        if let Some(child) = &mut self.child {
+            child.kill().and_then(|()| child.wait()).ok();
+        }
+    }
+}
+
+pub fn cpu_seconds(pid: u32) -> anyhow::Result<f64> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))
+        .with_context(|| format!("no process {pid}; the benchmark needs Linux"))?;
+    let after_name = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    after_name.skip(11).take(2).map(|ticks| Ok(ticks.parse::<f64>()? / TICKS)).sum()
+}

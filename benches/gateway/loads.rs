@@ -1,0 +1,115 @@
+//! What is sent. Unless a load says otherwise: 100 JSON events of 200 bytes a request, on 16 connections,
+//! over 10,000 keys and 12 partitions.
+
+const KEYED: &str = r#"key: "{/k}""#;
+const ONCE: &str = r#"key: "{/k}", delivery: exactly_once, window_memory: 4GiB"#;
+
+#[derive(Clone)]
+pub struct Load {
+    pub name: &'static str,
+    pub group: &'static str,
+    pub events: usize,
+    pub connections: usize,
+    /// Requests a second on a fixed schedule. A latency then counts from when its request was due.
+    pub rate: Option<u32>,
+    pub partitions: i32,
+    pub topics: usize,
+    /// The topic's settings in Keyway.
+    pub settings: String,
+    /// How many keys `keys.csv` lists.
+    pub lookup: usize,
+    bytes: usize,
+    keys: usize,
+    hot_share: f64,
+}
+
+fn rules(count: usize) -> String {
+    let rule = |number: usize| format!("{{when: {{key: {{prefix: tenant-{number}-}}}}, partition: {}}}", number % 12);
+    format!("{KEYED}, routing: {{policy: rules, rules: [{}]}}", (0..count).map(rule).collect::<Vec<_>>().join(", "))
+}
+
+pub fn all() -> Vec<Load> {
+    let main = |name| Load {
+        name,
+        group: "main",
+        events: 100,
+        connections: 16,
+        rate: None,
+        partitions: 12,
+        topics: 1,
+        settings: KEYED.into(),
+        lookup: 0,
+        bytes: 200,
+        keys: 10_000,
+        hot_share: 0.0,
+    };
+    let scale = |name| Load { group: "scale", ..main(name) };
+    let (canal, lookup) = (
+        || "format: canal".to_owned(),
+        || format!("{KEYED}, routing: {{policy: rules, rules: [{{lookup: keys.csv}}]}}"),
+    );
+    vec![
+        Load { events: 1, connections: 1, ..main("lone") },
+        Load { events: 1, connections: 64, ..main("singles") },
+        Load { connections: 1, ..main("lone-batch") },
+        main("batches"),
+        Load { events: 1, connections: 64, rate: Some(500), ..main("fixed-rate") },
+        Load { hot_share: 0.6, ..main("hot-key") },
+        Load { events: 10, bytes: 10_000, ..main("large") },
+        Load { settings: rules(10), ..main("rules") },
+        Load { settings: canal(), ..main("canal") },
+        Load { connections: 160, ..scale("connections-x10") },
+        Load { connections: 160, settings: ONCE.into(), ..scale("exactly-once") },
+        Load { events: 1000, ..scale("body-x10") },
+        Load { keys: 100_000, ..scale("keys-x10") },
+        Load { settings: rules(100), ..scale("rules-x10") },
+        Load { lookup: 10, settings: lookup(), ..scale("lookup-10") },
+        Load { lookup: 100_000, settings: lookup(), ..scale("lookup-100000") },
+        Load { events: 1000, connections: 2, settings: canal(), ..scale("canal-1000-rows") },
+        Load { events: 10_000, connections: 2, settings: canal(), ..scale("canal-10000-rows") },
+        Load { partitions: 120, ..scale("partitions-x10") },
+        Load { topics: 200, partitions: 1, ..scale("topics-200") },
+        Load { topics: 200, partitions: 1, connections: 0, ..scale("idle-200") },
+    ]
+}
+
+impl Load {
+    /// Whether other gateways can take it too.
+    pub fn is_common(&self) -> bool {
+        self.group == "main" && self.settings == KEYED
+    }
+
+    pub fn is_transactional(&self) -> bool {
+        self.settings == ONCE
+    }
+
+    /// Peers are set up for `bench`. A load that needs another shape of topic has its own.
+    pub fn topic_names(&self) -> Vec<String> {
+        if self.topics == 1 && self.partitions == 12 && !self.is_transactional() {
+            return vec!["bench".into()];
+        }
+        (0..self.topics).map(|number| format!("bench-{}-{number}", self.partitions)).collect()
+    }
+
+    pub fn body(&self, is_rest_proxy: bool, rng: &mut fastrand::Rng) -> String {
+        let event = |_| {
+            let key = format!("order-{}", if rng.f64() < self.hot_share { 0 } else { rng.usize(..self.keys) });
+            let head = format!(r#"{{"k":"{key}","amount":{},"state":"paid","note":""#, rng.u32(..100_000));
+            let note: String = (head.len() + 2..self.bytes).map(|_| rng.alphanumeric()).collect();
+            if is_rest_proxy {
+                format!(r#"{{"key":"{key}","value":{head}{note}"}}}}"#)
+            } else {
+                format!(r#"{head}{note}"}}"#)
+            }
+        };
+        let events: Vec<_> = (0..self.events).map(event).collect();
+        match (is_rest_proxy, self.settings.contains("canal")) {
+            (true, _) => format!(r#"{{"records":[{}]}}"#, events.join(",")),
+            (_, true) => format!(
+                r#"{{"database":"shop","table":"orders","type":"INSERT","pkNames":["k"],"old":null,"data":[{}]}}"#,
+                events.join(",")
+            ),
+            _ => events.join("\n"),
+        }
+    }
+}

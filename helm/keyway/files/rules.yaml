@@ -1,0 +1,96 @@
+# Prometheus rules for Keyway. Each deployment is told from the others by `namespace` and `job`.
+groups:
+  - name: keyway.records
+    rules:
+      - record: partition:keyway_events:rate5m
+        expr: sum by (namespace, job, topic, partition) (rate(keyway_partition_events_total[5m]))
+      - record: topic:keyway_events:rate5m
+        expr: sum without (partition) (partition:keyway_events:rate5m)
+      # Summed over replicas first: each replica can look skewed while the topic is not.
+      - record: topic:keyway_partition_skew:ratio5m
+        expr: >-
+          max without (partition) (partition:keyway_events:rate5m) / (topic:keyway_events:rate5m > 0)
+          * max by (namespace, job, topic) (keyway_reachable_partitions)
+      # Weighted by traffic, so that a nearly idle replica raises no alarm.
+      - record: topic:keyway_hot_key:share
+        expr: >-
+          sum by (namespace, job, topic) (keyway_hot_key_share * sum without (partition) (rate(keyway_partition_events_total[5m])))
+          / (topic:keyway_events:rate5m > 0)
+      - record: instance:keyway_memory:utilisation
+        expr: sum without (topic) (keyway_queued_bytes) / keyway_memory_limit_bytes
+  - name: keyway.alerts
+    rules:
+      - alert: KeywayPartitionSkew
+        expr: topic:keyway_partition_skew:ratio5m > 2 and topic:keyway_events:rate5m > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One partition of {{ $labels.topic }} takes over twice the mean.
+          runbook_url: docs/runbook.md#partition-skew
+      - alert: KeywayHotKey
+        expr: >-
+          topic:keyway_hot_key:share > 0.25 and topic:keyway_partition_skew:ratio5m > 1.5
+          and topic:keyway_events:rate5m > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One key sends over a quarter of {{ $labels.topic }}.
+          runbook_url: docs/runbook.md#hot-key
+      - alert: KeywaySplitKeys
+        expr: sum by (namespace, job, topic) (rate(keyway_split_keys_total[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Keys of {{ $labels.topic }} reach more than one partition.
+          runbook_url: docs/runbook.md#split-keys
+      - alert: KeywayPartitionDrift
+        expr: max by (namespace, job, topic) (keyway_partition_count_drift) != 0
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: Kafka and the configuration differ on the partitions of {{ $labels.topic }}.
+          runbook_url: docs/runbook.md#partition-drift
+      - alert: KeywayRoutingDisagrees
+        expr: >-
+          count without (fingerprint) (count by (namespace, job, topic, fingerprint) (keyway_routing_info)) > 1
+          and min by (namespace, job, topic) (keyway_topic_paused) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Replicas route {{ $labels.topic }} differently.
+          runbook_url: docs/runbook.md#routing-disagrees
+      - alert: KeywayUnknownOutcomes
+        expr: sum by (namespace, job, topic) (rate(keyway_events_total{status="unknown"}[5m])) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Callers of {{ $labels.topic }} are told unknown.
+          runbook_url: docs/runbook.md#unknown-outcomes
+      # A stuck lane's age falls back each time that its requests give up, hence the window.
+      - alert: KeywayStuckLane
+        expr: max by (namespace, job, topic, partition) (max_over_time(keyway_lane_oldest_seconds[1m])) > 5
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Partition {{ $labels.partition }} of {{ $labels.topic }} takes no writes.
+          runbook_url: docs/runbook.md#stuck-lane
+      - alert: KeywayTopicUnavailable
+        expr: min by (namespace, job, topic) (keyway_topic_available) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Kafka lacks or denies {{ $labels.topic }}.
+          runbook_url: docs/runbook.md#topic-unavailable
+      - alert: KeywaySaturated
+        expr: sum by (namespace, job, topic) (rate(keyway_rejected_requests_total{code="overloaded"}[5m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests to {{ $labels.topic }} are turned away for lack of memory.
+          runbook_url: docs/runbook.md#saturated
+      - alert: KeywayReloadFailed
+        expr: min by (namespace, job) (keyway_config_last_reload_successful) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The configuration on disk is not the one in force.
+          runbook_url: docs/runbook.md#reload-failed

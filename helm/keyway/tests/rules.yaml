@@ -1,0 +1,216 @@
+# Every series is healthy for 20 minutes, bad for 30 and healthy again; at 100 minutes it is absent.
+rule_files: [../files/rules.yaml]
+group_eval_order: [keyway.records, keyway.alerts]
+tests:
+  - name: KeywayPartitionSkew
+    interval: 1m
+    input_series:
+      - series: keyway_partition_events_total{topic="t", instance="a", partition="0"}
+        values: 0+6000x20 180000+60000x29 1926000+6000x29
+      - series: keyway_partition_events_total{topic="t", instance="a", partition="1"}
+        values: 0+6000x80
+      - series: keyway_partition_events_total{topic="t", instance="b", partition="2"}
+        values: 0+6000x80
+      - series: keyway_reachable_partitions{topic="t", instance="a"}
+        values: 3x80
+      - series: keyway_reachable_partitions{topic="t", instance="b"}
+        values: 3x80
+      - series: keyway_partition_events_total{topic="quiet", instance="a", partition="0"}
+        values: 0+60x80
+      - series: keyway_reachable_partitions{topic="quiet", instance="a"}
+        values: 3x80
+      - series: keyway_partition_events_total{topic="pinned", instance="a", partition="0"}
+        values: 0+6000x80
+      - series: keyway_reachable_partitions{topic="pinned", instance="a"}
+        values: 1x80
+    alert_rule_test:
+      - {alertname: KeywayPartitionSkew, eval_time: 19m}
+      - alertname: KeywayPartitionSkew
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: One partition of t takes over twice the mean.
+              runbook_url: docs/runbook.md#partition-skew
+      - {alertname: KeywayPartitionSkew, eval_time: 70m}
+      - {alertname: KeywayPartitionSkew, eval_time: 100m}
+  - name: KeywayHotKey
+    interval: 1m
+    input_series:
+      - series: keyway_partition_events_total{topic="t", instance="a", partition="0"}
+        values: 0+6000x20 180000+60000x29 1926000+6000x29
+      - series: keyway_partition_events_total{topic="t", instance="a", partition="1"}
+        values: 0+6000x80
+      - series: keyway_partition_events_total{topic="t", instance="b", partition="2"}
+        values: 0+6000x80
+      - series: keyway_reachable_partitions{topic="t", instance="a"}
+        values: 3x80
+      - series: keyway_reachable_partitions{topic="t", instance="b"}
+        values: 3x80
+      - series: keyway_partition_events_total{topic="quiet", instance="a", partition="0"}
+        values: 0+60x80
+      - series: keyway_reachable_partitions{topic="quiet", instance="a"}
+        values: 3x80
+      - series: keyway_partition_events_total{topic="pinned", instance="a", partition="0"}
+        values: 0+6000x80
+      - series: keyway_reachable_partitions{topic="pinned", instance="a"}
+        values: 1x80
+      - series: keyway_hot_key_share{topic="t", instance="a"}
+        values: 0.01x20 0.8x29 0.01x29
+      - series: keyway_hot_key_share{topic="quiet", instance="a"}
+        values: 1x80
+      - series: keyway_hot_key_share{topic="pinned", instance="a"}
+        values: 1x80
+    alert_rule_test:
+      - {alertname: KeywayHotKey, eval_time: 19m}
+      - alertname: KeywayHotKey
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: One key sends over a quarter of t.
+              runbook_url: docs/runbook.md#hot-key
+      - {alertname: KeywayHotKey, eval_time: 70m}
+      - {alertname: KeywayHotKey, eval_time: 100m}
+  - name: KeywaySplitKeys
+    interval: 1m
+    input_series:
+      - series: keyway_split_keys_total{topic="t"}
+        values: 0+0x20 5+5x29 150+0x29
+    alert_rule_test:
+      - {alertname: KeywaySplitKeys, eval_time: 19m}
+      - alertname: KeywaySplitKeys
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: Keys of t reach more than one partition.
+              runbook_url: docs/runbook.md#split-keys
+      - {alertname: KeywaySplitKeys, eval_time: 70m}
+      - {alertname: KeywaySplitKeys, eval_time: 100m}
+  - name: KeywayPartitionDrift
+    interval: 1m
+    input_series:
+      - series: keyway_partition_count_drift{topic="t"}
+        values: 0x20 4x29 0x29
+    alert_rule_test:
+      - {alertname: KeywayPartitionDrift, eval_time: 19m}
+      - alertname: KeywayPartitionDrift
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: info, topic: t}
+            exp_annotations:
+              summary: Kafka and the configuration differ on the partitions of t.
+              runbook_url: docs/runbook.md#partition-drift
+      - {alertname: KeywayPartitionDrift, eval_time: 70m}
+      - {alertname: KeywayPartitionDrift, eval_time: 100m}
+  - name: KeywayRoutingDisagrees
+    interval: 1m
+    input_series:
+      - series: keyway_routing_info{topic="t", instance="a", fingerprint="1"}
+        values: 1x80
+      - series: keyway_routing_info{topic="t", instance="b", fingerprint="2"}
+        values: _x21 1x29 stale
+      - series: keyway_topic_paused{topic="t"}
+        values: 0x80
+      - series: keyway_routing_info{topic="paused", fingerprint="1"}
+        values: 1x80
+      - series: keyway_routing_info{topic="paused", fingerprint="2"}
+        values: 1x80
+      - series: keyway_topic_paused{topic="paused"}
+        values: 1x80
+    alert_rule_test:
+      - {alertname: KeywayRoutingDisagrees, eval_time: 19m}
+      - alertname: KeywayRoutingDisagrees
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical, topic: t}
+            exp_annotations:
+              summary: Replicas route t differently.
+              runbook_url: docs/runbook.md#routing-disagrees
+      - {alertname: KeywayRoutingDisagrees, eval_time: 70m}
+      - {alertname: KeywayRoutingDisagrees, eval_time: 100m}
+  - name: KeywayUnknownOutcomes
+    interval: 1m
+    input_series:
+      - series: keyway_events_total{topic="t", status="unknown"}
+        values: 0+0x20 5+5x29 150+0x29
+      - series: keyway_events_total{topic="t", status="written"}
+        values: 0+6000x80
+    alert_rule_test:
+      - {alertname: KeywayUnknownOutcomes, eval_time: 19m}
+      - alertname: KeywayUnknownOutcomes
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: Callers of t are told unknown.
+              runbook_url: docs/runbook.md#unknown-outcomes
+      - {alertname: KeywayUnknownOutcomes, eval_time: 70m}
+      - {alertname: KeywayUnknownOutcomes, eval_time: 100m}
+  - name: KeywayStuckLane
+    interval: 1m
+    input_series:
+      - series: keyway_lane_oldest_seconds{topic="t", partition="0"}
+        values: 0.01x20 9x29 0.01x29
+    alert_rule_test:
+      - {alertname: KeywayStuckLane, eval_time: 19m}
+      - alertname: KeywayStuckLane
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical, topic: t, partition: "0"}
+            exp_annotations:
+              summary: Partition 0 of t takes no writes.
+              runbook_url: docs/runbook.md#stuck-lane
+      - {alertname: KeywayStuckLane, eval_time: 70m}
+      - {alertname: KeywayStuckLane, eval_time: 100m}
+  - name: KeywayTopicUnavailable
+    interval: 1m
+    input_series:
+      - series: keyway_topic_available{topic="t"}
+        values: 1x20 0x29 1x29
+    alert_rule_test:
+      - {alertname: KeywayTopicUnavailable, eval_time: 19m}
+      - alertname: KeywayTopicUnavailable
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical, topic: t}
+            exp_annotations:
+              summary: Kafka lacks or denies t.
+              runbook_url: docs/runbook.md#topic-unavailable
+      - {alertname: KeywayTopicUnavailable, eval_time: 70m}
+      - {alertname: KeywayTopicUnavailable, eval_time: 100m}
+  - name: KeywaySaturated
+    interval: 1m
+    input_series:
+      - series: keyway_rejected_requests_total{topic="t", code="overloaded"}
+        values: 0+0x20 5+5x29 150+0x29
+      - series: keyway_rejected_requests_total{topic="t", code="malformed"}
+        values: 0+6000x80
+    alert_rule_test:
+      - {alertname: KeywaySaturated, eval_time: 19m}
+      - alertname: KeywaySaturated
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: Requests to t are turned away for lack of memory.
+              runbook_url: docs/runbook.md#saturated
+      - {alertname: KeywaySaturated, eval_time: 70m}
+      - {alertname: KeywaySaturated, eval_time: 100m}
+  - name: KeywayReloadFailed
+    interval: 1m
+    input_series:
+      - series: keyway_config_last_reload_successful
+        values: 1x20 0x29 1x29
+    alert_rule_test:
+      - {alertname: KeywayReloadFailed, eval_time: 19m}
+      - alertname: KeywayReloadFailed
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The configuration on disk is not the one in force.
+              runbook_url: docs/runbook.md#reload-failed
+      - {alertname: KeywayReloadFailed, eval_time: 70m}
+      - {alertname: KeywayReloadFailed, eval_time: 100m}

@@ -1,0 +1,82 @@
+"""The status page in a real browser, and the dashboard on a real Prometheus."""
+
+import json
+import os
+import random
+import shutil
+import time
+import uuid
+
+import requests
+import yaml
+from conftest import ROOT, eventually, free_port, new_topic
+from playwright.sync_api import expect, sync_playwright
+
+MARKUP = "<img src=x onerror=alert(1)>"
+QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+def skewed(hot, share, count=500):
+    return [{"k": hot if random.random() < share else f"order-{random.randrange(10_000)}"} for _ in range(count)]
+
+
+def test_status_page(gateway):
+    keyed = {"partitions": 12, "key": "{/k}"}
+    auth = {"tokens": [{"name": "ops", "token": "secret", "topics": ["*"], "admin": True}]}
+    keyway = gateway({new_topic(name=name): keyed for name in ["orders", "payments"]}, auth=auth)
+    # With PICTURE set to a file, there is time to gather some history, and the page is saved there.
+    picture, login = os.environ.get("PICTURE"), ("ops", "secret")
+    for second in range(130 if picture else 3):
+        hot = skewed("order-1", 0.6 if second > 50 or not picture else 0, random.randrange(400, 600))
+        requests.post(keyway.events("orders"), json=hot, auth=login).raise_for_status()
+        requests.post(keyway.events("payments"), json=skewed("", 0), auth=login).raise_for_status()
+        time.sleep(1)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        credentials, size = {"username": "ops", "password": "secret"}, {"width": 1150, "height": 760}
+        page, trouble = browser.new_context(http_credentials=credentials, viewport=size).new_page(), []
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("request", lambda request: request.url.startswith(keyway.admin) or trouble.append(request.url))
+        page.goto(keyway.admin)
+        expect(page.locator("main .badge")).to_have_text(["hot key", "balanced"])
+        expect(page.locator("main section").first.locator(".bars div")).to_have_count(12)
+        page.fill("#event", '{"k":"order-1"}')
+        page.click("button")
+        expect(page.locator("#routed")).to_have_text("key order-1 → partition 10, by hash")
+        backgrounds = set()
+        for scheme in ["dark", "light"]:
+            page.emulate_media(color_scheme=scheme)
+            backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+            if picture:
+                page.screenshot(path=picture if scheme == "light" else f"{picture}.dark.png", full_page=True)
+        requests.post(keyway.events("payments"), json=skewed(MARKUP, 1, 20_000), auth=login).raise_for_status()
+        expect(page.locator("td", has_text=MARKUP)).to_have_count(1)
+        assert (len(backgrounds), page.locator("img").count(), trouble) == (2, 0, [])
+
+
+def test_every_dashboard_query_has_data(gateway, spawn, tmp_path):
+    ruled, once = new_topic(), new_topic(1)
+    routing = {"policy": "rules", "rules": [{"when": {"key": {"equals": "whale"}}, "partition": 0}]}
+    topics = {ruled: {"partitions": 12, "key": "{/k}", "routing": routing}}
+    replicas = [gateway(topics), gateway(topics | {once: {"partitions": 1, "delivery": "exactly_once"}})]
+    files, address = ROOT / "helm/keyway/files", f"127.0.0.1:{free_port()}"
+    job = {"job_name": "keyway", "static_configs": [{"targets": [replica.admin_address for replica in replicas]}]}
+    intervals = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+    settings = {"global": intervals, "rule_files": [str(files / "rules.yaml")], "scrape_configs": [job]}
+    (tmp_path / "p.yaml").write_text(yaml.safe_dump(settings))
+    spawn("prometheus", "--config.file=p.yaml", "--storage.tsdb.path=d", f"--web.listen-address={address}", cwd=tmp_path)
+
+    def value(query):
+        for replica in replicas:
+            requests.post(replica.events(ruled), json=skewed("whale", 0.6)).raise_for_status()
+        requests.post(replicas[0].events(ruled), json={})
+        requests.post(f"{replicas[1].events(once)}?key=k", data="x", headers={"Idempotency-Key": uuid.uuid4().hex})
+        for variable, meaning in {"$job": "keyway", "$topic": ".+", "$__rate_interval": "1m"}.items():
+            query = query.replace(variable, meaning)
+        answer = requests.get(f"http://{address}/api/v1/query", params={"query": query})
+        values = [float(series["value"][1]) for series in answer.json()["data"]["result"]] if answer.ok else []
+        return [value for value in values if value == value]
+
+    for panel in json.loads((files / "dashboard.json").read_text())["panels"]:
+        print(panel["title"], eventually(lambda panel=panel: value(panel["targets"][0]["expr"]))[:3])
+    eventually(lambda: 6.5 < value(f'topic:keyway_partition_skew:ratio5m{{topic="{ruled}"}}')[0] < 8.5)
