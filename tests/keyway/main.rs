@@ -5,6 +5,7 @@ mod api;
 mod auth;
 mod cluster;
 mod config;
+mod docs;
 mod faults;
 mod limits;
 mod once;
