@@ -84,6 +84,10 @@ impl Lane {
         self.queue.push_back(parcel);
     }
 
+    pub fn parcels(&self) -> usize {
+        self.queue.len()
+    }
+
     pub fn oldest(&self) -> Option<Instant> {
         self.queue.front().map(|parcel| parcel.request.admitted)
     }

@@ -2,6 +2,7 @@
 
 mod admit;
 mod budget;
+mod inbox;
 mod lane;
 mod observer;
 mod producers;
@@ -21,8 +22,9 @@ use tokio::sync::oneshot;
 
 use self::{
     admit::Packed,
+    inbox::Inbox,
     producers::{Made, Producers, Spare},
-    worker::{Common, Inbox, Worker},
+    worker::{Common, Worker},
 };
 pub use self::{
     admit::Targets,
@@ -103,12 +105,11 @@ impl Ingest {
         for (topic, parcel) in parcels {
             // Neighbouring partitions have different leaders, so each producer's connections share its load.
             let worker = (topic.spread + parcel.stats.partition as usize) % self.inboxes.len();
-            self.inboxes[worker].parcels.lock().push((topic.clone(), parcel));
-            touched |= 1 << worker;
+            touched |= u64::from(self.inboxes[worker].put(topic.clone(), parcel)) << worker;
         }
         // Waking workers last lets each take its whole share in one round.
         for (_, inbox) in self.inboxes.iter().enumerate().filter(|(worker, _)| touched & 1 << worker != 0) {
-            inbox.arrived.notify_one();
+            inbox.wake();
         }
         Ok(Queued { request, answered })
     }
@@ -118,7 +119,7 @@ impl Ingest {
         self.observer.stop();
         self.common.stopping.store(true, Relaxed);
         for inbox in &self.inboxes {
-            inbox.arrived.notify_one();
+            inbox.wake();
         }
     }
 }

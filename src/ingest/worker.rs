@@ -9,11 +9,12 @@ use std::{
 };
 
 use hashbrown::HashMap;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use prometheus::IntCounter;
 
 use super::{
     LaneStats, Topic,
+    inbox::{Crowd, Inbox},
     lane::{Lane, Parcel},
     observer::Observer,
     producers::{Producers, Spare},
@@ -41,12 +42,6 @@ pub struct Common {
     pub stopping: AtomicBool,
 }
 
-#[derive(Default)]
-pub struct Inbox {
-    pub parcels: Mutex<Vec<(Arc<Topic>, Parcel)>>,
-    pub arrived: Condvar,
-}
-
 struct Track {
     lane: Lane,
     topic: Arc<Topic>,
@@ -68,22 +63,28 @@ pub struct Worker {
     /// The tracks that hold anything.
     busy: Vec<usize>,
     next_chores: Instant,
+    crowd: Option<Crowd>,
 }
 
 impl Worker {
     pub fn new(common: Arc<Common>, inbox: Arc<Inbox>, producers: Producers) -> Self {
-        Self { common, inbox, producers, tracks: HashMap::new(), busy: Vec::new(), next_chores: Instant::now() }
+        Self {
+            common,
+            inbox,
+            producers,
+            tracks: HashMap::new(),
+            busy: Vec::new(),
+            next_chores: Instant::now(),
+            crowd: None,
+        }
     }
 
     pub fn run(mut self) {
         let (mut arrivals, mut progressed) = (Vec::new(), false);
         while !self.common.stopping.load(Relaxed) {
-            let mut parcels = self.inbox.parcels.lock();
-            if parcels.is_empty() && self.producers.is_idle() && (self.busy.is_empty() || !progressed) {
-                self.inbox.arrived.wait_for(&mut parcels, if self.busy.is_empty() { IDLE_TICK } else { STALLED_TICK });
-            }
-            std::mem::swap(&mut *parcels, &mut arrivals);
-            drop(parcels);
+            let patience = if self.busy.is_empty() { IDLE_TICK } else { STALLED_TICK };
+            let is_idle = self.producers.is_idle() && (self.busy.is_empty() || !progressed);
+            self.inbox.take(&mut arrivals, if is_idle { patience } else { Duration::ZERO }, self.crowd.take());
             let now = Instant::now();
             arrivals.drain(..).for_each(|(topic, parcel)| self.enqueue(topic, parcel, now));
             progressed = self.round(now);
@@ -130,8 +131,10 @@ impl Worker {
             }
         }
         let reports = self.producers.settle(timeout, &abandoned);
-        let now = Instant::now();
-        reports.iter().for_each(|(id, report)| self.end_wave(*id, report, now));
+        let (began, now) = (now, Instant::now());
+        let ended: usize = reports.iter().map(|(id, report)| self.end_wave(*id, report, now)).sum();
+        // Only several callers put two parcels in one wave, so a lone one is never waited for.
+        self.crowd = (ended > reports.len()).then(|| Crowd::after_round(ended, began..now));
         self.busy.retain(|id| {
             let Some(track) = self.tracks.get(id) else { return false };
             *track.stats.oldest.lock() = track.lane.oldest();
@@ -161,8 +164,9 @@ impl Worker {
         abandoned
     }
 
-    fn end_wave(&mut self, id: usize, report: &Report, now: Instant) {
-        let Some(track) = self.tracks.get_mut(&id) else { return };
+    /// Returns how many parcels ended with the wave.
+    fn end_wave(&mut self, id: usize, report: &Report, now: Instant) -> usize {
+        let Some(track) = self.tracks.get_mut(&id) else { return 0 };
         let generation = track.outstanding.take().map_or(0, |(_, generation)| generation);
         if let Report::Written(_) = report {
             track.proven = generation;
@@ -176,7 +180,9 @@ impl Worker {
                 self.common.observer.poke(true);
             }
         }
+        let before = track.lane.parcels();
         track.lane.end_wave(now, report);
+        before - track.lane.parcels()
     }
 
     fn chores(&mut self, now: Instant) {

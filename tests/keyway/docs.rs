@@ -8,7 +8,9 @@ use crate::support::{assert_contains, binary, gateway::Gateway, pki, root, run, 
 
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages = docs.filter(|path| path.extension().unwrap() == "md").chain(["README.md", "CONTRIBUTING.md"].map(|name| root().join(name)));
+    let pages = docs
+        .filter(|path| path.extension().unwrap() == "md")
+        .chain(["README.md", "CONTRIBUTING.md"].map(|name| root().join(name)));
     pages.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
 
@@ -30,9 +32,11 @@ fn every_configuration_is_good() {
     assert!(files.len() > 10);
     for file in files {
         let defaults = [("kafka:", " {brokers: [127.0.0.1:1]}\n"), ("topics:\n", "  t: {partitions: 1}\n")];
-        let added: String = defaults.iter().filter(|(name, _)| !file.contains(name)).flat_map(|(name, value)| [*name, value]).collect();
+        let added: String =
+            defaults.iter().filter(|(name, _)| !file.contains(name)).flat_map(|(name, value)| [*name, value]).collect();
         fs::write(folder.path().join("k.yaml"), added + &file).unwrap();
-        let variables = captures(r"\$\{(\w+)\}", &file).into_iter().map(|name| (name, "0123456789abcdef0123456789abcdef"));
+        let variables =
+            captures(r"\$\{(\w+)\}", &file).into_iter().map(|name| (name, "0123456789abcdef0123456789abcdef"));
         let ran = run(binary().args(["check", "--offline", "--config", "k.yaml"]).envs(variables).current_dir(&folder));
         assert_eq!(ran.code, 0, "{file}{}", ran.err);
     }
@@ -61,10 +65,16 @@ fn every_link_code_and_metric_is_where_the_manual_says() {
             let (file, anchor) = link.split_once('#').unwrap_or((&link, ""));
             let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
             let headings = captures(r"(?m)^#+ (.*)$", &String::from_utf8_lossy(&fs::read(&target).expect(&link)));
-            assert!(anchor.is_empty() || headings.iter().any(|heading| heading.to_lowercase().replace(' ', "-") == anchor), "{link} in {path:?}");
+            assert!(
+                anchor.is_empty() || headings.iter().any(|heading| heading.to_lowercase().replace(' ', "-") == anchor),
+                "{link} in {path:?}"
+            );
         }
     }
-    for (source, pattern, manual) in [("src/refusal.rs", r#""(\w+)" \d{3} "#, "docs/api.md"), ("src/metrics.rs", r#""(keyway_\w+)""#, "docs/monitoring.md")] {
+    for (source, pattern, manual) in [
+        ("src/refusal.rs", r#""(\w+)" \d{3} "#, "docs/api.md"),
+        ("src/metrics.rs", r#""(keyway_\w+)""#, "docs/monitoring.md"),
+    ] {
         let names = captures(pattern, &page(source));
         assert!(names.len() > 20);
         names.iter().for_each(|name| assert_contains(&page(manual), &format!("`{name}`")));

@@ -49,9 +49,15 @@ fn takes<'a>(setting: &'a Value, schema: &'a Value, sections: &mut Vec<(&'a str,
         return format!("[{name}](#{})", name.to_lowercase());
     }
     if let Some(choices) = ["anyOf", "oneOf", "enum"].into_iter().find_map(|name| setting[name].as_array()) {
-        return choices.iter().filter(|choice| choice["type"] != "null").map(|choice| takes(choice, schema, sections)).collect::<Vec<_>>().join(", ");
+        return choices
+            .iter()
+            .filter(|choice| choice["type"] != "null")
+            .map(|choice| takes(choice, schema, sections))
+            .collect::<Vec<_>>()
+            .join(", ");
     }
-    match (setting.as_str(), setting["type"].as_str().or(setting["type"][0].as_str()), setting["required"][0].as_str()) {
+    match (setting.as_str(), setting["type"].as_str().or(setting["type"][0].as_str()), setting["required"][0].as_str())
+    {
         (Some(word), ..) => format!("`{word}`"),
         (_, _, Some(only)) => format!("`{{{only}: ...}}`"),
         (_, Some("array"), _) => format!("list of {}", takes(&setting["items"], schema, sections)),
@@ -69,7 +75,12 @@ fn the_settings_page_is_the_programs_schema() {
         page += &format!("\n## {title}\n\n| Setting | Takes | Default | Meaning |\n|---|---|---|---|\n");
         for (name, setting) in section["properties"].as_object().unwrap() {
             let default = match &setting["default"] {
-                _ if section["required"].as_array().is_some_and(|required| required.contains(&name.as_str().into())) => "required".into(),
+                _ if section["required"]
+                    .as_array()
+                    .is_some_and(|required| required.contains(&name.as_str().into())) =>
+                {
+                    "required".into()
+                }
                 Value::Null | Value::Array(_) | Value::Object(_) => String::new(),
                 value => format!("`{}`", value.to_string().trim_matches('"')),
             };
