@@ -28,10 +28,11 @@ pub fn utf8(bytes: &[u8]) -> Result<&str, String> {
     })
 }
 
-/// The lines that hold more than white space, without their line ends.
+/// The lines that hold more than white space, without their line ends. CR ends lines only in text without LF.
 pub fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut start = 0;
-    let ends = memchr::memchr_iter(b'\n', bytes).chain([bytes.len()]);
+    let line_end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
+    let ends = memchr::memchr_iter(line_end, bytes).chain([bytes.len()]);
     let lines = ends.map(move |end| &bytes[std::mem::replace(&mut start, end + 1)..end]);
     lines.map(|line| line.strip_suffix(b"\r").unwrap_or(line)).filter(|line| !line.trim_ascii().is_empty())
 }

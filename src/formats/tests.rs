@@ -122,6 +122,7 @@ fn json_as_people_send_it_reads_as_the_clean_form() {
         ("APPLICATION/JSON; Charset=\"UTF-8\"", format!("{a}{b}")),
         ("application/vnd.shop+json", format!("{a}\n{b}\n")),
         ("application/x-ndjson", format!("\u{feff}{a}\r\n\r\n  \n{b}")),
+        ("application/jsonl", format!("{a}\r{b}\r")),
         ("application/x-www-form-urlencoded", format!("[{a},{b}]")),
         ("", format!("{a}\n{b}")),
     ] {
