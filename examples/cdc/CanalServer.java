@@ -1,5 +1,6 @@
 import com.alibaba.otter.canal.instance.core.AbstractCanalInstance;
 import com.alibaba.otter.canal.meta.MemoryMetaManager;
+import com.alibaba.otter.canal.parse.ha.HeartBeatHAController;
 import com.alibaba.otter.canal.parse.inbound.mysql.MysqlEventParser;
 import com.alibaba.otter.canal.parse.index.MemoryLogPositionManager;
 import com.alibaba.otter.canal.parse.support.AuthenticationInfo;
@@ -22,6 +23,7 @@ public class CanalServer extends AbstractCanalInstance {
     parser.setConnectionCharset("UTF-8");
     parser.setMasterInfo(new AuthenticationInfo(new InetSocketAddress("127.0.0.1", databasePort), "cdc", "cdc"));
     parser.setLogPositionManager(new MemoryLogPositionManager());
+    parser.setHaController(new HeartBeatHAController());
     parser.setEventSink(sink);
     destination = name;
     metaManager = new MemoryMetaManager();

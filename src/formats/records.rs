@@ -57,6 +57,8 @@ fn push(members: [Option<&[u8]>; 10], fields: &Found, out: &mut Assembler) -> Re
         })?;
     let (timestamp, partition) = (number(timestamp, "timestamp")?, number(partition, "partition")?);
     let draft = Draft { key, id, headers: &headers, timestamp, partition, ..Draft::default() };
+    // Generated Java clients write `"value":null` beside whichever other member is set.
+    let value = if text.or(base64).is_some() || tombstone { present(value) } else { value };
     let bytes = match (value, text, base64, tombstone) {
         (Some(_), None, None, false) | (None, None, None, true) => {
             return out.push_read(Draft { value, ..draft }, fields);

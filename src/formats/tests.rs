@@ -177,6 +177,8 @@ fn a_forgotten_value_never_deletes() {
     let batch =
         records(PINNED, r#"{"tombstone":true},{"value_text":""},{"value":null},{"value_base64":"aGk"}"#).unwrap();
     assert_eq!(texts(&batch, Batch::value), ["<null>", "", "null", "hi"]);
+    let beside_null = records(PINNED, r#"{"value":null,"tombstone":true},{"value":null,"value_text":"a"}"#).unwrap();
+    assert_eq!(texts(&beside_null, Batch::value), ["<null>", "a"]);
     for (record, detail) in [
         (r#"{"key":"a"}"#, "exactly one of"),
         (r#"{"value":1,"tombstone":true}"#, "exactly one of"),

@@ -91,7 +91,7 @@ struct RecordHeader {
     ),
     request_body(content(
         (Value = "application/json", example = json!([{"order_id": "order-1", "state": "paid"}])),
-        (String = "application/x-ndjson", example = "{\"order_id\":\"order-1\"}\n{\"order_id\":\"order-2\"}\n"),
+        (String = "application/x-ndjson"),
         (String = "text/plain", example = "one line of a log"),
     )),
     responses((status = 200, description = "Every event is written, skipped or routed.", body = Answer)),

@@ -47,8 +47,8 @@ def test_status_page(gateway):
         for scheme in ["dark", "light"]:
             page.emulate_media(color_scheme=scheme)
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-            if picture:
-                page.screenshot(path=picture if scheme == "light" else f"{picture}.dark.png", full_page=True)
+        if picture:
+            page.screenshot(path=picture, full_page=True)
         requests.post(keyway.events("payments"), json=skewed(MARKUP, 1, 20_000), auth=login).raise_for_status()
         expect(page.locator("td", has_text=MARKUP)).to_have_count(1)
         assert (len(backgrounds), page.locator("img").count(), trouble) == (2, 0, [])
