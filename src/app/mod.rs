@@ -44,9 +44,10 @@ impl App {
         let peers = config.peers.as_ref().map(|peers| bind(peers.listen)).transpose()?;
         let addresses = (events.local_addr()?, admin.local_addr()?);
         let runtime = tokio::runtime::Builder::new_multi_thread().thread_name("http").enable_all().build()?;
-        let _entered = runtime.enter();
+        let entered = runtime.enter();
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let hangup = signal(SignalKind::hangup())?;
+        // Without a file to reload, SIGHUP keeps its usual meaning.
+        let hangup = self.source.is_some().then(|| signal(SignalKind::hangup())).transpose()?;
         let gateway = Gateway::start(self.setup)?;
         serve_admin(admin, gateway.clone())?;
         gateway.check_cluster()?;
@@ -64,7 +65,7 @@ impl App {
         let (close, closing) = watch::channel(false);
         let mut server =
             runtime.spawn(server::serve(events, Port::Events, http::router(gateway.clone()), gateway.clone(), closing));
-        if let Some((path, adjust)) = self.source {
+        if let Some(((path, adjust), hangup)) = self.source.zip(hangup) {
             runtime.spawn(reload::follow(gateway.clone(), path, adjust.into(), hangup));
         }
         tracing::info!(listen = %addresses.0, admin_listen = %addresses.1, version = env!("CARGO_PKG_VERSION"), "serving");
@@ -95,7 +96,7 @@ impl App {
             drain(&gateway, hand_over).await;
             Ok(())
         })?;
-        drop(_entered);
+        drop(entered);
         runtime.shutdown_background();
         Ok(())
     }

@@ -37,7 +37,7 @@ pub struct Config {
     pub tls: Option<Tls>,
     /// TLS on `admin_listen`.
     pub admin_tls: Option<Tls>,
-    /// Origins whose pages may call the gateway, such as `https://shop.example`. With none, CORS is off.
+    /// Origins whose pages may call the gateway, such as `https://shop.example`. With none, CORS is off. A change needs a restart.
     pub cors_origins: Vec<String>,
     /// The cluster. A change replaces the producers without a restart.
     pub kafka: Kafka,

@@ -16,6 +16,8 @@ use crate::{
 };
 
 const MEMBERS: [&str; 5] = ["key", "value", "partition", "headers", "timestamp"];
+/// `\u0041` is one byte of a key.
+const LONGEST_ESCAPE: usize = 6;
 const SCHEMA_MEMBERS: [&str; 4] = ["key_schema", "value_schema", "key_schema_id", "value_schema_id"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,6 +93,11 @@ fn embedded<'t>(raw: &'t [u8], encoding: Encoding, member: &str) -> Result<Cow<'
 fn record_key<'t>(raw: &'t [u8], encoding: Encoding, out: &Assembler) -> Result<KeyText<'t>, Refusal> {
     if encoding != Encoding::Json {
         return embedded(raw, encoding, "key").map(KeyText::bytes);
+    }
+    // Rewriting reads a nested key once for each level, so a hopeless one is refused first.
+    let limit = out.context.limits.key.0;
+    if raw.len() / LONGEST_ESCAPE > limit {
+        refuse!(KeyTooLarge, "`key` has {} bytes, over limits.key of {limit}", raw.len());
     }
     match out.decoder.key_encoding {
         None => refuse!(

@@ -292,6 +292,12 @@ fn rest_proxy_keys_are_confluents_bytes_once_the_topic_says_so() {
     assert_eq!(texts(&batch, Batch::value), [r#"{"a": 1.50}"#, "<null>", "<null>"]);
     assert_eq!(partitions(decode(&decoder("{partitions: 12, key_encoding: text}"), PROXY, &[], body))[0], 10);
     assert_refused(decode(&decoder("{partitions: 12}"), PROXY, &[], body), Code::InvalidKey, "`key_encoding`");
+    let huge = format!(r#"{{"records":[{{"key":["{}"]}}]}}"#, "k".repeat(1 << 20));
+    assert_refused(
+        decode(&decoder("{partitions: 12, key_encoding: json}"), PROXY, &[], huge),
+        Code::KeyTooLarge,
+        "`key` has",
+    );
 }
 
 #[test]

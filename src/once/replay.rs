@@ -3,7 +3,7 @@
 //! Reading to the very end of a partition waits out a predecessor's open transaction. One that is opened
 //! later can never commit, since its writer has lost its place in the group.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ffi::CString, time::Duration};
 
 use super::{
     directory,
@@ -11,11 +11,10 @@ use super::{
     stamp::Stamp,
     window::Window,
 };
-use crate::kafka::Scan;
+use crate::{event::STAMP_HEADER, kafka::Scan};
 
 const SLICE: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_secs(5);
-const STAMP: &std::ffi::CStr = c"keyway-once";
 
 pub struct Replay {
     scan: Scan,
@@ -29,9 +28,10 @@ impl Owner {
         }
         let Some(Replay { scan, ends }) = &mut self.replay else { return Ok(()) };
         let (started, unfinished) = (clock(), scan.ends.len());
+        let stamp_name = CString::new(STAMP_HEADER)?;
         while scan.ends.len() == unfinished && unfinished > 0 && started.now.elapsed() < SLICE {
             let Some(record) = self.reader.next(scan, Duration::from_millis(5))? else { break };
-            let stamp = record.header(STAMP).map(Stamp::decode).transpose()?.flatten();
+            let stamp = record.header(&stamp_name).map(Stamp::decode).transpose()?.flatten();
             if let Some((stamp, window)) =
                 stamp.zip(self.shards.get_mut(&record.partition()).and_then(|shard| shard.window.as_mut()))
             {

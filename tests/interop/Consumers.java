@@ -44,9 +44,11 @@ public class Consumers {
       processor.poll(context -> handle.onMessage(context.getSingleConsumerRecord()));
     }
     boolean isDone = left.await(90, TimeUnit.SECONDS);
-    var template = new KafkaTemplate<String, String>(new DefaultKafkaProducerFactory<>(settings));
-    for (int key = 0; key < 50; key++) {
-      System.out.println("placed " + template.send(args[1], "clé-" + key, "-").get().getRecordMetadata().partition());
+    if (args[3].equals("spring")) {
+      var template = new KafkaTemplate<String, String>(new DefaultKafkaProducerFactory<>(settings));
+      for (int key = 0; key < 50; key++) {
+        System.out.println("placed " + template.send(args[1], "clé-" + key, "-").get().getRecordMetadata().partition());
+      }
     }
     Runtime.getRuntime().halt(isDone ? 0 : 1);
   }

@@ -51,7 +51,13 @@ def test_chart_on_a_real_api_server(spawn, tmp_path):
     run(*kubectl, "apply", "-f", "-", input=yaml.safe_dump_all(definitions))
     run(*kubectl, "wait", "--for=condition=established", "crd", "--all")
     run(*kubectl, "create", "namespace", "t")
-    run(*kubectl, "label", "namespace", "t", *(f"pod-security.kubernetes.io/{m}=restricted" for m in ["enforce", "warn"]))
+    run(
+        *kubectl,
+        "label",
+        "namespace",
+        "t",
+        *(f"pod-security.kubernetes.io/{m}=restricted" for m in ["enforce", "warn"]),
+    )
     for values in [[], PRODUCTION]:
         run("helm", "lint", "--strict", CHART, *values)
         rendered = run("helm", "template", "r", CHART, *values)

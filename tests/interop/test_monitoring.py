@@ -64,7 +64,9 @@ def test_every_dashboard_query_has_data(gateway, spawn, tmp_path):
     intervals = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     settings = {"global": intervals, "rule_files": [str(files / "rules.yaml")], "scrape_configs": [job]}
     (tmp_path / "p.yaml").write_text(yaml.safe_dump(settings))
-    spawn("prometheus", "--config.file=p.yaml", "--storage.tsdb.path=d", f"--web.listen-address={address}", cwd=tmp_path)
+    spawn(
+        "prometheus", "--config.file=p.yaml", "--storage.tsdb.path=d", f"--web.listen-address={address}", cwd=tmp_path
+    )
 
     def value(query):
         for replica in replicas:

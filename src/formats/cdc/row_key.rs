@@ -11,6 +11,9 @@ use crate::{
     routing::{Fingerprint, Subject, Template},
 };
 
+/// Twice what any database allows. It keeps the work for a row in proportion to the row.
+const MAX_KEY_COLUMNS: usize = 64;
+
 /// Database, schema and table, as far as the message names them.
 pub struct TableName<'t>(Vec<Cow<'t, [u8]>>);
 
@@ -110,6 +113,13 @@ impl RowKeys {
             (Some(TableKey::Template(template, pointers)), _) => return Ok(Keyer::Template(template, pointers)),
             (Some(TableKey::Columns(columns)), _) => columns.iter().map(|column| column.as_bytes().into()).collect(),
             _ if self.by == CdcKey::Table => Vec::new(),
+            (None, Some(columns)) if columns.len() > MAX_KEY_COLUMNS => {
+                refuse!(
+                    InvalidKey,
+                    "the message names {} key columns, over the limit of {MAX_KEY_COLUMNS}",
+                    columns.len()
+                )
+            }
             (None, Some(columns)) => columns,
             (None, None) if self.unknown_table == UnknownTable::Table => Vec::new(),
             (None, None) => refuse!(

@@ -80,6 +80,9 @@ fn key_columns_are_never_guessed() {
         texts(&send(&topic("debezium", "unknown_table: table"), DEBEZIUM_UPDATE).unwrap(), Batch::key),
         ["shop.t"]
     );
+    let wide =
+        json!({"database": "a", "table": "b", "type": "INSERT", "pkNames": vec!["id"; 65], "data": [{"id": "1"}]});
+    assert_refused(send(&topic("canal", ""), wide.to_string()), Code::InvalidKey, "65 key columns");
     let imageless = r#"{"op":"d","before":null,"source":{"db":"shop","table":"t"}}"#;
     assert_refused(
         send(&topic("debezium", COLUMNS), imageless),
