@@ -69,6 +69,7 @@ impl App {
             runtime.spawn(reload::follow(gateway.clone(), path, adjust.into(), hangup));
         }
         tracing::info!(listen = %addresses.0, admin_listen = %addresses.1, version = env!("CARGO_PKG_VERSION"), "serving");
+        gateway.serving.store(true, Relaxed);
         started(addresses.0, addresses.1);
 
         runtime.block_on(async {

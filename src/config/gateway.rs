@@ -15,7 +15,7 @@ pub struct Config {
     pub listen: SocketAddr,
     /// The address of the probes, metrics, skew reports and status page. A change needs a restart.
     pub admin_listen: SocketAddr,
-    /// How long an admitted request waits for Kafka before it is answered with what is known.
+    /// How long after its headers a request is answered with what is known. A slow upload still gets a tenth of it.
     pub request_timeout: Time,
     /// How long a wave that is still undecided is retried. Until then, an `unknown` event can still be sent.
     pub abandon_after: Time,

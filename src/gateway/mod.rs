@@ -34,6 +34,8 @@ pub struct Gateway {
     pub current: ArcSwap<Snapshot>,
     pub ingest: Ingest,
     pub metrics: Arc<Metrics>,
+    /// Set once the events port is served.
+    pub serving: AtomicBool,
     pub stopping: AtomicBool,
     /// Why the file on disk is not the one in force.
     pub reload_error: Mutex<Option<String>>,
@@ -51,6 +53,7 @@ impl Gateway {
             current,
             ingest,
             metrics,
+            serving: false.into(),
             stopping: false.into(),
             reload_error: Mutex::default(),
             started: Instant::now(),
@@ -66,10 +69,12 @@ impl Gateway {
 
     /// Why no traffic should be sent here. A later outage of Kafka is no reason: every replica would have it.
     pub fn unready(&self) -> Option<&'static str> {
-        let has_seen_kafka = self.ingest.observer.state.lock().was_ever_up;
-        self.stopping
-            .load(Relaxed)
-            .then_some("stopping")
-            .or((!has_seen_kafka).then_some("waiting for Kafka's first answer"))
+        if self.stopping.load(Relaxed) {
+            return Some("stopping");
+        }
+        if !self.ingest.observer.state.lock().was_ever_up {
+            return Some("waiting for Kafka's first answer");
+        }
+        (!self.serving.load(Relaxed)).then_some("starting")
     }
 }

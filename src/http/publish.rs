@@ -1,6 +1,9 @@
 //! The way of every write, whichever route it came by.
 
-use std::sync::{Arc, atomic::Ordering::SeqCst};
+use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::Instant,
+};
 
 use axum::{extract::Request, response::Response};
 use http::request::Parts;
@@ -45,7 +48,7 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
     }
 
     async fn admit(&self, parts: &Parts, mut incoming: Incoming) -> Result<Response, Refusal> {
-        let (gateway, headers) = (self.gateway, &parts.headers);
+        let (gateway, headers, arrived) = (self.gateway, &parts.headers, Instant::now());
         let first = gateway.current.load_full();
         let auth = first.setup.auth.as_ref().filter(|_| !self.as_admin);
         let signature = auth.and_then(|auth| auth.signature(headers, self.topic)).transpose()?;
@@ -84,17 +87,19 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
             return Ok(answer::respond(self.render, Results { served, batch: &batch, outcomes: None }, permit));
         }
 
+        // A slow upload must leave Kafka some time, or it could never succeed.
+        let timeout = config.request_timeout.0.saturating_sub(arrived.elapsed()).max(config.request_timeout.0 / 10);
         if let Some(once) = &served.once {
             served.observe(&batch, gateway.second());
             let work = Arc::new(Work { batch, _permit: permit });
-            let outcomes = once.publish(work.clone(), config.request_timeout.0).await;
+            let outcomes = once.publish(work.clone(), timeout).await;
             return Ok(answer::respond(
                 self.render,
                 Results { served, batch: &work.batch, outcomes: Some(&outcomes) },
                 work.clone(),
             ));
         }
-        let mut queued = gateway.ingest.queue(&served.targets, batch, permit, config.request_timeout.0)?;
+        let mut queued = gateway.ingest.queue(&served.targets, batch, permit, timeout)?;
         served.observe(&queued.request.batch, gateway.second());
         let outcomes = queued.outcomes().await;
         let results = Results { served, batch: &queued.request.batch, outcomes: Some(&outcomes) };

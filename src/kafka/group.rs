@@ -24,6 +24,8 @@ pub struct Assignment {
 
 // SAFETY: the proof is plain data that this value owns.
 unsafe impl Send for Assignment {}
+// SAFETY: it is only ever read.
+unsafe impl Sync for Assignment {}
 
 impl Drop for Assignment {
     fn drop(&mut self) {

@@ -6,7 +6,10 @@
 use std::{
     ffi::{c_char, c_int, c_void},
     ptr::{self, NonNull},
-    sync::atomic::{AtomicU64, Ordering::SeqCst},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -91,7 +94,7 @@ impl Drop for TopicHandle {
 pub struct Producer {
     // Declared before the client, which must outlive them.
     topics: HashMap<String, TopicHandle>,
-    pub(super) client: Client<Context<State>>,
+    pub(super) client: Arc<Client<Context<State>>>,
     /// Attempts that are explained by a reported wave, or that ended before the open waves began.
     explained_attempts: u64,
     failed: bool,
@@ -115,7 +118,7 @@ impl Producer {
                 );
             }
         })?;
-        Ok(Self { topics: HashMap::new(), client, explained_attempts: 0, failed: false })
+        Ok(Self { topics: HashMap::new(), client: Arc::new(client), explained_attempts: 0, failed: false })
     }
 
     /// Hands over a wave, to leave at the next [`Self::settle`]. Its report will carry `id`.

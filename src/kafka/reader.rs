@@ -19,7 +19,8 @@ use super::{
     client::{Context, without_values},
 };
 
-const TIMEOUT: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(6);
+const SILENCE: Duration = Duration::from_secs(60);
 
 impl ConsumerContext for Context<()> {}
 
@@ -75,6 +76,7 @@ pub(super) fn consumer_settings(connection: &Connection, group: &str, isolation:
         ("enable.auto.offset.store", "false"),
         ("enable.partition.eof", "true"),
         ("auto.offset.reset", "earliest"),
+        ("coordinator.query.interval.ms", "2000"),
         ("fetch.wait.max.ms", "20"),
         ("fetch.queue.backoff.ms", "5"),
         ("fetch.error.backoff.ms", "100"),
@@ -175,7 +177,7 @@ impl Reader {
             Some(Err(KafkaError::MessageConsumption(RDKafkaErrorCode::TopicAuthorizationFailed))) => {
                 bail!("the Kafka user lacks the Read right on `{}`", self.topic)
             }
-            _ if scan.progressed.elapsed() > 6 * TIMEOUT => {
+            _ if scan.progressed.elapsed() > SILENCE => {
                 bail!("partitions {:?} of `{}` gave nothing for a minute", scan.ends.keys(), self.topic)
             }
             _ => return Ok(None),

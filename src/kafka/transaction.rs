@@ -5,6 +5,7 @@
 
 use std::{
     ffi::c_int,
+    sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
 
@@ -69,23 +70,29 @@ impl Transactions {
     }
 
     /// Must follow the flush: a successor relies on finding the records of any transaction that got past this.
-    pub fn fence(&self, topic: &str, notes: &[Note], assignment: &Assignment) -> anyhow::Result<()> {
+    pub fn fence(&self, topic: &str, notes: &[Note], assignment: &Arc<Assignment>) -> anyhow::Result<()> {
         let mut offsets = TopicPartitionList::new();
         for note in notes {
             let mut entry = offsets.add_partition(topic, note.partition as i32);
             entry.set_offset(Offset::Offset(note.offset))?;
             entry.set_metadata(&note.text);
         }
-        // SAFETY: the client, the list and the proof are live, and the error is ours to free.
-        let sent = unsafe {
-            take_error(rd::rd_kafka_send_offsets_to_transaction(
-                self.client(),
-                offsets.ptr(),
-                assignment.proof.as_ptr(),
-                STEP_MS,
-            ))
-        };
-        sent.map_err(|why| anyhow!(why))
+        // librdkafka can overrun this call's timeout without end when the group's coordinator dies, so it is left
+        // behind on a thread. That is safe: its transaction is then never asked to commit.
+        let (client, assignment, (done, finished)) =
+            (self.producer.client.clone(), assignment.clone(), mpsc::channel());
+        std::thread::Builder::new().name("fence".into()).spawn(move || {
+            let (handle, proof) = (client.native_ptr(), assignment.proof.as_ptr());
+            // SAFETY: the client, the list and the proof are live, and the error is ours to free.
+            done.send(unsafe {
+                take_error(rd::rd_kafka_send_offsets_to_transaction(handle, offsets.ptr(), proof, STEP_MS))
+            })
+            .ok();
+        })?;
+        finished
+            .recv_timeout(STEP)
+            .unwrap_or(Err("the group's coordinator does not answer".into()))
+            .map_err(|why| anyhow!(why))
     }
 
     /// After an error here, the transaction may or may not be committed.

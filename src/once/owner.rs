@@ -32,7 +32,7 @@ pub struct Owner {
     pub shared: Arc<Shared>,
     pub promises: Promises,
     pub shards: BTreeMap<u32, Shard>,
-    pub assignment: Option<Assignment>,
+    pub assignment: Option<Arc<Assignment>>,
     pub transactions: Option<Transactions>,
     pub reader: Arc<Reader>,
     pub replay: Option<Replay>,
@@ -61,6 +61,12 @@ pub fn clock() -> Clock {
 }
 
 impl Shared {
+    fn open_reader(&self, connection: &Connection) -> anyhow::Result<Arc<Reader>> {
+        let reader = Arc::new(Reader::new(connection, &self.topic.name, &self.group())?);
+        self.directory.reader.store(Some(reader.clone()));
+        Ok(reader)
+    }
+
     fn complain(&self, error: &anyhow::Error) {
         let error = format!("{error:#}");
         if self.condition.lock().0.replace(error.clone()).as_ref() != Some(&error) {
@@ -73,8 +79,7 @@ impl Shared {
 impl Owner {
     fn join(shared: &Arc<Shared>, promises: &Promises) -> anyhow::Result<Self> {
         let (connection, topic) = (shared.observer.connection.load_full(), &shared.topic.name);
-        let reader = Arc::new(Reader::new(&connection, topic, &shared.group())?);
-        shared.directory.reader.store(Some(reader.clone()));
+        let reader = shared.open_reader(&connection)?;
         let group = Group::join(&connection, &shared.group(), topic, &shared.peers.identity)?;
         let (shards, assignment, transactions, replay, announced, topic_id) = Default::default();
         Ok(Self {
@@ -102,6 +107,9 @@ impl Owner {
                 // Whatever was in doubt is settled by a new producer, and then read back from the log.
                 self.transactions.take().into_iter().for_each(|failed| failed.producer.discard());
                 self.fall_behind();
+                // The old reader may still believe in a dead leader or coordinator, and closing it can wait for them.
+                let stale = std::mem::replace(&mut self.reader, self.shared.open_reader(&self.connection)?);
+                std::thread::spawn(|| drop(stale));
                 self.shared.observer.poke(true);
                 self.shared.complain(&error);
             }
@@ -150,7 +158,7 @@ impl Owner {
             }
         }
         self.shared.assigned.store(Arc::new(partitions));
-        self.assignment = assignment;
+        self.assignment = assignment.map(Arc::new);
         self.fall_behind();
     }
 

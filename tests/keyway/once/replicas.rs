@@ -53,9 +53,9 @@ impl Fleet {
         }
     }
 
-    /// Removes, kills, freezes and brings back replicas, and kills a broker, while `verify` writes.
-    /// Goes on until `at_least` events have been sent.
-    pub async fn under_faults(mut self, options: &str, at_least: f64) -> Verdict {
+    /// Removes, kills, freezes and brings back replicas, while `verify` writes.
+    /// With `at_least`, also kills brokers, and goes on until that many events are in the log.
+    pub async fn under_faults(mut self, options: &str, at_least: i64) -> Verdict {
         let verify = Verify::until_stopped(
             &self.cluster,
             &self.replicas,
@@ -77,12 +77,16 @@ impl Fleet {
         self.replicas[0].signal("CONT");
         self.settled(0..3).await;
         writes_flow(&self.replicas).await;
-        if at_least > 0.0 {
-            self.cluster.fault("kill 2");
-            writes_flow(&self.replicas).await;
-            self.cluster.heal().await;
+        if at_least > 0 {
+            // Each in turn, so that the group's coordinator and the transactions' are among them.
+            for broker in 1..=3 {
+                self.cluster.fault(&format!("kill {broker}"));
+                pause(1.0).await;
+                writes_flow(&self.replicas).await;
+                self.cluster.heal().await;
+            }
             for _ in 0..600 {
-                if self.cluster.count(&self.topic) as f64 >= at_least {
+                if self.cluster.count(&self.topic) >= at_least {
                     break;
                 }
                 pause(1.0).await;
@@ -98,7 +102,7 @@ impl Fleet {
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn shuffled_and_repeated_versions_are_written_once_and_in_order_across_takeovers() {
-    let verdict = Fleet::start(COUNTED).await.under_faults("--senders 8 --batch 50", 0.0).await.passed("sequence");
+    let verdict = Fleet::start(COUNTED).await.under_faults("--senders 8 --batch 50", 0).await.passed("sequence");
     assert_eq!(verdict.count("written"), verdict.count("sent"));
 }
 

@@ -14,14 +14,15 @@ use crate::support::{
 #[tokio::test]
 #[ignore = "slow: scripts/faults"]
 async fn a_million_events_are_in_the_log_exactly_once() {
-    let verdict = Fleet::start(ONCE).await.under_faults("--senders 32 --batch 200", 1.1e6).await.passed("exactly once");
+    let verdict =
+        Fleet::start(ONCE).await.under_faults("--senders 32 --batch 200", 1_100_000).await.passed("exactly once");
     assert!(verdict.count("sent") >= 1_000_000 && verdict.count("written") == verdict.count("sent"));
 }
 
 #[tokio::test]
 #[ignore = "slow: scripts/faults"]
 async fn without_the_setting_the_same_run_has_duplicates() {
-    let verdict = Fleet::start("").await.under_faults("--senders 4", 1.0).await;
+    let verdict = Fleet::start("").await.under_faults("--senders 4", 1).await;
     println!("without exactly_once: {}", verdict.0);
     assert!(verdict.count("duplicated") > 0);
 }
