@@ -99,11 +99,7 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
     }
     if load.is_transactional() {
         let (ids, resident) = (cluster.count(load)?, contestants[0].memory_mib("VmRSS")?);
-        println!(
-            "| {} | {ids} ids in {resident:.0} MiB: {:.0} bytes each | | | | | | |",
-            load.name,
-            resident * 1_048_576.0 / ids as f64
-        );
+        println!("| {} | Keyway: {ids} ids held, {resident:.0} MiB resident | | | | | | |", load.name);
     }
     cluster.clean(load).await
 }
