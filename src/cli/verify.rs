@@ -1,6 +1,6 @@
 //! `keyway verify`
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, ops::Range, path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow};
 use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
@@ -8,9 +8,12 @@ use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
 use super::{Cluster, KAFKA_TIMEOUT, Usage, print, progress};
 use crate::{
     fetch,
-    kafka::{Admin, Reader},
+    kafka::{Admin, Connection, Reader},
     verify::{self, Landed, Load, Run, Verdict},
 };
+
+/// How often reading the topic back is tried.
+const LOOKS: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Verify {
@@ -48,14 +51,7 @@ impl Verify {
 
     async fn write_and_judge(&self) -> anyhow::Result<Verdict> {
         let connection = self.cluster.connect()?;
-        let admin = Admin::new(&connection, KAFKA_TIMEOUT)?;
-        let reader = Reader::new(&connection, &self.topic, "keyway-verify")?;
-        // The count is asked for each time, since the topic may grow during the run.
-        let extents = || {
-            let facts = admin.topic(&self.topic).map_err(|cause| anyhow!("cannot read `{}`: {cause}", self.topic))?;
-            reader.extents(0..facts.partitions.len() as u32)
-        };
-        let before = extents()?;
+        let (_, before) = self.look(&connection)?;
 
         let urls =
             self.urls.iter().map(|url| format!("{}/v1/topics/{}", url.as_str().trim_end_matches('/'), self.topic));
@@ -68,7 +64,14 @@ impl Verify {
         let history = tokio::select! { history = run.send() => history?, never = interrupt => never };
         tokio::time::sleep(*self.settle).await;
 
-        let mut ranges = extents()?;
+        // A whole run is not thrown away because the cluster needs a moment after the last fault.
+        let looked = (1..LOOKS).fold(self.look(&connection), |looked, _| {
+            looked.or_else(|_| {
+                std::thread::sleep(Duration::from_secs(2));
+                self.look(&connection)
+            })
+        });
+        let (reader, mut ranges) = looked?;
         ranges
             .iter_mut()
             .for_each(|(partition, range)| range.start = before.get(partition).map_or(0, |before| before.end));
@@ -82,6 +85,15 @@ impl Verify {
         let mut verdict = verify::judge(&history, &log, *self.load.deadline);
         verdict.examples.extend(run.last_problem.take().filter(|_| verdict.written == 0));
         Ok(verdict)
+    }
+
+    /// The topic's offsets now, by new clients: it may have grown, and old ones may remember dead leaders.
+    fn look(&self, connection: &Connection) -> anyhow::Result<(Reader, BTreeMap<u32, Range<i64>>)> {
+        let facts = Admin::new(connection, KAFKA_TIMEOUT)?.topic(&self.topic);
+        let facts = facts.map_err(|cause| anyhow!("cannot read `{}`: {cause}", self.topic))?;
+        let reader = Reader::new(connection, &self.topic, "keyway-verify")?;
+        let extents = reader.extents(0..facts.partitions.len() as u32)?;
+        Ok((reader, extents))
     }
 
     fn client(&self) -> anyhow::Result<reqwest::Client> {
