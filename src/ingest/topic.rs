@@ -142,6 +142,10 @@ impl Drop for Topic {
 }
 
 impl View {
+    pub fn is_writable(&self, partition: u32) -> bool {
+        self.writable.get(partition as usize) == Some(&true)
+    }
+
     /// The partition count in Kafka, if it is known.
     pub fn actual_partitions(&self) -> Option<u32> {
         self.facts.as_ref().ok().map(|facts| facts.partitions.len() as u32)

@@ -118,7 +118,7 @@ impl Worker {
             track.lane.expire(now);
             let view = track.topic.view.load();
             // A lane that waits here ends `not_written` at worst, where a wave would end `unknown`.
-            let is_open = now >= track.not_before && view.writable.get(track.stats.partition as usize) == Some(&true);
+            let is_open = now >= track.not_before && view.is_writable(track.stats.partition);
             // The broker cannot check a producer's first batch against an earlier one, and one event cannot split.
             let max_events = if track.proven == generation { usize::MAX } else { 1 };
             if is_open

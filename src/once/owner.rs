@@ -122,9 +122,7 @@ impl Owner {
     fn receive(&mut self) -> bool {
         let view = self.shared.topic.view.load_full();
         let can_write = |(&partition, shard): (&u32, &Shard)| {
-            shard.behind_since.is_none()
-                && shard.sequencer.has_ready()
-                && view.writable.get(partition as usize) == Some(&true)
+            shard.behind_since.is_none() && shard.sequencer.has_ready() && view.is_writable(partition)
         };
         let mut inbox = self.shared.inbox.lock();
         if inbox.as_ref().is_some_and(Vec::is_empty) && self.replay.is_none() && !self.shards.iter().any(can_write) {

@@ -54,7 +54,7 @@ impl Owner {
         let view = self.shared.topic.view.load_full();
         let behind =
             self.shards.iter().filter(|(_, shard)| shard.behind_since.is_some()).map(|(&partition, _)| partition);
-        let behind: Vec<_> = behind.filter(|&partition| view.writable.get(partition as usize) == Some(&true)).collect();
+        let behind: Vec<_> = behind.filter(|&partition| view.is_writable(partition)).collect();
         let Some(&highest) = behind.last() else { return Ok(None) };
         // The ends come first: if a transaction commits between the two questions, its note is then seen.
         let mut ranges = self.reader.extents(behind)?;

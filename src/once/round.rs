@@ -28,7 +28,7 @@ impl Owner {
             window.sweep(clock.epoch_seconds);
             if announce {
                 plans.insert(partition, Plan::default());
-            } else if shard.behind_since.is_none() && view.writable.get(partition as usize) == Some(&true) {
+            } else if shard.behind_since.is_none() && view.is_writable(partition) {
                 plans.extend(
                     Some((partition, shard.sequencer.plan(window, clock, &mut room)))
                         .filter(|(_, plan)| !plan.writes.is_empty()),
