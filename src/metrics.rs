@@ -71,7 +71,7 @@ metrics! {
     HistogramVec request_seconds "keyway_http_request_duration_seconds" [route] "Time from a request's headers to its answer.";
     GaugeVec connections "keyway_http_connections" [] "Open connections on the events port.";
     GaugeVec kafka_up "keyway_kafka_up" [] "1 if the last question to Kafka was answered.";
-    IntCounterVec replacements "keyway_producer_replacements_total" [] "Producers replaced after a failure, an abandoned wave or a change of settings.";
+    IntCounterVec replacements "keyway_producer_replacements_total" [] "Times that a lane took a new producer epoch after a failed wave, or the gateway a new id after a change of settings.";
     IntCounterVec reloads "keyway_config_reloads_total" [result] "Reloads of the configuration.";
     GaugeVec reload_ok "keyway_config_last_reload_successful" [] "0 while the file on disk is not the one in force.";
     GaugeVec build "keyway_build_info" [version] "Always 1.";

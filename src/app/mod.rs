@@ -116,7 +116,7 @@ async fn drain(gateway: &Gateway, server: impl Future) {
         Ok(()) => tracing::info!("stopped with nothing undecided"),
         Err(_) => tracing::warn!("stopped with events that Kafka has not decided; none of them was answered `written`"),
     }
-    gateway.ingest.stop();
+    gateway.ingest.observer.stop();
 }
 
 /// The admin port has a thread of its own, so that probes are answered while the events port is saturated.

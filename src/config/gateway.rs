@@ -140,7 +140,7 @@ pub struct Kafka {
     pub brokers: Vec<String>,
     /// How each wave is compressed.
     pub compression: Compression,
-    /// How many producers share the lanes. Each has a connection to every broker. A change needs a restart.
+    /// The most connections that write to one broker. More than one is used only while a round is slow or full. A change needs a restart.
     pub producers: usize,
     /// librdkafka settings, such as those for TLS and SASL. Any that would break a promise is refused.
     pub properties: BTreeMap<String, Literal>,

@@ -1,5 +1,5 @@
-//! The last checks before a request is queued. One refused batch costs a whole producer, so whatever the
-//! broker would refuse is refused here.
+//! The last checks before a request is queued. A refused batch costs its lane a pause and its requests a second
+//! try, so whatever the broker would refuse is refused here.
 
 use std::{
     ops::Range,
@@ -9,7 +9,7 @@ use std::{
 
 use tokio::sync::oneshot;
 
-use super::{Permit, Topic, View, lane::Parcel, request::Request};
+use super::{Permit, Topic, View, lane::Parcel, request::Request, worker::Arrival};
 use crate::{
     event::{BATCH_OVERHEAD, Batch, Event, Outcome, Target, Via},
     refusal::{Refusal, refuse},
@@ -50,7 +50,7 @@ impl Targets {
     }
 
     /// Cuts a checked batch into one parcel for each lane, unless one of those lanes holds too much.
-    pub(super) fn pack(&self, batch: Batch, permit: Permit, times: Range<Instant>) -> Result<Packed<'_>, Refusal> {
+    pub(super) fn pack(&self, batch: Batch, permit: Permit, times: Range<Instant>) -> Result<Packed, Refusal> {
         let (request, answered) = Request::new(self.own.clone(), batch, permit, times);
         let (request, free) = (Arc::new(request), self.own.account.budget.free());
         let lane_of = |index: &u32| {
@@ -67,16 +67,16 @@ impl Targets {
             if pinned > 0 && pinned + request.permit.bytes() > free {
                 refuse!(Overloaded, "partition {partition} has used its share of limits.memory; nothing was written");
             }
-            parcels.push((topic, Parcel::new(request.clone(), start..start + indexes.len(), stats)));
+            parcels.push((topic.clone(), Parcel::new(request.clone(), start..start + indexes.len(), stats)));
             start += indexes.len();
         }
         Ok(Packed { request, parcels, answered })
     }
 }
 
-pub(super) struct Packed<'a> {
+pub(super) struct Packed {
     pub request: Arc<Request>,
-    pub parcels: Vec<(&'a Arc<Topic>, Parcel)>,
+    pub parcels: Arrival,
     pub answered: oneshot::Receiver<Vec<Outcome>>,
 }
 

@@ -84,21 +84,17 @@ impl Lane {
         self.queue.push_back(parcel);
     }
 
-    pub fn parcels(&self) -> usize {
-        self.queue.len()
-    }
-
     pub fn oldest(&self) -> Option<Instant> {
         self.queue.front().map(|parcel| parcel.request.admitted)
     }
 
-    /// Takes the oldest events that fit one batch, unless a wave is outstanding. Says whether it took any.
-    pub fn start_wave(&mut self, now: Instant, max_message_bytes: usize, max_events: usize) -> bool {
+    /// Takes the oldest events that fit one batch and `room`, unless a wave is outstanding. Says whether it took any.
+    pub fn start_wave(&mut self, now: Instant, max_message_bytes: usize, room: usize) -> bool {
         if !self.wave.is_empty() {
             return false;
         }
         let mut bytes = BATCH_OVERHEAD;
-        'parcels: for (place, parcel) in self.queue.iter().enumerate() {
+        for (place, parcel) in self.queue.iter().enumerate() {
             if parcel.alone.is_some() && !self.wave.is_empty() {
                 break;
             }
@@ -113,11 +109,10 @@ impl Lane {
                     parcel.fail(&mut progress, &[index], Outcome::NotWritten(Code::EventTooLarge));
                     continue;
                 }
-                let is_full = bytes + size > max_message_bytes.min(WAVE_BYTES);
-                if !self.wave.is_empty()
-                    && (is_full || self.wave.len() >= parcel.alone.unwrap_or(usize::MAX).min(max_events))
-                {
-                    break 'parcels;
+                let is_full = bytes + size > max_message_bytes.min(WAVE_BYTES)
+                    || parcel.alone.is_some_and(|most| self.wave.len() >= most);
+                if bytes + size > room || (is_full && !self.wave.is_empty()) {
+                    return !self.wave.is_empty();
                 }
                 bytes += size;
                 progress.hand(index);
@@ -133,34 +128,36 @@ impl Lane {
         !self.wave.is_empty()
     }
 
-    pub fn wave(&self) -> impl ExactSizeIterator<Item = Record<'_>> {
+    pub fn wave(&self) -> impl ExactSizeIterator<Item = Record<'_>> + Clone {
         self.wave.iter().map(|&(place, index)| {
             let batch = &self.queue[place].request.batch;
             Record { batch, event: &batch.events[index as usize], added: &[] }
         })
     }
 
-    pub fn end_wave(&mut self, now: Instant, report: &Report) {
-        let (Some(&(first, _)), Some(&(last, _))) = (self.wave.first(), self.wave.last()) else { return };
+    /// Returns how many requests it has answered.
+    pub fn end_wave(&mut self, now: Instant, report: Report) -> usize {
+        let (Some(&(first, _)), Some(&(last, _))) = (self.wave.first(), self.wave.last()) else { return 0 };
         if matches!(report, Report::Written(_)) {
             let stats = &self.queue[first].stats;
             stats.events.inc_by(self.wave.len() as u64);
             stats.bytes.inc_by(self.wave().map(|record| u64::from(record.event.size)).sum());
         }
-        let mut position = 0;
+        let (mut position, mut answered) = (0, 0);
         for part in self.wave.chunk_by(|a, b| a.0 == b.0) {
             let parcel = &mut self.queue[part[0].0];
             let mut progress = parcel.request.progress(now);
             let indexes = part.iter().map(|&(_, index)| index);
-            let failure = match *report {
-                Report::Written(ref offsets) => {
-                    indexes.zip(&offsets[position..]).for_each(|(index, &offset)| {
-                        progress.decide(index, Outcome::Written { offset, duplicate: false })
-                    });
-                    position += part.len();
+            let failure = match report {
+                Report::Written(first) => {
+                    for (index, offset) in indexes.zip(first + position..) {
+                        progress.decide(index, Outcome::Written { offset, duplicate: false });
+                    }
+                    position += part.len() as i64;
+                    answered += usize::from(progress.is_complete());
                     continue;
                 }
-                Report::Unknown { .. } => Some(Outcome::Unknown(Code::DeliveryInterrupted)),
+                Report::Unknown => Some(Outcome::Unknown(Code::DeliveryInterrupted)),
                 Report::Returned => None,
                 Report::Refused(code) if code.retryable() => Some(Outcome::NotWritten(code)),
                 // Whose fault it was is not known yet.
@@ -182,6 +179,7 @@ impl Lane {
         self.wave.clear();
         self.queue.range_mut(..=last).for_each(|parcel| parcel.skip_decided(now));
         self.queue.retain(|parcel| !parcel.rest.is_empty());
+        answered
     }
 
     /// Ends the waiting parcels whose deadline has passed, so that a stalled lane lets go of their memory.

@@ -2,29 +2,28 @@
 
 mod admit;
 mod budget;
-mod inbox;
+mod crowd;
 mod lane;
 mod observer;
-mod producers;
+
 mod request;
 #[cfg(test)]
 mod simulation;
 mod topic;
+mod track;
 mod worker;
 
 use std::{
-    sync::{Arc, Weak, atomic::Ordering::Relaxed},
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use self::{
     admit::Packed,
-    inbox::Inbox,
-    producers::{Made, Producers, Spare},
-    worker::{Common, Worker},
+    worker::{Arrival, Common, Worker},
 };
 pub use self::{
     admit::Targets,
@@ -47,7 +46,7 @@ pub struct Ingest {
     pub budget: Arc<Budget>,
     metrics: Arc<Metrics>,
     common: Arc<Common>,
-    inboxes: Vec<Arc<Inbox>>,
+    arrivals: mpsc::UnboundedSender<Arrival>,
 }
 
 /// A request that is in the lanes. It is finished and counted even if this is dropped.
@@ -59,20 +58,16 @@ pub struct Queued {
 impl Ingest {
     pub fn start(config: &Config, connection: Connection, metrics: Arc<Metrics>) -> anyhow::Result<Self> {
         let observer = Observer::start(connection)?;
-        let connection = observer.connection.load_full();
         let common = Arc::new(Common {
             observer: observer.clone(),
-            spare: Spare(Mutex::new(Made::new(connection.clone())?)),
             abandon_after: Mutex::new(config.abandon_after.0),
             replacements: metrics.replacements.with_label_values(UNLABELLED),
-            stopping: false.into(),
         });
-        let inboxes: Vec<_> = (0..config.kafka.producers).map(|_| Arc::<Inbox>::default()).collect();
-        for inbox in &inboxes {
-            let worker = Worker::new(common.clone(), inbox.clone(), Producers::new(Made::new(connection.clone())?));
-            std::thread::Builder::new().name("lanes".into()).spawn(|| worker.run())?;
-        }
-        Ok(Self { observer, budget: Arc::default(), metrics, common, inboxes })
+        // The budget bounds the channel: every arrival holds a permit.
+        let (arrivals, arrived) = mpsc::unbounded_channel();
+        // Sharing the callers' threads spares each request two hand-offs.
+        tokio::spawn(Worker::new(common.clone(), config.kafka.producers)?.run(arrived));
+        Ok(Self { observer, budget: Arc::default(), metrics, common, arrivals })
     }
 
     pub fn configure(&self, config: &Config, connection: &Connection) {
@@ -100,27 +95,11 @@ impl Ingest {
         let Packed { request, parcels, answered } = targets.pack(batch, permit, now..now + timeout)?;
         if parcels.is_empty() {
             drop(request.progress(now));
-        }
-        let mut touched = 0u64;
-        for (topic, parcel) in parcels {
-            // Neighbouring partitions have different leaders, so each producer's connections share its load.
-            let worker = (topic.spread + parcel.stats.partition as usize) % self.inboxes.len();
-            touched |= u64::from(self.inboxes[worker].put(topic.clone(), parcel)) << worker;
-        }
-        // Waking workers last lets each take its whole share in one round.
-        for (_, inbox) in self.inboxes.iter().enumerate().filter(|(worker, _)| touched & 1 << worker != 0) {
-            inbox.wake();
+        } else {
+            // The worker ends only with the runtime, and the deadline would answer the request even then.
+            self.arrivals.send(parcels).ok();
         }
         Ok(Queued { request, answered })
-    }
-
-    /// Gives up on whatever is still undecided.
-    pub fn stop(&self) {
-        self.observer.stop();
-        self.common.stopping.store(true, Relaxed);
-        for inbox in &self.inboxes {
-            inbox.wake();
-        }
     }
 }
 

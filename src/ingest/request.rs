@@ -86,6 +86,10 @@ impl Progress<'_> {
         self.ledger.stages[index as usize]
     }
 
+    pub fn is_complete(&self) -> bool {
+        self.ledger.undecided == 0
+    }
+
     pub fn hand(&mut self, index: u32) {
         self.ledger.stages[index as usize] = Stage::Handed;
     }

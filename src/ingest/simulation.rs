@@ -1,4 +1,5 @@
-//! Drives lanes through seeded sequences of successes, refusals, lost answers and deadlines, on virtual time.
+//! Drives lanes and their sequences against a model of a broker, on virtual time. Seeded steps bring successes,
+//! refusals, lost answers, copies that arrive late, and deadlines.
 
 use std::{
     sync::Arc,
@@ -8,7 +9,7 @@ use std::{
 use super::{Budget, Request, Targets, Topic, lane::Lane};
 use crate::{
     event::{Batch, Event, Outcome},
-    kafka::Report,
+    kafka::{Identity, Numbering, Report, Sequence, Verdict},
     refusal::Code,
 };
 
@@ -19,12 +20,45 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// A request's number, and an event's index in it.
 type Id = (u8, u8);
 
+/// A partition as Kafka keeps it for one producer id.
+#[derive(Default)]
+struct Partition {
+    log: Vec<Id>,
+    epoch: i16,
+    /// The epoch's batches: first sequence number, length and offset.
+    batches: Vec<(i32, i32, i64)>,
+}
+
+impl Partition {
+    fn take(&mut self, Numbering { identity, first }: Numbering, wave: &[Id]) -> Verdict {
+        if identity.epoch > self.epoch && first == 0 {
+            (self.epoch, self.batches) = (identity.epoch, Vec::new());
+        }
+        let (count, offset) = (wave.len() as i32, self.log.len() as i64);
+        let known = self.batches.iter().rev().take(5).find(|batch| (batch.0, batch.1) == (first, count));
+        match known {
+            _ if identity.epoch != self.epoch => Verdict::OutOfSequence,
+            Some(&(.., offset)) => Verdict::Written(offset),
+            None if first != self.batches.last().map_or(0, |last| last.0 + last.1) => Verdict::OutOfSequence,
+            None => {
+                self.batches.push((first, count, offset));
+                self.log.extend(wave);
+                Verdict::Written(offset)
+            }
+        }
+    }
+}
+
 struct World {
     rng: fastrand::Rng,
     now: Instant,
     targets: Targets,
     lanes: [Lane; LANES],
-    logs: [Vec<Id>; LANES],
+    sequences: [Sequence; LANES],
+    identity: Option<Identity>,
+    partitions: [Partition; LANES],
+    /// Copies that are still on their way to a partition.
+    strays: Vec<(usize, Numbering, Vec<Id>)>,
     sent: Vec<(Arc<Request>, tokio::sync::oneshot::Receiver<Vec<Outcome>>)>,
 }
 
@@ -34,9 +68,10 @@ impl World {
         budget.set_limit(1 << 30);
         let own = Arc::new(Topic::new("t", budget, Arc::default()));
         own.update(|view| view.configured_partitions = LANES as u32);
-        let (targets, (lanes, logs, sent)) =
+        let (targets, (lanes, sequences, partitions, strays, sent)) =
             (Targets { own, dead_letter: None, schema_changes: None }, Default::default());
-        Self { rng: fastrand::Rng::with_seed(seed), now: Instant::now(), targets, lanes, logs, sent }
+        let (rng, identity) = (fastrand::Rng::with_seed(seed), Some(Identity { source: 0, id: 1, epoch: 0 }));
+        Self { rng, now: Instant::now(), targets, lanes, sequences, identity, partitions, strays, sent }
     }
 
     /// `events` gives each one's key and size.
@@ -65,40 +100,53 @@ impl World {
             .collect()
     }
 
-    fn append(&mut self, lane: usize) -> Report {
-        let (start, wave) = (self.logs[lane].len() as i64, self.wave(lane));
-        self.logs[lane].extend(wave);
-        Report::Written((start..self.logs[lane].len() as i64).collect())
+    /// Sends the lane's wave once. `network` says what the producer hears of it.
+    fn attempt(&mut self, lane: usize, network: impl FnOnce(&mut Self, Numbering, Vec<Id>) -> Verdict) {
+        let wave = self.wave(lane);
+        if wave.is_empty() {
+            return;
+        }
+        let (count, numbering) = (wave.len(), self.sequences[lane].attempt(self.identity.unwrap()));
+        let verdict = network(self, numbering, wave);
+        if let Some(report) = self.sequences[lane].judge(verdict, count, &mut self.identity) {
+            self.lanes[lane].end_wave(self.now, report);
+        }
+    }
+
+    fn abandon(&mut self, lane: usize) {
+        self.sequences[lane].restart(&mut self.identity);
+        self.lanes[lane].end_wave(self.now, Report::Unknown);
     }
 
     fn step(&mut self) {
         let lane = self.rng.usize(..LANES);
-        let report = match self.rng.u32(..20) {
+        match self.rng.u32(..26) {
             0..3 => {
                 let events: Vec<_> =
                     (0..self.rng.usize(1..12)).map(|_| (self.rng.u8(..KEYS), self.rng.usize(2..200))).collect();
-                return self.send(&events);
+                self.send(&events);
             }
-            3..9 => {
-                self.lanes[lane].start_wave(self.now, self.rng.usize(250..1500), self.rng.usize(1..20));
-                return;
+            3..9 => drop(self.lanes[lane].start_wave(self.now, self.rng.usize(250..1500), self.rng.usize(..3000))),
+            9 => self.now += Duration::from_secs(self.rng.u64(..5)),
+            10 => self.lanes[lane].expire(self.now),
+            11 => self.rng.choice(&self.sent).iter().for_each(|(request, _)| drop(request.progress(self.now))),
+            12..17 => self.attempt(lane, |world, numbering, wave| world.partitions[lane].take(numbering, &wave)),
+            17..20 => self.attempt(lane, |world, numbering, wave| {
+                world.strays.push((lane, numbering, wave));
+                if world.rng.u8(..4) == 0 { Verdict::Unclear } else { Verdict::Passing }
+            }),
+            20..22 if !self.strays.is_empty() => {
+                let (lane, numbering, wave) = self.strays.swap_remove(self.rng.usize(..self.strays.len()));
+                self.partitions[lane].take(numbering, &wave);
             }
-            9 => return self.now += Duration::from_secs(self.rng.u64(..5)),
-            10 => return self.lanes[lane].expire(self.now),
-            11 => return self.rng.choice(&self.sent).iter().for_each(|(request, _)| drop(request.progress(self.now))),
-            12..16 => self.append(lane),
-            16 => {
-                if self.rng.bool() {
-                    self.append(lane);
-                }
-                Report::Unknown { denied: false }
-            }
-            17 => Report::Returned,
-            _ => {
-                Report::Refused([Code::EventTooLarge, Code::BrokerRefused, Code::TopicUnavailable][self.rng.usize(..3)])
-            }
-        };
-        self.lanes[lane].end_wave(self.now, &report);
+            22 => self.abandon(lane),
+            23 => self.attempt(lane, |_, _, _| Verdict::OutOfSequence),
+            _ => self.attempt(lane, |world, _, _| {
+                Verdict::Refused(
+                    [Code::EventTooLarge, Code::BrokerRefused, Code::TopicUnavailable][world.rng.usize(..3)],
+                )
+            }),
+        }
     }
 }
 
@@ -109,17 +157,19 @@ fn no_order_of_failures_gives_a_gap_a_reorder_or_a_false_answer() {
         let mut world = World::new(seed);
         (0..400).for_each(|_| world.step());
         for lane in 0..LANES {
-            world.lanes[lane].end_wave(world.now, &Report::Unknown { denied: false });
+            world.abandon(lane);
             world.lanes[lane].expire(world.now + TIMEOUT);
-            assert!(world.logs[lane].is_sorted_by(|a, b| a < b), "seed {seed}: a reorder or a duplicate");
+            assert!(world.partitions[lane].log.is_sorted_by(|a, b| a < b), "seed {seed}: a reorder or a duplicate");
         }
         for (number, (request, answered)) in world.sent.iter_mut().enumerate() {
             let mut has_gap = [false; KEYS as usize];
             for (index, (outcome, event)) in
                 answered.try_recv().unwrap().into_iter().zip(&request.batch.events).enumerate()
             {
-                let place =
-                    world.logs[event.partition as usize].iter().position(|id| *id == (number as u8, index as u8));
+                let place = world.partitions[event.partition as usize]
+                    .log
+                    .iter()
+                    .position(|id| *id == (number as u8, index as u8));
                 match outcome {
                     Outcome::Written { offset, .. } => assert_eq!(place, Some(offset as usize), "seed {seed}"),
                     Outcome::NotWritten(_) | Outcome::Early { .. } => assert_eq!(place, None, "seed {seed}"),
@@ -142,10 +192,14 @@ fn only_the_guilty_request_of_a_refused_wave_fails() {
     let mut world = World::new(0);
     (0..3).for_each(|_| world.send(&[(0, 10), (0, 10)]));
     while world.lanes[0].start_wave(world.now, 10_000, usize::MAX) {
-        let report =
-            if world.wave(0).contains(&(1, 0)) { Report::Refused(Code::BrokerRefused) } else { world.append(0) };
-        world.lanes[0].end_wave(world.now, &report);
+        world.attempt(0, |world, numbering, wave| {
+            if wave.contains(&(1, 0)) {
+                Verdict::Refused(Code::BrokerRefused)
+            } else {
+                world.partitions[0].take(numbering, &wave)
+            }
+        });
     }
-    assert_eq!(world.logs[0], [(0, 0), (0, 1), (2, 0), (2, 1)]);
+    assert_eq!(world.partitions[0].log, [(0, 0), (0, 1), (2, 0), (2, 1)]);
     assert_eq!(world.sent[1].1.try_recv().unwrap(), [Outcome::NotWritten(Code::BrokerRefused); 2]);
 }

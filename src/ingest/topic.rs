@@ -17,7 +17,7 @@ use super::{Account, Budget};
 use crate::{
     config::Assumed,
     event::Outcome,
-    kafka::{TopicFacts, TopicLimits},
+    kafka::{Address, TopicFacts, TopicLimits},
     metrics::Metrics,
     refusal::{Code, Refusal},
     skew::Window,
@@ -29,8 +29,7 @@ pub struct Topic {
     pub view: ArcSwap<View>,
     pub paused: AtomicBool,
     pub skew: Mutex<Window>,
-    /// Where among the workers its partitions begin, so that every partition 0 does not fall to one.
-    pub(super) spread: usize,
+
     pub(super) outcomes: [IntCounter; 3],
     pub(super) late_outcomes: [IntCounter; 3],
     pub(super) waves: IntCounter,
@@ -82,7 +81,7 @@ impl Topic {
             view: ArcSwap::from_pointee(view),
             paused: AtomicBool::new(false),
             skew: Mutex::default(),
-            spread: crc32fast::hash(name.as_bytes()) as usize % 1024,
+
             outcomes: Outcome::STATUSES.map(|status| metrics.events.with_label_values(&[name, status])),
             late_outcomes: Outcome::STATUSES.map(|status| metrics.late_outcomes.with_label_values(&[name, status])),
             waves: metrics.waves.with_label_values(&[name]),
@@ -144,6 +143,12 @@ impl Drop for Topic {
 impl View {
     pub fn is_writable(&self, partition: u32) -> bool {
         self.writable.get(partition as usize) == Some(&true)
+    }
+
+    /// Where to write the partition, if it can be written and was seen by the settings that `source` stands for.
+    pub fn leader(&self, partition: u32, source: u64) -> Option<&Address> {
+        let facts = self.facts.as_ref().ok().filter(|facts| facts.source == source && self.is_writable(partition))?;
+        facts.brokers.get(&facts.partitions[partition as usize].leader?)
     }
 
     /// The partition count in Kafka, if it is known.

@@ -1,196 +1,229 @@
-//! A thread that drives a share of the lanes through rounds on its own producer.
+//! The task that drives every lane. A round takes the waves that wait for one broker there in one request.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    collections::VecDeque,
+    pin::pin,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use prometheus::IntCounter;
+use tokio::sync::mpsc;
 
 use super::{
-    LaneStats, Topic,
-    inbox::{Crowd, Inbox},
-    lane::{Lane, Parcel},
+    Topic,
+    crowd::Crowd,
+    lane::Parcel,
     observer::Observer,
-    producers::{Producers, Spare},
+    track::{Effects, Place, Track},
 };
-use crate::{kafka::Report, refusal::Code};
+use crate::kafka::{Address, Connection, Landing, Producer, Shipment, Verdict};
 
-/// The longest that a stalled wave holds up its round. Waiting for a round also gathers the next one.
-const ROUND_TIMEOUT: Duration = Duration::from_millis(25);
-/// How often new events are looked for while only stalled waves or held lanes remain.
-const STALLED_TICK: Duration = Duration::from_millis(5);
+/// How long a round holds up the broker's next, which then takes another connection. Waiting gathers events.
+const PATIENCE: Duration = Duration::from_millis(25);
+const TICK: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_secs(1);
-/// A wave this old makes the observer look for a lost leader.
-const SUSPICIOUS: Duration = Duration::from_secs(1);
-/// After a refusal, a lane waits for the topic's limits to be read again.
-const REFUSAL_PAUSE: Duration = Duration::from_millis(100);
-/// An unused lane is forgotten, so that it starts carefully again: the broker may have forgotten its producer.
+/// An unused lane is forgotten, which lets go of a topic that is no longer served.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
-/// What all workers share.
+/// One request's parcels.
+pub type Arrival = Vec<(Arc<Topic>, Parcel)>;
+
 pub struct Common {
     pub observer: Arc<Observer>,
-    pub spare: Spare,
     pub abandon_after: Mutex<Duration>,
     pub replacements: IntCounter,
-    pub stopping: AtomicBool,
 }
 
-struct Track {
-    lane: Lane,
-    topic: Arc<Topic>,
-    stats: Arc<LaneStats>,
-    /// When the outstanding wave left, and with which generation of producer.
-    outstanding: Option<(Instant, u64)>,
-    /// The generation of producer whose sequence numbers the broker is known to check.
-    proven: u64,
-    not_before: Instant,
-    last_used: Instant,
+/// The tracks that wait for one broker. Retries have a queue of their own, so that they hold up no healthy wave.
+#[derive(Default)]
+struct Queue {
+    tracks: VecDeque<usize>,
+    /// The latest round's number and start, while it is under way.
+    round: Option<(u64, Instant)>,
 }
 
 pub struct Worker {
     common: Arc<Common>,
-    inbox: Arc<Inbox>,
-    producers: Producers,
+    connection: Arc<Connection>,
+    producer: Producer,
     /// By the address of the lane's statistics, which is also its waves' id.
     tracks: HashMap<usize, Track>,
-    /// The tracks that hold anything.
-    busy: Vec<usize>,
-    next_chores: Instant,
-    crowd: Option<Crowd>,
+    /// The tracks that have held anything since the last tick.
+    watched: Vec<usize>,
+    /// By broker, and whether they are for retries.
+    queues: HashMap<(Address, bool), Queue>,
+    crowd: Crowd,
+    last_tick: Instant,
+    last_tidied: Instant,
 }
 
 impl Worker {
-    pub fn new(common: Arc<Common>, inbox: Arc<Inbox>, producers: Producers) -> Self {
-        Self {
-            common,
-            inbox,
-            producers,
-            tracks: HashMap::new(),
-            busy: Vec::new(),
-            next_chores: Instant::now(),
-            crowd: None,
-        }
+    pub fn new(common: Arc<Common>, max_links: usize) -> anyhow::Result<Self> {
+        let (connection, now) = (common.observer.connection.load_full(), Instant::now());
+        let (producer, (tracks, watched, queues, crowd)) = (Producer::new(&connection, max_links)?, Default::default());
+        Ok(Self { common, connection, producer, tracks, watched, queues, crowd, last_tick: now, last_tidied: now })
     }
 
-    pub fn run(mut self) {
-        let (mut arrivals, mut progressed) = (Vec::new(), false);
-        while !self.common.stopping.load(Relaxed) {
-            let patience = if self.busy.is_empty() { IDLE_TICK } else { STALLED_TICK };
-            let is_idle = self.producers.is_idle() && (self.busy.is_empty() || !progressed);
-            self.inbox.take(&mut arrivals, if is_idle { patience } else { Duration::ZERO }, self.crowd.take());
+    /// Ends when nothing can arrive any more.
+    pub async fn run(mut self, mut arrivals: mpsc::UnboundedReceiver<Arrival>) {
+        let mut alarm = pin!(tokio::time::sleep(IDLE_TICK));
+        loop {
             let now = Instant::now();
-            arrivals.drain(..).for_each(|(topic, parcel)| self.enqueue(topic, parcel, now));
-            progressed = self.round(now);
-            if now >= self.next_chores {
-                self.chores(now);
+            if now >= self.next_tick() {
+                self.tick(now);
+            }
+            let is_gathering = self.crowd.awaited_until(now).filter(|_| self.has_waiting());
+            if is_gathering.is_none() {
+                self.start_rounds(now);
+            }
+            let due = is_gathering.map_or(self.next_tick(), |until| until.min(self.next_tick())).into();
+            if alarm.deadline() != due {
+                alarm.as_mut().reset(due);
+            }
+            tokio::select! {
+                biased;
+                landing = self.producer.landing() => match landing {
+                    Landing::Connected => {}
+                    Landing::Unreachable => drop(self.common.observer.poke(false)),
+                    Landing::Answered(number, verdicts) => self.land(number, verdicts, Instant::now()),
+                },
+                first = arrivals.recv() => {
+                    let (Some(first), now) = (first, Instant::now()) else { return };
+                    self.enqueue(first, now);
+                    std::iter::from_fn(|| arrivals.try_recv().ok()).take(1024).for_each(|next| self.enqueue(next, now));
+                }
+                () = &mut alarm => {}
             }
         }
-        self.producers.discard();
     }
 
-    fn enqueue(&mut self, topic: Arc<Topic>, parcel: Parcel, now: Instant) {
-        let id = Arc::as_ptr(&parcel.stats).addr();
-        let track = self.tracks.entry(id).or_insert_with(|| {
-            let (lane, stats) = (Lane::default(), parcel.stats.clone());
-            Track { lane, topic, stats, outstanding: None, proven: 0, not_before: now, last_used: now }
-        });
-        if track.lane.oldest().is_none() {
-            self.busy.push(id);
+    fn next_tick(&self) -> Instant {
+        self.last_tick + if self.watched.is_empty() { IDLE_TICK } else { TICK }
+    }
+
+    fn has_waiting(&self) -> bool {
+        self.queues.values().any(|queue| !queue.tracks.is_empty())
+    }
+
+    fn enqueue(&mut self, arrival: Arrival, now: Instant) {
+        self.crowd.arrived();
+        for (topic, parcel) in arrival {
+            let id = Arc::as_ptr(&parcel.stats).addr();
+            let track = self.tracks.entry(id).or_insert_with(|| Track::new(topic, parcel.stats.clone(), now));
+            track.push(parcel, now);
+            if !std::mem::replace(&mut track.is_watched, true) {
+                self.watched.push(id);
+            }
+            if track.place == Place::Parked {
+                self.line_up(id, now);
+            }
         }
-        track.lane.push(parcel);
-        track.last_used = now;
     }
 
-    /// Says whether any wave ended.
-    fn round(&mut self, now: Instant) -> bool {
-        let abandoned = self.renew_producer(now);
-        let (generation, producer) = (self.producers.generation, &mut self.producers.active.producer);
-        let mut timeout = STALLED_TICK;
-        for id in &self.busy {
-            let Some(track) = self.tracks.get_mut(id) else { continue };
-            track.lane.expire(now);
-            let view = track.topic.view.load();
-            // A lane that waits here ends `not_written` at worst, where a wave would end `unknown`.
-            let is_open = now >= track.not_before && view.is_writable(track.stats.partition);
-            // The broker cannot check a producer's first batch against an earlier one, and one event cannot split.
-            let max_events = if track.proven == generation { usize::MAX } else { 1 };
-            if is_open
-                && !producer.has_failed()
-                && track.lane.start_wave(now, view.limits.max_message_bytes, max_events)
+    fn line_up(&mut self, id: usize, now: Instant) {
+        let Some(track) = self.tracks.get_mut(&id) else { return };
+        if let Some(broker) = track.destination(self.producer.source(), now) {
+            track.place = Place::Waiting;
+            self.queues.entry((broker, track.is_retry())).or_default().tracks.push_back(id);
+        }
+    }
+
+    fn start_rounds(&mut self, now: Instant) {
+        for ((broker, is_retry), queue) in &mut self.queues {
+            while !queue.tracks.is_empty() && queue.round.is_none_or(|(_, since)| now >= since + PATIENCE) {
+                let abandon_at = now + *self.common.abandon_after.lock();
+                let load = |number, identity| {
+                    let mut shipment = Shipment::default();
+                    while let Some((id, track)) =
+                        queue.tracks.front().and_then(|id| Some((*id, self.tracks.get_mut(id)?)))
+                        && track.board(id, &mut shipment, identity, now..abandon_at)
+                    {
+                        let flying = Place::Flying { number, since: now, broker: broker.clone() };
+                        track.place = if track.is_empty() { Place::Parked } else { flying };
+                        queue.tracks.pop_front();
+                    }
+                    shipment
+                };
+                let Some(number) = self.producer.send(broker, *is_retry, now, load) else { break };
+                // What did not fit gains nothing by waiting.
+                queue.round = queue.tracks.is_empty().then_some((number, now));
+            }
+        }
+    }
+
+    fn land(&mut self, flight: u64, verdicts: Vec<(usize, Verdict)>, now: Instant) {
+        self.queues.values_mut().for_each(|queue| queue.round = queue.round.filter(|(number, _)| *number != flight));
+        let (mut effects, mut began) = (Effects::default(), now);
+        for (id, verdict) in verdicts {
+            if let Some(track) = self.tracks.get_mut(&id)
+                && let Place::Flying { number, since, .. } = track.place
+                && number == flight
             {
-                track.topic.waves.inc();
-                producer.hand(*id, &track.topic.name, track.stats.partition, track.lane.wave());
-                (track.outstanding, timeout) = (Some((now, generation)), ROUND_TIMEOUT);
+                began = since;
+                track.land(verdict, &mut self.producer, now, &mut effects);
+                self.line_up(id, now);
             }
         }
-        let reports = self.producers.settle(timeout, &abandoned);
-        let (began, now) = (now, Instant::now());
-        let ended: usize = reports.iter().map(|(id, report)| self.end_wave(*id, report, now)).sum();
-        // Only several callers put two parcels in one wave, so a lone one is never waited for.
-        self.crowd = (ended > reports.len()).then(|| Crowd::after_round(ended, began..now));
-        self.busy.retain(|id| {
-            let Some(track) = self.tracks.get(id) else { return false };
-            *track.stats.oldest.lock() = track.lane.oldest();
-            track.lane.oldest().is_some()
+        self.crowd.answered(effects.answered, began..now);
+        self.act_on(effects);
+    }
+
+    fn act_on(&self, effects: Effects) {
+        if effects.doubts_leaders || effects.doubts_settings {
+            self.common.observer.poke(effects.doubts_settings);
+        }
+        if effects.restarts > 0 {
+            self.common.replacements.inc_by(effects.restarts);
+            tracing::warn!(waves = effects.restarts, "gave waves up; their lanes go on under a new epoch");
+        }
+    }
+
+    /// Lines every track up afresh, since its leader may have moved, its pause ended or its time run out.
+    fn tick(&mut self, now: Instant) {
+        self.last_tick = now;
+        self.follow_settings(now);
+        let waiting: Vec<_> = self.queues.values_mut().flat_map(|queue| queue.tracks.drain(..)).collect();
+        let (mut watched, mut effects) = (std::mem::take(&mut self.watched), Effects::default());
+        watched.retain(|id| {
+            let Some(track) = self.tracks.get_mut(id) else { return false };
+            if track.place == Place::Waiting {
+                track.place = Place::Parked;
+            }
+            track.tick(&mut self.producer, now, &mut effects);
+            track.is_watched = !track.is_empty();
+            track.is_watched
         });
-        !reports.is_empty()
+        waiting.iter().chain(&watched).for_each(|&id| self.line_up(id, now));
+        self.watched = watched;
+        self.act_on(effects);
+        if now >= self.last_tidied + IDLE_TICK {
+            self.tidy(now);
+        }
     }
 
-    /// Replaces the producer if need be, and returns the generations that hold a wave past `abandon_after`.
-    fn renew_producer(&mut self, now: Instant) -> Vec<u64> {
-        let abandon_after = *self.common.abandon_after.lock();
-        let older_than = |age: Duration| {
-            let waves = self.busy.iter().filter_map(|id| self.tracks.get(id)?.outstanding);
-            waves.filter(move |(since, _)| now >= *since + age).map(|(_, generation)| generation)
-        };
-        // Giving up purges the whole producer, so it stops taking waves a little earlier and the healthy ones finish.
-        let is_doomed =
-            older_than(abandon_after - abandon_after / 8).any(|generation| generation == self.producers.generation);
-        let abandoned = older_than(abandon_after).collect();
+    fn follow_settings(&mut self, now: Instant) {
         let connection = self.common.observer.connection.load();
-        if (is_doomed || self.producers.needs_replacing(&connection))
-            && self.producers.replace(&self.common.spare, &connection, now)
-        {
-            self.common.replacements.inc();
-            tracing::warn!(stalled = is_doomed, "replaced a producer");
+        if Arc::ptr_eq(&connection, &self.connection) {
+            return;
         }
-        abandoned
+        self.connection = Arc::clone(&connection);
+        match self.producer.reconnect(&connection) {
+            Ok(()) => {
+                self.tracks.values_mut().for_each(|track| track.stop_retrying(now));
+                self.common.replacements.inc();
+            }
+            Err(error) => tracing::error!(error = format!("{error:#}"), "cannot use the new settings for Kafka"),
+        }
     }
 
-    /// Returns how many parcels ended with the wave.
-    fn end_wave(&mut self, id: usize, report: &Report, now: Instant) -> usize {
-        let Some(track) = self.tracks.get_mut(&id) else { return 0 };
-        let generation = track.outstanding.take().map_or(0, |(_, generation)| generation);
-        if let Report::Written(_) = report {
-            track.proven = generation;
-        } else {
-            if let Report::Refused(Code::TopicUnavailable) | Report::Unknown { denied: true } = report {
-                let refusal = track.topic.unavailable("the gateway's Kafka user lacks the Write right on it");
-                track.topic.update(|view| view.facts = Err(refusal));
-            }
-            if *report != Report::Returned {
-                track.not_before = now + REFUSAL_PAUSE;
-                self.common.observer.poke(true);
-            }
-        }
-        let before = track.lane.parcels();
-        track.lane.end_wave(now, report);
-        before - track.lane.parcels()
-    }
-
-    fn chores(&mut self, now: Instant) {
-        self.next_chores = now + IDLE_TICK / 2;
-        self.common.spare.tend();
-        self.tracks.retain(|_, track| track.lane.oldest().is_some() || now < track.last_used + FORGET_AFTER);
-        if self.tracks.values().any(|track| track.outstanding.is_some_and(|(since, _)| now >= since + SUSPICIOUS)) {
-            self.common.observer.poke(false);
-        }
+    fn tidy(&mut self, now: Instant) {
+        self.last_tidied = now;
+        let unused = self.tracks.extract_if(|_, track| !track.is_watched && now >= track.last_used + FORGET_AFTER);
+        unused.for_each(|(_, track)| track.forget(&mut self.producer));
+        self.queues.retain(|_, queue| queue.round.is_some() || !queue.tracks.is_empty());
+        self.producer.tidy(now);
     }
 }

@@ -8,13 +8,14 @@ use rdkafka::{
 };
 
 use super::{
-    Connection, Partition, TopicFacts,
+    Address, Connection, Partition, TopicFacts,
     client::{self, Context, c_string, text},
 };
 
 pub struct Admin {
     client: Client<Context<()>>,
     timeout: Duration,
+    source: u64,
     /// The broker that last answered. librdkafka's own choice would stay with one that is frozen.
     broker: Cell<Option<i32>>,
 }
@@ -42,11 +43,7 @@ unsafe fn array<'a, T>(get: impl FnOnce(*mut usize) -> *const T) -> &'a [T] {
 
 impl Admin {
     pub fn new(connection: &Connection, timeout: Duration) -> anyhow::Result<Self> {
-        Ok(Self {
-            client: client::open(connection, &connection.settings(), (), |_| {})?,
-            timeout,
-            broker: Cell::new(None),
-        })
+        Ok(Self { client: client::open(connection)?, timeout, source: connection.identity, broker: Cell::new(None) })
     }
 
     pub fn topic_names(&self) -> Result<Vec<String>, String> {
@@ -98,7 +95,10 @@ impl Admin {
                 rd::rd_kafka_DescribeTopics(client, topics.0, options, queue);
             })?;
             let described = array(|count| rd::rd_kafka_DescribeTopics_result_topics(event.0, count));
-            Ok(described.iter().map(|&topic| (text(rd::rd_kafka_TopicDescription_name(topic)), facts(topic))).collect())
+            Ok(described
+                .iter()
+                .map(|&topic| (text(rd::rd_kafka_TopicDescription_name(topic)), facts(topic, self.source)))
+                .collect())
         }
     }
 
@@ -173,7 +173,7 @@ impl Admin {
 
 /// # Safety
 /// `topic` is a live description.
-unsafe fn facts(topic: *const rd::rd_kafka_TopicDescription_t) -> Result<TopicFacts, String> {
+unsafe fn facts(topic: *const rd::rd_kafka_TopicDescription_t, source: u64) -> Result<TopicFacts, String> {
     // SAFETY: everything read here belongs to the description.
     unsafe {
         let error = rd::rd_kafka_TopicDescription_error(topic);
@@ -192,15 +192,25 @@ unsafe fn facts(topic: *const rd::rd_kafka_TopicDescription_t) -> Result<TopicFa
         let ids = |nodes: &[*const rd::rd_kafka_Node_t]| nodes.iter().map(|&node| rd::rd_kafka_Node_id(node)).collect();
         let mut described = array(|count| rd::rd_kafka_TopicDescription_partitions(topic, count)).to_vec();
         described.sort_by_key(|&partition| rd::rd_kafka_TopicPartitionInfo_partition(partition));
+        let mut brokers = BTreeMap::new();
         let partitions = described.into_iter().map(|partition| {
             let leader = rd::rd_kafka_TopicPartitionInfo_leader(partition);
+            let replicas = array(|count| rd::rd_kafka_TopicPartitionInfo_replicas(partition, count));
+            // A broker that is down is listed without an address.
+            for &node in
+                replicas.iter().chain([&leader]).filter(|node| !node.is_null() && rd::rd_kafka_Node_port(**node) > 0)
+            {
+                let address =
+                    || Address { host: text(rd::rd_kafka_Node_host(node)).into(), port: rd::rd_kafka_Node_port(node) };
+                brokers.entry(rd::rd_kafka_Node_id(node)).or_insert_with(address);
+            }
             Partition {
-                leader: (!leader.is_null()).then(|| rd::rd_kafka_Node_id(leader)).filter(|&id| id >= 0),
-                replicas: ids(array(|count| rd::rd_kafka_TopicPartitionInfo_replicas(partition, count))),
+                leader: (!leader.is_null()).then(|| rd::rd_kafka_Node_id(leader)).filter(|id| brokers.contains_key(id)),
+                replicas: ids(replicas),
                 in_sync: ids(array(|count| rd::rd_kafka_TopicPartitionInfo_isr(partition, count))),
             }
         });
         let id = rd::rd_kafka_TopicDescription_topic_id(topic);
-        Ok(TopicFacts { id: text(rd::rd_kafka_Uuid_base64str(id)), partitions: partitions.collect() })
+        Ok(TopicFacts { id: text(rd::rd_kafka_Uuid_base64str(id)), partitions: partitions.collect(), brokers, source })
     }
 }

@@ -10,7 +10,7 @@ use rdkafka::{
     ClientConfig, ClientContext,
     bindings::{self as rd, rd_kafka_resp_err_t as ErrorCode},
     client::{Client, OAuthToken},
-    config::{NativeClientConfig, RDKafkaLogLevel},
+    config::RDKafkaLogLevel,
     error::{KafkaError, RDKafkaErrorCode},
     types::RDKafkaType,
 };
@@ -64,27 +64,22 @@ impl<S: Send + Sync> ClientContext for Context<S> {
     }
 }
 
-/// Opens a client of the producer kind. `hooks` adds callbacks, whose opaque pointer is the [`Context`].
-pub fn open<S: Send + Sync>(
-    connection: &Connection,
-    settings: &ClientConfig,
-    state: S,
-    hooks: impl FnOnce(&NativeClientConfig),
-) -> anyhow::Result<Client<Context<S>>> {
+/// Opens a client that only asks questions.
+pub fn open(connection: &Connection) -> anyhow::Result<Client<Context<()>>> {
+    let settings = connection.settings();
     let native = settings.create_native_config().map_err(without_values)?;
     let uses_tokens = connection.tokens.is_some();
     // SAFETY: the configuration is live, and the callbacks take the context that `Client::new` installs.
     unsafe {
         rd::rd_kafka_conf_set_log_cb(native.ptr(), Some(on_log));
-        rd::rd_kafka_conf_set_error_cb(native.ptr(), Some(on_error::<S>));
+        rd::rd_kafka_conf_set_error_cb(native.ptr(), Some(on_error));
         if uses_tokens {
-            rd::rd_kafka_conf_set_oauthbearer_token_refresh_cb(native.ptr(), Some(on_token_wanted::<S>));
+            rd::rd_kafka_conf_set_oauthbearer_token_refresh_cb(native.ptr(), Some(on_token_wanted));
             rd::rd_kafka_conf_enable_sasl_queue(native.ptr(), 1);
         }
     }
-    hooks(&native);
-    let context = Context::new(connection, state);
-    let client = Client::new(settings, native, RDKafkaType::RD_KAFKA_PRODUCER, context).map_err(without_values)?;
+    let context = Context::new(connection, ());
+    let client = Client::new(&settings, native, RDKafkaType::RD_KAFKA_PRODUCER, context).map_err(without_values)?;
     if uses_tokens {
         // SAFETY: the client is live. Tokens are then renewed on a thread of librdkafka's, traffic or not.
         unsafe { take_error(rd::rd_kafka_sasl_background_callbacks_enable(client.native_ptr())) }
@@ -102,7 +97,7 @@ pub fn without_values(error: KafkaError) -> anyhow::Error {
 }
 
 /// Runs the callbacks that are waiting.
-pub fn poll<S: Send + Sync>(client: &Client<Context<S>>) {
+pub fn poll(client: &Client<Context<()>>) {
     // SAFETY: the client is live.
     unsafe { rd::rd_kafka_poll(client.native_ptr(), 0) };
 }
@@ -166,15 +161,15 @@ unsafe extern "C" fn on_log(_: *const rd::rd_kafka_t, _: c_int, facility: *const
     tracing::debug!(facility, message, "librdkafka");
 }
 
-unsafe extern "C" fn on_error<S>(_: *mut rd::rd_kafka_t, code: c_int, reason: *const c_char, opaque: *mut c_void) {
+unsafe extern "C" fn on_error(_: *mut rd::rd_kafka_t, code: c_int, reason: *const c_char, opaque: *mut c_void) {
     // SAFETY: the opaque pointer is the client's context, which outlives the handle.
-    let (context, reason) = unsafe { (&*opaque.cast::<Context<S>>(), text(reason)) };
+    let (context, reason) = unsafe { (&*opaque.cast::<Context<()>>(), text(reason)) };
     context.report(ErrorCode::try_from(code).map_or(RDKafkaErrorCode::Unknown, Into::into), &reason);
 }
 
-unsafe extern "C" fn on_token_wanted<S>(handle: *mut rd::rd_kafka_t, _: *const c_char, opaque: *mut c_void) {
+unsafe extern "C" fn on_token_wanted(handle: *mut rd::rd_kafka_t, _: *const c_char, opaque: *mut c_void) {
     // SAFETY: the opaque pointer is the client's context, which outlives the handle.
-    let Some(source) = &unsafe { &*opaque.cast::<Context<S>>() }.tokens else { return };
+    let Some(source) = &unsafe { &*opaque.cast::<Context<()>>() }.tokens else { return };
     let outcome = source.token().and_then(|token| {
         let (value, principal) = (c_string(&token.value), c_string(&source.client_id));
         let extensions: Vec<_> = source.extensions.iter().map(|part| c_string(part)).collect();

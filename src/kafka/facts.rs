@@ -1,6 +1,6 @@
 //! What the cluster says about a topic.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use crate::config::Assumed;
 
@@ -9,6 +9,22 @@ pub struct TopicFacts {
     /// Changes when the topic is deleted and made again.
     pub id: String,
     pub partitions: Vec<Partition>,
+    /// The brokers that hold it, by their id.
+    pub brokers: BTreeMap<i32, Address>,
+    /// Stands for the settings by which this was learnt. Others may lead to another cluster.
+    pub source: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub host: Arc<str>,
+    pub port: u16,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", self.host, self.port)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

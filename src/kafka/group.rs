@@ -12,25 +12,35 @@ use rdkafka::{
 
 use super::{
     Connection,
-    client::{Context, without_values},
+    client::{Context, text, without_values},
     reader::consumer_settings,
 };
 
-/// Partitions, with the proof of the group's generation in which they were given.
+/// Partitions, with the member and the group's generation in which they were given.
 pub struct Assignment {
     pub partitions: Vec<u32>,
-    pub(super) proof: NonNull<rd::rd_kafka_consumer_group_metadata_t>,
+    pub(super) generation: i32,
+    pub(super) member: String,
+    pub(super) instance: Option<String>,
 }
 
-// SAFETY: the proof is plain data that this value owns.
-unsafe impl Send for Assignment {}
-// SAFETY: it is only ever read.
-unsafe impl Sync for Assignment {}
-
-impl Drop for Assignment {
-    fn drop(&mut self) {
-        // SAFETY: the proof is owned.
-        unsafe { rd::rd_kafka_consumer_group_metadata_destroy(self.proof.as_ptr()) }
+impl Assignment {
+    fn new(consumer: &BaseConsumer<Context<News>>, given: &TopicPartitionList) -> Option<Self> {
+        // SAFETY: the consumer is live, and its metadata is copied before it is freed.
+        let assignment = unsafe {
+            let metadata = NonNull::new(rd::rd_kafka_consumer_group_metadata(consumer.client().native_ptr()))?.as_ptr();
+            let instance = text(rd::rd_kafka_consumer_group_metadata_group_instance_id(metadata));
+            let assignment = Self {
+                partitions: given.elements().iter().map(|entry| entry.partition() as u32).collect(),
+                generation: rd::rd_kafka_consumer_group_metadata_generation_id(metadata),
+                member: text(rd::rd_kafka_consumer_group_metadata_member_id(metadata)),
+                instance: Some(instance).filter(|instance| !instance.is_empty()),
+            };
+            rd::rd_kafka_consumer_group_metadata_destroy(metadata);
+            assignment
+        };
+        // Kafka fences nobody who names no generation, which is what an expired member is left with.
+        Some(assignment).filter(|assignment| assignment.generation > 0)
     }
 }
 
@@ -40,14 +50,8 @@ type News = Mutex<Option<Option<Assignment>>>;
 impl ConsumerContext for Context<News> {
     fn rebalance(&self, consumer: &BaseConsumer<Self>, kind: RDKafkaRespErr, given: &mut TopicPartitionList) {
         let is_assignment = kind == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
-        let partitions = given.elements().iter().map(|entry| entry.partition() as u32).collect();
-        // SAFETY: the consumer is live. It cannot join again before this callback answers, so the proof fits.
-        let proof = NonNull::new(unsafe { rd::rd_kafka_consumer_group_metadata(consumer.client().native_ptr()) });
-        // Kafka fences nobody whose proof has no generation, which is what an expired member is left with.
-        // SAFETY: the proof is live.
-        let is_member = |given: &Assignment| unsafe { rd::rd_kafka_consumer_group_metadata_generation_id(given.proof.as_ptr()) } > 0;
-        *self.state.lock() =
-            Some(proof.map(|proof| Assignment { partitions, proof }).filter(|given| is_assignment && is_member(given)));
+        // The consumer cannot join again before this callback answers, so its generation fits the partitions.
+        *self.state.lock() = Some(Assignment::new(consumer, given).filter(|_| is_assignment));
         if is_assignment { consumer.assign(&TopicPartitionList::new()) } else { consumer.unassign() }.ok();
     }
 }

@@ -1,4 +1,7 @@
-//! Everything that speaks to Kafka, and the only user of rdkafka. Publishing is a round in, reports out.
+//! Everything that speaks to Kafka, and the only user of rdkafka.
+//!
+//! librdkafka describes the cluster, keeps groups, reads, and is the in-memory broker. Writing goes through
+//! `producer`, since librdkafka sends a request for each partition where one for each broker will do.
 #![allow(unsafe_code)]
 
 mod admin;
@@ -6,17 +9,21 @@ mod client;
 mod connection;
 mod facts;
 mod group;
+mod health;
+mod link;
 mod mock;
 mod oauth;
 mod producer;
+mod properties;
 mod reader;
-mod transaction;
 
 pub use admin::Admin;
-pub use connection::{Connection, Health};
-pub use facts::{Partition, TopicFacts, TopicLimits};
+pub use connection::Connection;
+pub use facts::{Address, Partition, TopicFacts, TopicLimits};
 pub use group::{Assignment, Group};
+pub use health::Health;
 pub use mock::MockBroker;
-pub use producer::{Producer, Record, Report};
+#[cfg(test)]
+pub use producer::Numbering;
+pub use producer::{Identity, Landing, Note, Producer, Record, Report, Sequence, Shipment, Transactions, Verdict};
 pub use reader::{Reader, Scan};
-pub use transaction::{Note, Transactions};

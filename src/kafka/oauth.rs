@@ -5,8 +5,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, bail};
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use parking_lot::Mutex;
 use serde::Deserialize;
+use serde_json::json;
 
 use crate::{
     config::{At, Faults},
@@ -92,4 +94,20 @@ impl TokenSource {
         let value = answer.access_token.context("its answer has no access_token")?;
         Ok(Token { value, expires_ms: now + seconds.clamp(1, 86_400 * 365) * 1000 })
     }
+}
+
+/// The token and extensions of `enable.sasl.oauthbearer.unsecure.jwt`, which only a test broker accepts.
+pub fn unsigned_token(config: &str) -> (String, Vec<String>) {
+    let pairs = || config.split(' ').filter_map(|pair| pair.split_once('='));
+    let get = |wanted| pairs().find(|(name, _)| *name == wanted).map(|(_, value)| value);
+    let now = jiff::Timestamp::now().as_second();
+    let life = get("lifeSeconds").and_then(|seconds| seconds.parse().ok()).unwrap_or(3600);
+    let mut claims = json!({"iat": now, "exp": now.saturating_add(life)});
+    claims[get("principalClaimName").unwrap_or("sub")] = get("principal").into();
+    if let Some(scope) = get("scope") {
+        claims[get("scopeClaimName").unwrap_or("scope")] = scope.split(',').collect();
+    }
+    let token = [json!({"alg": "none"}), claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string()) + ".").concat();
+    let extensions = pairs().filter_map(|(name, value)| Some([name.strip_prefix("extension_")?, value]));
+    (token, extensions.flatten().map(String::from).collect())
 }

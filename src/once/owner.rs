@@ -32,14 +32,14 @@ pub struct Owner {
     pub shared: Arc<Shared>,
     pub promises: Promises,
     pub shards: BTreeMap<u32, Shard>,
-    pub assignment: Option<Arc<Assignment>>,
+    pub assignment: Option<Assignment>,
     pub transactions: Option<Transactions>,
     pub reader: Arc<Reader>,
     pub replay: Option<Replay>,
     pub announced: Option<Instant>,
     /// A window is void once its topic has been deleted and made again.
     topic_id: Option<String>,
-    connection: Arc<Connection>,
+    pub connection: Arc<Connection>,
     group: Group,
 }
 
@@ -47,7 +47,6 @@ pub fn spawn(shared: Arc<Shared>, promises: Promises) {
     let run = move || {
         while shared.inbox.lock().is_some() {
             let served = Owner::join(&shared, &promises).and_then(Owner::serve);
-            shared.assigned.store(Arc::default());
             shared.inbox.lock().iter_mut().for_each(Vec::clear);
             served.unwrap_or_else(|error| shared.complain(&error));
         }
@@ -105,7 +104,7 @@ impl Owner {
             }
             if let Err(error) = self.work() {
                 // Whatever was in doubt is settled by a new producer, and then read back from the log.
-                self.transactions.take().into_iter().for_each(|failed| failed.producer.discard());
+                self.transactions = None;
                 self.fall_behind();
                 // The old reader may still believe in a dead leader or coordinator, and closing it can wait for them.
                 let stale = std::mem::replace(&mut self.reader, self.shared.open_reader(&self.connection)?);
@@ -156,7 +155,7 @@ impl Owner {
             }
         }
         self.shared.assigned.store(Arc::new(partitions));
-        self.assignment = assignment.map(Arc::new);
+        self.assignment = assignment;
         self.fall_behind();
     }
 
@@ -166,18 +165,20 @@ impl Owner {
     }
 
     fn work(&mut self) -> anyhow::Result<()> {
-        let Ok(topic_id) = self.shared.topic.view.load().facts.as_ref().map(|facts| facts.id.clone()) else {
+        let view = self.shared.topic.view.load_full();
+        let Some(facts) = view.facts.as_ref().ok().filter(|facts| facts.source == self.connection.identity) else {
             self.replay = None;
             return Ok(());
         };
-        if self.topic_id.replace(topic_id.clone()).is_some_and(|known| known != topic_id) {
+        if self.topic_id.replace(facts.id.clone()).is_some_and(|known| known != facts.id) {
             self.shards.values_mut().for_each(|shard| shard.window = None);
             anyhow::bail!("the topic was deleted and made again");
         }
         // Made ahead of any assignment, since that takes a while and a takeover should not.
-        if self.transactions.is_none() {
-            let id = format!("{}.{}", self.shared.group(), self.shared.peers.identity);
-            self.transactions = Some(Transactions::open(&self.connection, &id)?);
+        if self.transactions.as_ref().is_none_or(Transactions::needs_successor) {
+            let (topic, group) = (&self.shared.topic.name, self.shared.group());
+            let id = format!("{group}.{}", self.shared.peers.identity);
+            self.transactions = Some(Transactions::open(&self.connection, topic, facts, &group, &id)?);
         }
         if self.assignment.is_some() {
             self.catch_up()?;
@@ -217,6 +218,5 @@ impl Drop for Owner {
     fn drop(&mut self) {
         self.shared.assigned.store(Arc::default());
         self.shards.clear();
-        self.transactions.take().into_iter().for_each(|idle| idle.producer.discard());
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::bail;
+use anyhow::{Context, anyhow};
 
 use super::{
     Fate, directory,
@@ -12,9 +12,12 @@ use super::{
 };
 use crate::{
     event::{LATE_HEADER, Outcome, STAMP_HEADER},
-    kafka::{Note, Record, Report},
+    kafka::{Note, Record, Verdict},
     refusal::Code,
 };
+
+type Plans = BTreeMap<u32, Plan>;
+type Verdicts = BTreeMap<u32, Verdict>;
 
 impl Owner {
     /// With `announce`, writes no event, but tells the other replicas where every partition is.
@@ -35,82 +38,100 @@ impl Owner {
                 );
             }
         }
-        let (mut reports, mut is_in_doubt) = (BTreeMap::new(), false);
-        let result = self.transact(&plans, clock, &mut reports, &mut is_in_doubt);
+        if plans.is_empty() {
+            return Ok(());
+        }
+        let (verdicts, result) = match self.write(&plans, clock) {
+            Ok(verdicts) => {
+                let committed = self.commit(&plans, &verdicts);
+                (verdicts, committed)
+            }
+            Err(error) => (BTreeMap::new(), Err(Failure::from(error))),
+        };
         for (partition, plan) in plans {
             let Some(shard) = self.shards.get_mut(&partition) else { continue };
-            match (&result, reports.get(&partition), &mut shard.window) {
-                (Ok(()), Some(Report::Written(offsets)), Some(window)) => {
+            match (&result, verdicts.get(&partition), &mut shard.window) {
+                (Ok(()), Some(&Verdict::Written(first_offset)), Some(window)) => {
                     if let Some(lane) = view.lanes.get(partition as usize) {
-                        lane.events.inc_by(offsets.len() as u64);
+                        lane.events.inc_by(plan.writes.len() as u64);
                         lane.bytes.inc_by(
                             plan.writes.iter().map(|write| u64::from(write.work.batch.events[write.index].size)).sum(),
                         );
                     }
-                    shard.sequencer.commit(plan, offsets, window, clock);
+                    shard.sequencer.commit(plan, first_offset, window, clock);
                 }
                 (Ok(()), ..) => {}
-                (Err(_), report, _) => shard.sequencer.fail(&plan, fate(report, is_in_doubt)),
+                (Err(failure), verdict, _) => shard.sequencer.fail(&plan, failure.fate(verdict)),
             }
         }
         if announce && result.is_ok() {
             (self.announced, self.shared.condition.lock().0) = (Some(clock.now), None);
         }
-        result
+        result.map_err(|failure| failure.error)
     }
 
-    fn transact(
-        &mut self,
-        plans: &BTreeMap<u32, Plan>,
-        clock: Clock,
-        reports: &mut BTreeMap<u32, Report>,
-        is_in_doubt: &mut bool,
-    ) -> anyhow::Result<()> {
-        let (Some(transactions), Some(assignment)) = (&mut self.transactions, &self.assignment) else {
-            bail!("no partition is owned")
+    fn write(&mut self, plans: &Plans, clock: Clock) -> anyhow::Result<Verdicts> {
+        let transactions = self.transactions.as_mut().context("transactions are not open")?;
+        let headers = |write: &Write| {
+            let stamp = Stamp { written: clock.epoch_seconds, mark: write.work.batch.marks[write.index] };
+            [(STAMP_HEADER, stamp.encode()), (LATE_HEADER, if write.is_late { b"true".into() } else { Vec::new() })]
         };
-        if plans.is_empty() {
-            transactions.flush();
-            return Ok(());
-        }
-        let topic = &self.shared.topic.name;
-        transactions.begin()?;
-        for (&partition, plan) in plans.iter().filter(|(_, plan)| !plan.writes.is_empty()) {
-            let headers = |write: &Write| {
-                let stamp = Stamp { written: clock.epoch_seconds, mark: write.work.batch.marks[write.index] };
-                [(STAMP_HEADER, stamp.encode()), (LATE_HEADER, if write.is_late { b"true".into() } else { Vec::new() })]
-            };
-            let added: Vec<_> = plan.writes.iter().map(headers).collect();
-            let records = plan.writes.iter().zip(&added).map(|(Write { work, index, is_late, .. }, added)| Record {
+        let added: Vec<Vec<_>> = plans.values().map(|plan| plan.writes.iter().map(headers).collect()).collect();
+        let mut waves = BTreeMap::new();
+        for ((&partition, plan), added) in plans.iter().zip(&added).filter(|(_, added)| !added.is_empty()) {
+            let records = plan.writes.iter().zip(added).map(|(Write { work, index, is_late, .. }, added)| Record {
                 batch: &work.batch,
                 event: &work.batch.events[*index],
                 added: &added[..1 + usize::from(*is_late)],
             });
-            transactions.producer.hand(partition as usize, topic, partition, records);
+            waves.insert(partition, records.collect());
         }
-        reports.extend(transactions.flush().into_iter().map(|(partition, report)| (partition as u32, report)));
+        let (shared, source) = (&self.shared, self.connection.identity);
+        transactions.write(&waves, |partition, is_retry| {
+            if is_retry {
+                shared.observer.poke(false);
+            }
+            shared.topic.view.load().leader(partition, source).cloned()
+        })
+    }
+
+    fn commit(&mut self, plans: &Plans, verdicts: &Verdicts) -> Result<(), Failure> {
+        let (transactions, assignment) =
+            self.transactions.as_mut().zip(self.assignment.as_ref()).context("no partition is owned")?;
         let mut notes = Vec::new();
         for (&partition, plan) in plans {
             let Some(window) = self.shards.get(&partition).and_then(|shard| shard.window.as_ref()) else { continue };
-            let offset = match reports.get(&partition) {
-                Some(Report::Written(offsets)) => offsets.last().map_or(window.next, |last| last + 1),
+            let offset = match verdicts.get(&partition) {
+                Some(Verdict::Written(first)) => first + plan.writes.len() as i64,
                 _ if plan.writes.is_empty() => window.next,
-                _ => bail!("partition {partition} did not take its part of a transaction"),
+                _ => Err(anyhow!("partition {partition} did not take its part of a transaction"))?,
             };
             notes.push(Note { partition, offset, text: directory::note(window.start(), &self.shared.peers.address) });
         }
-        transactions.fence(topic, &notes, assignment)?;
-        *is_in_doubt = true;
-        transactions.commit()
+        transactions.fence(notes, assignment)?;
+        transactions.commit().map_err(|error| Failure { error, may_be_committed: true })
     }
 }
 
-/// A transaction that was never asked to commit cannot be in the log, so its events may be tried again.
-fn fate(report: Option<&Report>, is_in_doubt: bool) -> Fate {
-    match report {
-        _ if is_in_doubt => Some(Outcome::Unknown(Code::DeliveryInterrupted)),
-        // A lowered size limit is read again before the next round, which then knows which event is over it.
-        Some(Report::Refused(code)) if *code != Code::EventTooLarge => Some(Outcome::NotWritten(*code)),
-        _ => None,
+struct Failure {
+    error: anyhow::Error,
+    may_be_committed: bool,
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self { error, may_be_committed: false }
+    }
+}
+
+impl Failure {
+    /// A transaction that was never asked to commit cannot be in the log, so its events may be tried again.
+    fn fate(&self, verdict: Option<&Verdict>) -> Fate {
+        match verdict {
+            _ if self.may_be_committed => Some(Outcome::Unknown(Code::DeliveryInterrupted)),
+            // A lowered size limit is read again before the next round, which then knows which event is over it.
+            Some(Verdict::Refused(code)) if *code != Code::EventTooLarge => Some(Outcome::NotWritten(*code)),
+            _ => None,
+        }
     }
 }

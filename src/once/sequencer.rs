@@ -257,8 +257,8 @@ impl Sequencer {
     }
 
     /// The plan is in the log, at these offsets.
-    pub fn commit(&mut self, plan: Plan, offsets: &[i64], window: &mut Window, clock: Clock) {
-        for (Write { work, index, ticket, .. }, &offset) in plan.writes.iter().zip(offsets) {
+    pub fn commit(&mut self, plan: Plan, first_offset: i64, window: &mut Window, clock: Clock) {
+        for (Write { work, index, ticket, .. }, offset) in plan.writes.iter().zip(first_offset..) {
             let (batch, written) = (&work.batch, clock.epoch_seconds);
             window.remember(
                 batch.key(&batch.events[*index]),
@@ -268,7 +268,7 @@ impl Sequencer {
             );
             self.decide(*ticket, Outcome::Written { offset, duplicate: false });
         }
-        plan.echoes.into_iter().for_each(|(ticket, write)| self.repeat(ticket, offsets[write]));
+        plan.echoes.into_iter().for_each(|(ticket, write)| self.repeat(ticket, first_offset + write as i64));
     }
 
     /// The plan failed. Its jobs end in `fate`, or in a retryable failure where several could be to blame.

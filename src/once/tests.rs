@@ -79,7 +79,7 @@ impl Partition {
             mark.position.map_or_else(|| mark.id.unwrap().0[0].into(), |position| position / POSITION_UNIT)
         };
         self.log.extend(plan.writes.iter().map(|write| (shown(write.work.batch.marks[write.index]), write.is_late)));
-        self.sequencer.commit(plan, &Vec::from_iter(start..self.log.len() as i64), &mut self.window, self.clock);
+        self.sequencer.commit(plan, start, &mut self.window, self.clock);
     }
 
     /// Sends a request and lets it wait as long as it can.

@@ -1,5 +1,7 @@
 //! What single requests are told when things go wrong.
 
+use std::time::Duration;
+
 use rdkafka::{
     Message,
     admin::{NewTopic, TopicReplication},
@@ -10,7 +12,7 @@ use crate::support::{
     cluster::Cluster,
     eventually,
     gateway::{Gateway, Reply},
-    proxy::{Proxy, TOO_LARGE},
+    proxy::{Fate, NOT_LEADER, OLD_EPOCH, OUT_OF_SEQUENCE, Proxy, TOO_LARGE},
 };
 
 fn settings(topic: &str, more: &str) -> String {
@@ -51,12 +53,10 @@ async fn a_slow_partition_holds_up_only_its_own_events_even_if_the_caller_hangs_
         (first.status, first.each("status"), first.each("partition")),
         (503, json!(["written", "unknown", "written"]), json!([0, 1, 2]))
     );
-    assert_eq!(send("second", &[1, 2]).await.each("status"), json!(["not_written", "written"]));
-    assert!(
-        gateway.metric("keyway_lane_oldest_seconds{partition=\"1\"").await > 3.0
-            && gateway.metric("keyway_queued_bytes").await > 0.0
-    );
     let held = gateway.metric("keyway_queued_bytes").await;
+    assert_eq!(send("second", &[1, 2]).await.each("status"), json!(["not_written", "written"]));
+    assert!(gateway.metric("keyway_lane_oldest_seconds{partition=\"1\"").await > 3.0 && held > 0.0);
+    eventually("only the first is held", async || gateway.metric("keyway_queued_bytes").await == held).await;
     tokio::select! {
         _ = send("hung up", &[1]) => panic!("the stalled partition answered"),
         () = eventually("the request is queued", async || gateway.metric("keyway_queued_bytes").await > held) => {}
@@ -80,14 +80,14 @@ async fn a_refused_batch_fails_its_key_only_and_an_abandoned_one_is_never_retrie
     let gateway = Gateway::new(Some(&cluster.listener(20)), &settings(&topic, "abandon_after: 4s")).started().await;
     let send = async |tag, partitions| Reply::of(request(&gateway, &topic, tag, partitions)).await;
 
-    // A lane's first wave is one event, so the second is behind the refused one.
-    proxy.plan.lock().next_error = Some(TOO_LARGE);
+    // The wave is halved, and its first event is refused again, with the second behind it.
+    proxy.plan.lock().script = vec![Fate::Answer(TOO_LARGE); 2];
     let refused = send("refused", &[0, 0]).await;
     assert_eq!((refused.status, refused.each("code")), (413, json!(["event_too_large", "earlier_event_refused"])));
     send("warm", &[0]).await.ok();
 
     // Two events leave together and are refused; each alone is fine.
-    proxy.plan.lock().next_error = Some(TOO_LARGE);
+    proxy.plan.lock().script = vec![Fate::Answer(TOO_LARGE)];
     send("again", &[0, 0]).await.ok();
 
     proxy.plan.lock().stalled = Some(1);
@@ -99,8 +99,46 @@ async fn a_refused_batch_fails_its_key_only_and_an_abandoned_one_is_never_retrie
     proxy.plan.lock().stalled = None;
     send("after", &[1]).await.ok();
     assert_eq!(log(&cluster, &topic), ["0:warm", "0:again", "0:again", "1:after"]);
-    assert_eq!(gateway.metric("keyway_producer_replacements_total").await, 3.0);
+    assert_eq!(gateway.metric("keyway_producer_replacements_total").await, 1.0);
     gateway.finish().await;
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn a_refusal_is_believed_only_of_the_only_copy_and_a_stale_copy_is_shut_out() {
+    let cluster = Cluster::alone().await;
+    let (topic, proxy) = (cluster.topic(3).await, Proxy::start(&cluster, 1));
+    let gateway = Gateway::new(Some(&cluster.listener(20)), &settings(&topic, "")).started().await;
+    let send = async |tag, script: &[Fate]| {
+        proxy.plan.lock().script = script.to_vec();
+        Reply::of(request(&gateway, &topic, tag, &[0])).await.each("status")
+    };
+    assert_eq!(send("repeated", &[Fate::WriteThen(None), Fate::WriteThen(Some(NOT_LEADER))]).await, json!(["written"]));
+    assert_eq!(send("renumbered", &[Fate::Answer(OUT_OF_SEQUENCE)]).await, json!(["written"]));
+    assert_eq!(
+        send("doubted", &[Fate::WriteThen(Some(NOT_LEADER)), Fate::Answer(TOO_LARGE)]).await,
+        json!(["unknown"])
+    );
+    assert_eq!(send("stale", &[Fate::Late(Duration::from_secs(4)), Fate::Answer(TOO_LARGE)]).await, json!(["unknown"]));
+    assert_eq!(send("after", &[]).await, json!(["written"]));
+    eventually("the stale copy has arrived", async || proxy.plan.lock().late_errors == [OLD_EPOCH]).await;
+    assert_eq!(log(&cluster, &topic), ["0:repeated", "0:renumbered", "0:doubted", "0:after"]);
+    gateway.finish().await;
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn a_request_over_many_partitions_costs_one_produce_request_a_broker() {
+    let cluster = Cluster::alone().await;
+    let (topic, proxy) = (cluster.topic(12).await, Proxy::start(&cluster, 1));
+    let settings = format!("topics: {{{topic}: {{partitions: 12, allow_partition: true}}}}");
+    let gateway = Gateway::new(Some(&cluster.listener(20)), &settings).started().await;
+    let all = Vec::from_iter(0..12);
+    Reply::of(request(&gateway, &topic, "warm", &all)).await.ok();
+    let before = proxy.plan.lock().requests;
+    Reply::of(request(&gateway, &topic, "counted", &all)).await.ok();
+    assert!((1..=3).contains(&(proxy.plan.lock().requests - before)));
+    cluster.delete(&topic).await;
 }
 
 #[tokio::test]

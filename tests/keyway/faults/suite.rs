@@ -126,7 +126,7 @@ impl Suite {
         let (verdict, faults) = (verify.stop().await.passed("proxy faults"), proxy.plan.lock().faults);
         let replaced = gateways[0].metric("keyway_producer_replacements_total").await
             + gateways[1].metric("keyway_producer_replacements_total").await;
-        println!("proxy faults: {faults} batches spoiled, {replaced} producers replaced");
+        println!("proxy faults: {faults} batches spoiled, {replaced} new epochs");
         assert!(faults > 20 && replaced > 0.0, "the faults did not bite");
         verdict.count("sent")
     }

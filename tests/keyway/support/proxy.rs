@@ -1,9 +1,17 @@
 //! A TCP proxy before the brokers that spoils Produce requests. Killed and frozen brokers alone are too mild
 //! to catch a plain idempotent producer.
 
-use std::{collections::HashSet, io, sync::Arc};
+use std::{collections::HashSet, io, sync::Arc, time::Duration};
 
-use bytes::{Buf, BufMut};
+use bytes::{Buf, Bytes};
+use kafka_protocol::{
+    messages::{
+        ApiKey, ProduceRequest, ProduceResponse, RequestHeader, ResponseHeader,
+        produce_request::PartitionProduceData,
+        produce_response::{PartitionProduceResponse, TopicProduceResponse},
+    },
+    protocol::{Decodable, Encodable, HeaderVersion},
+};
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -13,10 +21,15 @@ use tokio::{
 
 use super::cluster::Cluster;
 
-const NOT_LEADER: i16 = 6;
+/// Where in a record batch the producer's id, epoch and first sequence number are.
+const PRODUCER_ID_AT: usize = 43;
+
+pub const NOT_LEADER: i16 = 6;
 const TIMED_OUT: i16 = 7;
 pub const TOO_LARGE: i16 = 10;
 const TOO_FEW_REPLICAS: i16 = 19;
+pub const OUT_OF_SEQUENCE: i16 = 45;
+pub const OLD_EPOCH: i16 = 47;
 const INVALID_RECORD: i16 = 87;
 
 #[derive(Default)]
@@ -26,17 +39,23 @@ pub struct Plan {
     pub refused: u32,
     /// A partition whose every batch is turned away as short of replicas.
     pub stalled: Option<i32>,
-    /// The error for the next batch.
-    pub next_error: Option<i16>,
+    /// What becomes of the next batches.
+    pub script: Vec<Fate>,
     /// Each batch seen, by producer, partition and first sequence number. A retry adds none.
     pub batches: HashSet<(i64, i16, i32, i32)>,
+    pub requests: u64,
     pub faults: u64,
+    /// What the brokers said to late copies.
+    pub late_errors: Vec<i16>,
     rng: Option<fastrand::Rng>,
 }
 
-enum Fate {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate {
     Pass,
     Cut,
+    /// The connection is cut, and the broker gets the whole request this much later.
+    Late(Duration),
     /// The broker gets the batch; the producer gets this error, or with `None` a cut connection.
     WriteThen(Option<i16>),
     Answer(i16),
@@ -72,9 +91,9 @@ impl Drop for Proxy {
     }
 }
 
-async fn read_frame(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+async fn read_frame(stream: &mut TcpStream) -> io::Result<Bytes> {
     let mut frame = vec![0; stream.read_u32().await? as usize];
-    stream.read_exact(&mut frame).await.map(|_| frame)
+    stream.read_exact(&mut frame).await.map(|_| frame.into())
 }
 
 async fn write_frame(stream: &mut TcpStream, frame: &[u8]) -> io::Result<()> {
@@ -82,92 +101,120 @@ async fn write_frame(stream: &mut TcpStream, frame: &[u8]) -> io::Result<()> {
 }
 
 /// One request at a time, as a broker serves them.
-async fn relay(mut client: TcpStream, port: u16, plan: Arc<Mutex<Plan>>) -> io::Result<()> {
+async fn relay(mut client: TcpStream, port: u16, plan: Arc<Mutex<Plan>>) -> anyhow::Result<()> {
     let mut broker = TcpStream::connect(("127.0.0.1", port)).await?;
     client.set_nodelay(true).and(broker.set_nodelay(true))?;
     loop {
-        let request = read_frame(&mut client).await?;
-        let produce = Produce::parse(&request);
-        let fate = produce.as_ref().map_or(Fate::Pass, |produce| plan.lock().decide(produce));
-        let mut answer = Vec::new();
-        if matches!(fate, Fate::Pass | Fate::WriteThen(_)) {
-            write_frame(&mut broker, &request).await?;
-            answer = read_frame(&mut broker).await?;
+        let frame = read_frame(&mut client).await?;
+        let Some(mut produce) = Produce::decode(frame.clone()) else {
+            write_frame(&mut broker, &frame).await?;
+            write_frame(&mut client, &read_frame(&mut broker).await?).await?;
+            continue;
+        };
+        let fates = plan.lock().decide(&produce.request);
+        if let Some(Fate::Late(delay)) = fates.iter().map(|(.., fate)| fate).find(|fate| matches!(fate, Fate::Late(_)))
+        {
+            drop(client);
+            tokio::time::sleep(*delay).await;
+            let answer = produce.forward(&mut broker).await?;
+            let errors =
+                answer.responses.iter().flat_map(|topic| &topic.partition_responses).map(|part| part.error_code);
+            plan.lock().late_errors.extend(errors);
+            return Ok(());
         }
-        match (fate, produce) {
-            (Fate::Cut | Fate::WriteThen(None), _) => return Ok(()),
-            (Fate::Answer(code) | Fate::WriteThen(Some(code)), Some(produce)) => answer = produce.error(code),
-            _ => {}
+        let befalls = |wanted| fates.iter().any(|(.., fate)| *fate == wanted);
+        if befalls(Fate::Cut) {
+            return Ok(());
         }
-        write_frame(&mut client, &answer).await?;
+        let mut reaches_broker = fates.iter().map(|(.., fate)| !matches!(fate, Fate::Answer(_)));
+        produce
+            .request
+            .topic_data
+            .iter_mut()
+            .for_each(|topic| topic.partition_data.retain(|_| reaches_broker.next().unwrap()));
+        let mut answer = produce.forward(&mut broker).await?;
+        if befalls(Fate::WriteThen(None)) {
+            return Ok(());
+        }
+        for (topic, partition, fate) in fates {
+            let (Fate::Answer(code) | Fate::WriteThen(Some(code))) = fate else { continue };
+            let name = &produce.request.topic_data[topic].name;
+            let true_answers = answer.responses.iter_mut().filter(|topic| topic.name == *name);
+            true_answers.for_each(|topic| topic.partition_responses.retain(|part| part.index != partition));
+            let lie =
+                PartitionProduceResponse::default().with_index(partition).with_error_code(code).with_base_offset(-1);
+            answer
+                .responses
+                .push(TopicProduceResponse::default().with_name(name.clone()).with_partition_responses(vec![lie]));
+        }
+        write_frame(&mut client, &produce.encode_answer(&answer)?).await?;
     }
 }
 
 impl Plan {
-    fn decide(&mut self, produce: &Produce) -> Fate {
-        self.batches.insert(produce.batch);
-        let (rng, partition) = (self.rng.as_mut().unwrap(), produce.batch.2);
-        let draw = rng.u32(..1000);
-        let fate = match (self.next_error.take(), rng.u8(..6)) {
-            (Some(code), _) => Fate::Answer(code),
-            _ if self.stalled == Some(partition) => Fate::Answer(TOO_FEW_REPLICAS),
-            (_, kind) if draw < self.refused => Fate::Answer(if kind < 3 { TOO_LARGE } else { INVALID_RECORD }),
-            _ if draw >= self.refused + self.spoiled => return Fate::Pass,
-            (_, 0) => Fate::Cut,
-            (_, 1) => Fate::WriteThen(None),
-            (_, 2) => Fate::WriteThen(Some(NOT_LEADER)),
-            (_, 3) => Fate::WriteThen(Some(TIMED_OUT)),
-            (_, 4) => Fate::Answer(NOT_LEADER),
-            _ => Fate::Answer(TOO_FEW_REPLICAS),
+    /// Each batch's place among the request's topics, its partition and its fate.
+    fn decide(&mut self, request: &ProduceRequest) -> Vec<(usize, i32, Fate)> {
+        self.requests += 1;
+        let topics = request.topic_data.iter().enumerate();
+        let batches = topics.flat_map(|(place, topic)| topic.partition_data.iter().map(move |batch| (place, batch)));
+        let decide = |(place, batch): (_, &PartitionProduceData)| {
+            let mut numbers = &batch.records.as_ref().unwrap()[PRODUCER_ID_AT..];
+            self.batches.insert((numbers.get_i64(), numbers.get_i16(), batch.index, numbers.get_i32()));
+            let fate = self.draw(batch.index);
+            self.faults += u64::from(fate != Fate::Pass);
+            (place, batch.index, fate)
         };
-        self.faults += 1;
-        fate
+        batches.map(decide).collect()
+    }
+
+    fn draw(&mut self, partition: i32) -> Fate {
+        let rng = self.rng.as_mut().unwrap();
+        let draw = rng.u32(..1000);
+        match rng.u8(..7) {
+            _ if !self.script.is_empty() => self.script.remove(0),
+            _ if self.stalled == Some(partition) => Fate::Answer(TOO_FEW_REPLICAS),
+            kind if draw < self.refused => Fate::Answer(if kind < 3 { TOO_LARGE } else { INVALID_RECORD }),
+            _ if draw >= self.refused + self.spoiled => Fate::Pass,
+            0 => Fate::Cut,
+            1 => Fate::WriteThen(None),
+            2 => Fate::WriteThen(Some(NOT_LEADER)),
+            3 => Fate::WriteThen(Some(TIMED_OUT)),
+            4 => Fate::Answer(NOT_LEADER),
+            5 => Fate::Late(Duration::from_millis(rng.u64(..500))),
+            _ => Fate::Answer(TOO_FEW_REPLICAS),
+        }
     }
 }
 
 struct Produce {
-    correlation: i32,
-    /// With its length in front, as the answer needs it.
-    topic: Vec<u8>,
-    batch: (i64, i16, i32, i32),
-}
-
-fn varint(bytes: &mut &[u8]) -> usize {
-    let length = bytes.iter().take_while(|&&byte| byte >= 0x80).count() + 1;
-    bytes.split_off(..length).unwrap().iter().rev().fold(0, |sum, byte| sum << 7 | usize::from(byte & 0x7f))
+    header: RequestHeader,
+    request: ProduceRequest,
 }
 
 impl Produce {
-    /// librdkafka puts one partition in a request.
-    fn parse(mut frame: &[u8]) -> Option<Self> {
-        let (api, version, correlation) = (frame.get_i16(), frame.get_i16(), frame.get_i32());
-        if api != 0 {
-            return None;
-        }
-        assert!((9..=12).contains(&version), "the proxy cannot read Produce v{version}");
-        let client_id = frame.get_i16().max(0) as usize;
-        frame.advance(client_id + 1);
-        let transactional_id = varint(&mut frame).saturating_sub(1);
-        frame.advance(transactional_id + 2 + 4 + 1);
-        let topic = frame.split_off(..usize::from(frame[0]))?.to_vec();
-        assert_eq!(varint(&mut frame), 2, "one partition a request");
-        let partition = frame.get_i32();
-        varint(&mut frame);
-        frame.advance(43);
-        let (producer, epoch, sequence) = (frame.get_i64(), frame.get_i16(), frame.get_i32());
-        Some(Self { correlation, topic, batch: (producer, epoch, partition, sequence) })
+    fn decode(mut frame: Bytes) -> Option<Self> {
+        let mut start = &frame[..];
+        let (api, version) = (start.get_i16(), start.get_i16());
+        (api == ApiKey::Produce as i16).then(|| Self {
+            header: RequestHeader::decode(&mut frame, ProduceRequest::header_version(version)).unwrap(),
+            request: ProduceRequest::decode(&mut frame, version).unwrap(),
+        })
     }
 
-    fn error(&self, code: i16) -> Vec<u8> {
-        let mut answer = self.correlation.to_be_bytes().to_vec();
-        answer.put_slice(&[0, 2]);
-        answer.put_slice(&self.topic);
-        answer.put_u8(2);
-        answer.put_i32(self.batch.2);
-        answer.put_i16(code);
-        // No offset, time or log start; no record errors, message or tags; no throttling.
-        answer.put_bytes(0xff, 24);
-        answer.put_slice(&[1, 0, 0, 0, 0, 0, 0, 0, 0]);
-        answer
+    async fn forward(&self, broker: &mut TcpStream) -> anyhow::Result<ProduceResponse> {
+        let (mut frame, version) = (Vec::new(), self.header.request_api_version);
+        self.header.encode(&mut frame, ProduceRequest::header_version(version))?;
+        self.request.encode(&mut frame, version)?;
+        write_frame(broker, &frame).await?;
+        let mut answer = read_frame(broker).await?;
+        ResponseHeader::decode(&mut answer, ProduceResponse::header_version(version))?;
+        ProduceResponse::decode(&mut answer, version)
+    }
+
+    fn encode_answer(&self, answer: &ProduceResponse) -> anyhow::Result<Vec<u8>> {
+        let (mut frame, version) = (Vec::new(), self.header.request_api_version);
+        let header = ResponseHeader::default().with_correlation_id(self.header.correlation_id);
+        header.encode(&mut frame, ProduceResponse::header_version(version))?;
+        answer.encode(&mut frame, version).map(|()| frame)
     }
 }

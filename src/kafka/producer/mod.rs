@@ -1,0 +1,170 @@
+//! An idempotent producer that sends all of a broker's waves in one request.
+//!
+//! It keeps the connections and the producer id. What to send, and when to try again, is its caller's matter.
+
+mod batch;
+mod coordinator;
+mod sequence;
+mod shipment;
+mod transaction;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use hashbrown::HashMap;
+use kafka_protocol::messages::InitProducerIdRequest;
+
+pub use self::{
+    batch::Record,
+    sequence::{Identity, Numbering, Report, Sequence, Verdict},
+    shipment::Shipment,
+    transaction::{Note, Transactions},
+};
+use super::{
+    Address, Connection,
+    link::{Dialer, Link, check},
+};
+
+/// The connections to one broker.
+#[derive(Default)]
+struct Pool {
+    idle: Vec<Link>,
+    in_use: usize,
+    is_opening: bool,
+    failures: u32,
+    /// Set after a failure to connect, and while the broker throttles.
+    not_before: Option<Instant>,
+}
+
+enum Finished {
+    Opening(anyhow::Result<(Link, Option<Identity>)>),
+    Flight(u64, Link, shipment::Answer),
+}
+
+pub enum Landing {
+    Connected,
+    Unreachable,
+    /// The flight's number, and a verdict for each of its waves.
+    Answered(u64, Vec<(usize, Verdict)>),
+}
+
+pub struct Producer {
+    /// What a sequence starts with. A new connection asks for one while there is none.
+    pub identity: Option<Identity>,
+    dialer: Arc<Dialer>,
+    max_links: usize,
+    pools: HashMap<Address, Pool>,
+    under_way: FuturesUnordered<BoxFuture<'static, (Address, Finished)>>,
+    flights: u64,
+}
+
+impl Producer {
+    pub fn new(connection: &Connection, max_links: usize) -> anyhow::Result<Self> {
+        let (pools, under_way) = Default::default();
+        Ok(Self { identity: None, dialer: Dialer::new(connection)?, max_links, pools, under_way, flights: 0 })
+    }
+
+    /// Goes on with other settings. Flights that are under way still land.
+    pub fn reconnect(&mut self, connection: &Connection) -> anyhow::Result<()> {
+        (self.dialer, self.identity) = (Dialer::new(connection)?, None);
+        self.pools.values_mut().for_each(|pool| (pool.idle, pool.not_before) = (Vec::new(), None));
+        Ok(())
+    }
+
+    /// Stands for the settings in use.
+    pub fn source(&self) -> u64 {
+        self.dialer.source
+    }
+
+    pub fn pause_after(&self, attempts: u32) -> Duration {
+        self.dialer.retry.after(attempts)
+    }
+
+    /// Sends what `load` gives, if the broker has a connection to spare; if it could have one, opens it.
+    /// Retries leave the last connection to new waves. Returns the flight's number.
+    pub fn send(
+        &mut self,
+        broker: &Address,
+        is_retry: bool,
+        now: Instant,
+        load: impl FnOnce(u64, Identity) -> Shipment,
+    ) -> Option<u64> {
+        let pool = self.pools.entry_ref(broker).or_default();
+        let limit = (self.max_links - usize::from(is_retry)).max(1);
+        if pool.in_use >= limit || pool.not_before.is_some_and(|not_before| now < not_before) {
+            return None;
+        }
+        let usable = std::iter::from_fn(|| pool.idle.pop()).find_map(|mut link| link.is_usable(now).then_some(link));
+        let (Some(mut link), Some(identity)) = (usable, self.identity) else {
+            if !std::mem::replace(&mut pool.is_opening, true) {
+                self.under_way.push(Box::pin(open(self.dialer.clone(), broker.clone(), self.identity.is_none())));
+            }
+            return None;
+        };
+        self.flights += 1;
+        let (number, broker, shipment) = (self.flights, broker.clone(), load(self.flights, identity));
+        if shipment.is_empty() {
+            pool.idle.push(link);
+            return None;
+        }
+        pool.in_use += 1;
+        self.under_way.push(Box::pin(async move {
+            let answer = shipment.send(&mut link, None).await;
+            (broker, Finished::Flight(number, link, answer))
+        }));
+        Some(number)
+    }
+
+    /// Drives what is under way until some of it ends. Dropping this loses nothing.
+    pub async fn landing(&mut self) -> Landing {
+        let Some((broker, finished)) = self.under_way.next().await else { return std::future::pending().await };
+        let (pool, now) = (self.pools.entry_ref(&broker).or_default(), Instant::now());
+        let (link, landing) = match finished {
+            Finished::Opening(Ok((link, identity))) => {
+                (pool.is_opening, pool.failures) = (false, 0);
+                self.identity = self.identity.or(identity.filter(|got| got.source == self.dialer.source));
+                (link, Landing::Connected)
+            }
+            Finished::Opening(Err(error)) => {
+                (pool.is_opening, pool.failures) = (false, pool.failures.saturating_add(1));
+                pool.not_before = Some(now + self.dialer.reconnect.after(pool.failures));
+                self.dialer.health.note(format!("cannot write to {broker}: {error:#}"), false);
+                return Landing::Unreachable;
+            }
+            Finished::Flight(number, link, (verdicts, throttle)) => {
+                pool.in_use -= 1;
+                pool.not_before = pool.not_before.max((!throttle.is_zero()).then(|| now + throttle));
+                (link, Landing::Answered(number, verdicts))
+            }
+        };
+        pool.idle.extend(Arc::ptr_eq(&link.dialer, &self.dialer).then_some(link));
+        landing
+    }
+
+    /// Closes the connections that are spent, and forgets the brokers that have none.
+    pub fn tidy(&mut self, now: Instant) {
+        self.pools.retain(|_, pool| {
+            pool.idle.retain_mut(|link| link.is_usable(now));
+            pool.is_opening || pool.in_use + pool.idle.len() > 0 || pool.not_before.is_some_and(|time| now < time)
+        });
+    }
+}
+
+async fn open(dialer: Arc<Dialer>, broker: Address, needs_identity: bool) -> (Address, Finished) {
+    let opened = async {
+        let (source, mut link) = (dialer.source, Link::open(dialer, &broker).await?);
+        if !needs_identity {
+            return Ok((link, None));
+        }
+        let request = InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(-1);
+        let answer = link.ask(&request).await?;
+        check(answer.error_code).context("it gives no producer id")?;
+        Ok((link, Some(Identity { source, id: answer.producer_id.0, epoch: answer.producer_epoch })))
+    };
+    let opened = opened.await;
+    (broker, Finished::Opening(opened))
+}
