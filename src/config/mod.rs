@@ -3,19 +3,25 @@
 //! The doc comments on the settings become the JSON Schema and the reference page.
 
 mod auth;
+mod cdc;
+mod choice;
 mod decode;
 mod faults;
 mod gateway;
 mod redact;
+mod routing;
 mod topic;
 mod tree;
 mod validate;
 mod values;
 
 pub use auth::*;
+pub use cdc::*;
+pub use choice::word;
 pub use faults::{At, Faults, Input};
 pub use gateway::*;
 pub use redact::is_sensitive;
+pub use routing::*;
 pub use topic::*;
 pub use validate::validate;
 pub use values::{Literal, Secret, Size, Time};
