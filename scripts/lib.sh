@@ -37,51 +37,58 @@ need_java() {
   [ "${major%%.*}" -ge 17 ] || fail "Please install Java 17 or later; this is Java $major"
 }
 
-# jars NAME GROUP:ARTIFACT:VERSION[:CLASSIFIER]...  Prints a cached folder with these and their dependencies.
-jars() {
-  local folder=$cache/jars/$1 dependencies="" coordinates group artifact version classifier
-  shift
+# cached FOLDER FILL WANTED...  Runs FILL FOLDER WANTED... in an empty folder, unless it already holds just these.
+cached() {
+  local folder=$1 fill=$2
+  shift 2
   if [ "$(cat "$folder/complete" 2>/dev/null)" != "$*" ]; then
-    need_java
     rm -rf "$folder"
     mkdir -p "$folder"
-    for coordinates in "$@"; do
-      IFS=: read -r group artifact version classifier <<<"$coordinates"
-      dependencies+="<dependency><groupId>$group</groupId><artifactId>$artifact</artifactId><version>$version</version>"
-      dependencies+="${classifier:+<classifier>$classifier</classifier>}</dependency>"
-    done
-    echo "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId><artifactId>jars</artifactId>
-<version>0</version><packaging>pom</packaging><dependencies>$dependencies</dependencies></project>" >"$folder/pom.xml"
-    mvn -q -B -f "$folder/pom.xml" dependency:copy-dependencies -DoutputDirectory="$folder" >&2 || fail "Maven could not fetch $*"
+    "$fill" "$folder" "$@" >&2 || fail "Could not install $*"
     echo "$*" >"$folder/complete"
   fi
-  echo "$folder"
+}
+
+# jars NAME GROUP:ARTIFACT:VERSION[:CLASSIFIER]...  Prints a cached folder with these and their dependencies.
+jars() {
+  cached "$cache/jars/$1" fill_by_maven "${@:2}"
+  echo "$cache/jars/$1"
+}
+
+fill_by_maven() {
+  local dependencies="" coordinates group artifact version classifier
+  need_java
+  for coordinates in "${@:2}"; do
+    IFS=: read -r group artifact version classifier <<<"$coordinates"
+    dependencies+="<dependency><groupId>$group</groupId><artifactId>$artifact</artifactId><version>$version</version>"
+    dependencies+="${classifier:+<classifier>$classifier</classifier>}</dependency>"
+  done
+  echo "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId><artifactId>jars</artifactId>
+<version>0</version><packaging>pom</packaging><dependencies>$dependencies</dependencies></project>" >"$1/pom.xml"
+  mvn -q -B -f "$1/pom.xml" dependency:copy-dependencies -DoutputDirectory="$1"
 }
 
 # venv NAME REQUIREMENT...  Prints the bin folder of a cached Python environment with these packages.
 venv() {
-  local folder=$cache/venv/$1
-  shift
-  if [ "$(cat "$folder/complete" 2>/dev/null)" != "$*" ]; then
-    need python3:python3
-    python3 -c 'import ensurepip' 2>/dev/null || need ensurepip:python3-venv
-    { python3 -m venv --clear "$folder" && "$folder/bin/pip" install -q "$@"; } >&2 || fail "pip could not install $*"
-    echo "$*" >"$folder/complete"
-  fi
-  echo "$folder/bin"
+  cached "$cache/venv/$1" fill_by_pip "${@:2}"
+  echo "$cache/venv/$1/bin"
+}
+
+fill_by_pip() {
+  need python3:python3
+  python3 -c 'import ensurepip' 2>/dev/null || need ensurepip:python3-venv
+  python3 -m venv "$1" && "$1/bin/pip" install -q "${@:2}"
 }
 
 # npm_tools NAME PACKAGE...  Prints a cached node_modules folder with these packages.
 npm_tools() {
-  local folder=$cache/npm/$1
-  shift
-  if [ "$(cat "$folder/complete" 2>/dev/null)" != "$*" ]; then
-    need node:nodejs npm:npm
-    mkdir -p "$folder"
-    npm install --silent --prefix "$folder" "$@" >&2 || fail "npm could not install $*"
-    echo "$*" >"$folder/complete"
-  fi
-  echo "$folder/node_modules"
+  cached "$cache/npm/$1" fill_by_npm "${@:2}"
+  echo "$cache/npm/$1/node_modules"
+}
+
+fill_by_npm() {
+  need node:nodejs npm:npm
+  npm install --silent --prefix "$1" "${@:2}"
 }
 
 # conda_tools COMMAND:CONDA_PACKAGE...  Puts these on PATH, from conda-forge where they are missing.
