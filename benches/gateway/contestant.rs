@@ -82,13 +82,11 @@ impl Contestant {
         )?;
         let mut command =
             Command::new(std::env::var_os("KEYWAY_BINARY").unwrap_or(env!("CARGO_BIN_EXE_keyway").into()));
-        Self::spawn(
-            "Keyway",
-            command.args(["serve", "--config"]).arg(folder.join("bench.yaml")),
-            port,
-            "/v1/topics/{topic}/events",
-        )
-        .await
+        let path = if load.is_rest_proxy { "/topics/{topic}" } else { "/v1/topics/{topic}/events" };
+        let command = command.args(["serve", "--config"]).arg(folder.join("bench.yaml"));
+        let mut keyway = Self::spawn("Keyway", command, port, path).await?;
+        keyway.is_rest_proxy = load.is_rest_proxy;
+        Ok(keyway)
     }
 
     pub async fn baseline() -> anyhow::Result<Self> {

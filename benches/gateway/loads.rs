@@ -16,6 +16,8 @@ pub struct Load {
     pub topics: usize,
     /// The topic's settings in Keyway.
     pub settings: String,
+    /// Whether Keyway gets it on the REST Proxy route.
+    pub is_rest_proxy: bool,
     /// How many keys `keys.csv` lists.
     pub lookup: usize,
     bytes: usize,
@@ -38,6 +40,7 @@ pub fn all() -> Vec<Load> {
         partitions: 12,
         topics: 1,
         settings: KEYED.into(),
+        is_rest_proxy: false,
         lookup: 0,
         bytes: 200,
         keys: 10_000,
@@ -58,6 +61,7 @@ pub fn all() -> Vec<Load> {
         Load { events: 10, bytes: 10_000, ..main("large") },
         Load { settings: rules(10), ..main("rules") },
         Load { settings: canal(), ..main("canal") },
+        Load { settings: format!("{KEYED}, key_encoding: text"), is_rest_proxy: true, ..main("rest-proxy") },
         Load { connections: 160, ..scale("connections-x10") },
         Load { connections: 160, settings: ONCE.into(), ..scale("exactly-once") },
         Load { events: 1000, ..scale("body-x10") },

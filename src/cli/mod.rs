@@ -20,7 +20,7 @@ use crate::{
     config::{self, Faults},
     gateway::Setup,
     http::openapi,
-    kafka::Connection,
+    kafka::{Admin, Connection},
 };
 
 /// How long a command waits for Kafka to answer a question.
@@ -144,6 +144,11 @@ impl Command {
 
 fn load(path: &Path) -> Result<Setup, Box<Faults>> {
     Setup::load(path, &|_| {})
+}
+
+fn partition_count(connection: &Connection, topic: &str) -> anyhow::Result<u32> {
+    let facts = Admin::new(connection, KAFKA_TIMEOUT)?.topic(topic);
+    Ok(facts.map_err(|cause| anyhow::anyhow!("cannot read `{topic}`: {cause}"))?.partitions.len() as u32)
 }
 
 /// A reader that leaves early, as `head` does, is no error.

@@ -5,13 +5,11 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::anyhow;
-
-use super::{KAFKA_TIMEOUT, Usage, print, progress};
+use super::{KAFKA_TIMEOUT, Usage, partition_count, print, progress};
 use crate::{
     formats::Decoder,
     gateway::Setup,
-    kafka::{Admin, Reader},
+    kafka::Reader,
     plan::{self, Census, Lag},
 };
 
@@ -56,7 +54,7 @@ impl Plan {
             let census = census.map_err(|why| Usage(format!("{}: {why}", path.display())))?;
             census.plan(&self.topic, &decoder, &old.router.reach(0), 0, self.suggest)
         } else {
-            let actual = self.partition_count(&setup)?;
+            let actual = partition_count(&setup.connection, &self.topic)?;
             self.read_topic(&setup, &decoder, actual)?.plan(&self.topic, &decoder, &[], actual, self.suggest)
         };
         if let Some(group) = &self.group {
@@ -74,13 +72,9 @@ impl Plan {
         Ok((setup, decoder.ok_or_else(|| Usage(format!("{} has no topic `{}`", path.display(), self.topic)))?))
     }
 
-    fn partition_count(&self, setup: &Setup) -> anyhow::Result<u32> {
-        let facts = Admin::new(&setup.connection, KAFKA_TIMEOUT)?.topic(&self.topic);
-        Ok(facts.map_err(|cause| anyhow!("cannot read `{}`: {cause}", self.topic))?.partitions.len() as u32)
-    }
-
     fn lag(&self, setup: &Setup, group: &str, partitions: &[u32]) -> anyhow::Result<Vec<Lag>> {
-        let (actual, reader) = (self.partition_count(setup)?, Reader::new(&setup.connection, &self.topic, group)?);
+        let (actual, reader) =
+            (partition_count(&setup.connection, &self.topic)?, Reader::new(&setup.connection, &self.topic, group)?);
         let committed = reader.committed(0..actual, KAFKA_TIMEOUT)?;
         anyhow::ensure!(
             !committed.is_empty(),

@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeMap, ops::Range, path::PathBuf, time::Duration};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
 
-use super::{Cluster, KAFKA_TIMEOUT, Usage, print, progress};
+use super::{Cluster, Usage, partition_count, print, progress};
 use crate::{
     fetch,
-    kafka::{Admin, Connection, Reader},
+    kafka::{Connection, Reader},
     verify::{self, Landed, Load, Run, Verdict},
 };
 
@@ -89,10 +89,9 @@ impl Verify {
 
     /// The topic's offsets now, by new clients: it may have grown, and old ones may remember dead leaders.
     fn look(&self, connection: &Connection) -> anyhow::Result<(Reader, BTreeMap<u32, Range<i64>>)> {
-        let facts = Admin::new(connection, KAFKA_TIMEOUT)?.topic(&self.topic);
-        let facts = facts.map_err(|cause| anyhow!("cannot read `{}`: {cause}", self.topic))?;
+        let partitions = partition_count(connection, &self.topic)?;
         let reader = Reader::new(connection, &self.topic, "keyway-verify")?;
-        let extents = reader.extents(0..facts.partitions.len() as u32)?;
+        let extents = reader.extents(0..partitions)?;
         Ok((reader, extents))
     }
 

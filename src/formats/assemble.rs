@@ -4,13 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
-use super::{Context, Decoder, marks::Marking, trace};
+use super::{Context, Decoder, marks::Marking, timestamp, trace};
 use crate::{
-    config::TimeUnit,
     event::{Batch, Event, Skip, Span, Target, Via},
-    json::{self, Found, Scanner},
+    json::{Found, Scanner},
     refusal::{Code, Refusal, quote, refuse},
-    routing::{Decimal, KeyText, Named, Place, Subject},
+    routing::{KeyText, Named, Place, Subject},
 };
 
 /// How many times `limits.body` a request may come to once it is split into records.
@@ -181,7 +180,7 @@ impl<'a> Assembler<'a> {
             marker.read(key.as_ref().map(|key| &*key.bytes), draft.id, &subject, self.batch.messages)?;
         }
         let mut event = Event {
-            timestamp: self.timestamp(draft.timestamp, fields)?,
+            timestamp: timestamp::read(decoder, draft.timestamp, fields)?,
             key: key.as_ref().map(|key| self.batch.intern(&key.bytes)),
             value: value.map(|value| self.batch.intern(value)),
             headers: self.headers(draft.headers),
@@ -232,28 +231,6 @@ impl<'a> Assembler<'a> {
         Span { start: start as u32, len: (self.batch.headers.len() - start) as u32 }
     }
 
-    fn timestamp(&self, given: Option<i64>, fields: &Found) -> Result<i64, Refusal> {
-        let field = self.decoder.timestamp.and_then(|(slot, unit)| Some((slot, unit, fields.get(slot)?)));
-        match (given, field) {
-            (Some(millis @ 1..), _) => Ok(millis),
-            (Some(other), _) => {
-                refuse!(InvalidTimestamp, "`timestamp` is {other}; it must be epoch milliseconds above 0")
-            }
-            (None, Some((slot, unit, raw))) if !json::is_null(raw) => match epoch_millis(raw, unit) {
-                Some(millis @ 1..) => Ok(millis),
-                _ => {
-                    let pointer = self.decoder.pointers.text(slot);
-                    refuse!(
-                        InvalidTimestamp,
-                        "{pointer} is {}, not a time after 1970 as a number or in RFC 3339 with an offset",
-                        quote(raw)
-                    )
-                }
-            },
-            _ => Ok(0),
-        }
-    }
-
     fn dead_letter(&mut self, original: &[u8], refusal: &Refusal) -> Result<(), Refusal> {
         let reason = [("keyway-error-code", refusal.code.as_str()), ("keyway-error", &refusal.detail)];
         let headers =
@@ -282,19 +259,5 @@ impl<'a> Assembler<'a> {
             refuse!(TooManyEvents, "the request has more than limits.events of {limit}");
         }
         Ok(())
-    }
-}
-
-fn epoch_millis(raw: &[u8], unit: TimeUnit) -> Option<i64> {
-    let text = json::scalar(raw)?;
-    let shift = match unit {
-        TimeUnit::S => 3,
-        TimeUnit::Ms => 0,
-        TimeUnit::Us => -3,
-        TimeUnit::Ns => -6,
-    };
-    match Decimal::parse(&text) {
-        Some(number) => number.scaled(shift)?.try_into().ok(),
-        None => Some(crate::text::rfc3339(&text)?.as_millisecond()),
     }
 }

@@ -10,6 +10,7 @@ mod records;
 pub mod rest_proxy;
 #[cfg(test)]
 mod tests;
+mod timestamp;
 mod trace;
 
 use std::sync::atomic::AtomicUsize;

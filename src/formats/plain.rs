@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     config::Split,
-    json::{Found, Scanner},
+    json::{self, Found, Scanner},
     refusal::{Refusal, refuse},
     text,
 };
@@ -44,13 +44,11 @@ fn opaque(value: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
 
 /// Broken JSON must be refused, not stored whole; but a log line such as `[warn] disk full` is no array.
 fn looks_like_json(body: &[u8]) -> bool {
-    let is_whole = |text| {
-        let mut scanner = Scanner::new(text, 64);
-        scanner.value().is_ok() && scanner.finish().is_ok()
-    };
     match text::without_bom(body).trim_ascii_start() {
         [b'{', ..] | [0xff, 0xfe, b'{' | b'[', 0, ..] | [0xfe, 0xff, 0, b'{' | b'[', ..] => true,
-        whole @ [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [b'{' | b'"' | b'[', ..]) || is_whole(whole),
+        whole @ [b'[', rest @ ..] => {
+            matches!(rest.trim_ascii_start(), [b'{' | b'"' | b'[', ..]) || json::is_value(whole)
+        }
         _ => false,
     }
 }

@@ -2,11 +2,9 @@
 
 use std::{
     convert::Infallible,
-    io,
-    pin::{Pin, pin},
+    pin::pin,
     sync::{Arc, atomic::Ordering::Relaxed},
-    task::{Context, Poll},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use axum::Router;
@@ -17,45 +15,20 @@ use hyper_util::{
 };
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncWrite},
     sync::watch,
 };
 use tower::ServiceExt;
 
-use super::Shared;
+use super::{
+    Shared,
+    activity::{Activity, Running, Watched},
+};
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// Bounds a request's headers, and what a connection holds outside the memory budget.
 const BUFFER_BYTES: u32 = 32 << 10;
 const HTTP2_WINDOW_BYTES: u32 = 256 << 10;
-
-struct Activity {
-    requests: usize,
-    /// When the last request ended.
-    idle_since: Instant,
-    /// When the first byte of a request arrived whose headers are not complete yet.
-    headers_since: Option<Instant>,
-    /// HTTP/2 also sends frames that begin no request.
-    is_http2: bool,
-}
-
-/// Counts a request as running for as long as it lives.
-struct Running(Arc<Mutex<Activity>>);
-
-impl Running {
-    fn start(activity: &Arc<Mutex<Activity>>, version: Version) -> Self {
-        let mut state = activity.lock();
-        (state.requests, state.headers_since, state.is_http2) = (state.requests + 1, None, version == Version::HTTP_2);
-        Self(activity.clone())
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let mut state = self.0.lock();
-        (state.requests, state.idle_since) = (state.requests - 1, Instant::now());
-    }
-}
 
 pub async fn serve<Io>(io: Io, router: Router, gateway: Shared, mut closing: watch::Receiver<bool>)
 where
@@ -65,9 +38,7 @@ where
         let config = &gateway.current.load().setup.config;
         (config.header_timeout.0, config.idle_timeout.0)
     };
-    let now = Instant::now();
-    let activity =
-        Arc::new(Mutex::new(Activity { requests: 0, idle_since: now, headers_since: Some(now), is_http2: false }));
+    let activity = Activity::new();
     let io = TokioIo::new(Watched { io, activity: activity.clone() });
     let service = hyper::service::service_fn({
         let activity = activity.clone();
@@ -92,8 +63,8 @@ where
             _ = &mut stop, if !is_closing => {}
             _ = checks.tick() => {
                 let state = activity.lock();
-                let idle = if state.requests == 0 { state.idle_since.elapsed() } else { Duration::ZERO };
-                if state.headers_since.is_some_and(|since| since.elapsed() >= header_timeout) || idle >= idle_timeout + header_timeout {
+                let idle = state.idle_for();
+                if state.awaiting_headers_for() >= header_timeout || idle >= idle_timeout + header_timeout {
                     return;
                 }
                 if idle < idle_timeout || is_closing {
@@ -135,54 +106,4 @@ fn request_id(given: Option<&HeaderValue>) -> HeaderValue {
     };
     let new = || HeaderValue::try_from(format!("{:016x}", fastrand::u64(..))).expect("hex is a valid header value");
     given.filter(|id| is_plain(id.as_bytes())).cloned().unwrap_or_else(new)
-}
-
-/// Notes when a request's first byte arrives. hyper's own timer cannot tell slow headers from an idle caller.
-struct Watched<Io> {
-    io: Io,
-    activity: Arc<Mutex<Activity>>,
-}
-
-impl<Io: AsyncRead + Unpin> AsyncRead for Watched<Io> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        let result = Pin::new(&mut self.io).poll_read(context, buffer);
-        if buffer.filled().len() > before {
-            let mut state = self.activity.lock();
-            if state.requests == 0 && !state.is_http2 {
-                state.headers_since.get_or_insert_with(Instant::now);
-            }
-        }
-        result
-    }
-}
-
-impl<Io: AsyncWrite + Unpin> AsyncWrite for Watched<Io> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(context, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        parts: &[io::IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write_vectored(context, parts)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.io.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(context)
-    }
 }

@@ -1,9 +1,11 @@
 //! Routes, answers and listeners; the only user of axum.
 
 mod access;
+mod activity;
 mod admin;
 mod answer;
 mod body;
+mod compression;
 mod connection;
 mod observe;
 pub mod openapi;
@@ -11,6 +13,7 @@ mod peers;
 mod problem;
 mod publish;
 mod rest_proxy;
+mod schemas;
 pub mod server;
 mod topics;
 mod write;

@@ -11,7 +11,8 @@ use http::request::Parts;
 use super::{
     access::Access,
     answer::{self, Render, Results},
-    body::{Compression, Incoming},
+    body::Incoming,
+    compression::Compression,
 };
 use crate::{
     auth,

@@ -7,7 +7,7 @@ use axum::{
     routing::{any, get},
 };
 use http::{HeaderMap, StatusCode, request::Parts};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::{
@@ -100,33 +100,41 @@ async fn produce(
     Ok(if is_async && response.status() == StatusCode::OK { StatusCode::NO_CONTENT.into_response() } else { response })
 }
 
+/// What became of one record. A skipped or dead-lettered one has only nulls.
+#[derive(Default, Serialize)]
+struct Offset {
+    partition: Option<u32>,
+    offset: Option<i64>,
+    error_code: Option<u32>,
+    error: Option<String>,
+}
+
+impl Offset {
+    fn of(results: Results, index: usize) -> Self {
+        let result = results.event(index);
+        match results.outcomes.and_then(|outcomes| outcomes[index].failure()) {
+            Some(code) => Self {
+                error_code: Some(if code.retryable() { 50003 } else { 50002 }),
+                error: Some(format!("{}: {}", result.status, code.meaning())),
+                ..Self::default()
+            },
+            None if result.topic.is_none() => {
+                Self { partition: result.partition, offset: result.offset, ..Self::default() }
+            }
+            None => Self::default(),
+        }
+    }
+}
+
 fn offsets(results: Results) -> (&'static str, Vec<u8>, Option<Refusal>) {
-    let entries = results.messages().map(|message| {
-        let event = message.ok().map(|events| results.worst(events));
-        let entry = match event
-            .zip(results.outcomes)
-            .map(|(index, outcomes)| (results.event(index), outcomes[index].failure()))
-        {
-            Some((result, Some(code))) => {
-                let (error_code, error) =
-                    (if code.retryable() { 50003 } else { 50002 }, format!("{}: {}", result.status, code.meaning()));
-                json!({"partition": null, "offset": null, "error_code": error_code, "error": error})
-            }
-            other => {
-                let (partition, offset) = other
-                    .filter(|(result, _)| result.topic.is_none())
-                    .map(|(result, _)| (result.partition, result.offset))
-                    .unzip();
-                json!({"partition": partition, "offset": offset, "error_code": null, "error": null})
-            }
-        };
-        entry.to_string()
-    });
-    let body = format!(
-        r#"{{"offsets":[{}],"key_schema_id":null,"value_schema_id":null}}"#,
-        entries.collect::<Vec<_>>().join(",")
-    );
-    (MEDIA_TYPE, body.into_bytes(), results.failure())
+    let offset = |events| Offset::of(results, results.worst(events));
+    let mut body = Vec::with_capacity(64 * (1 + results.batch.messages as usize));
+    body.extend(br#"{"offsets":"#);
+    serde_json::Serializer::new(&mut body)
+        .collect_seq(results.messages().map(|message| message.map(offset).unwrap_or_default()))
+        .expect("offsets are plain data");
+    body.extend(br#","key_schema_id":null,"value_schema_id":null}"#);
+    (MEDIA_TYPE, body, results.failure())
 }
 
 async fn list_topics(State(gateway): State<Shared>, headers: HeaderMap) -> Result<Response, Failure> {

@@ -16,7 +16,7 @@ use crate::{
 
 /// Each byte is in the request, and once more in the producer.
 const COPIES: usize = 2;
-/// An event's entry, its outcome, its part of the answer and the producer's envelope.
+/// An event's entry, its outcome, its framing in a batch and its part of the answer.
 const EVENT_COST: usize = 320;
 const REQUEST_COST: usize = 1024;
 

@@ -24,6 +24,12 @@ pub fn string(raw: &[u8]) -> Option<Cow<'_, [u8]>> {
     raw.starts_with(b"\"").then(|| scalar(raw)).flatten()
 }
 
+/// Whether UTF-8 text of unknown origin is exactly one value, and not a very deep one.
+pub fn is_value(text: &[u8]) -> bool {
+    let mut scanner = Scanner::new(text, 64);
+    scanner.value().is_ok() && scanner.finish().is_ok()
+}
+
 pub fn is_null(raw: &[u8]) -> bool {
     raw == b"null"
 }
@@ -44,7 +50,9 @@ pub fn kind(raw: &[u8]) -> &'static str {
 /// Appends `text` as a JSON string, escaped as Jackson does: REST Proxy's keys must match byte for byte.
 pub fn write_string(out: &mut Vec<u8>, text: &[u8]) {
     out.push(b'"');
-    for &byte in text {
+    let (plain, rest) = text.split_at(text.iter().take_while(|byte| !matches!(byte, b'"' | b'\\' | 0..0x20)).count());
+    out.extend_from_slice(plain);
+    for &byte in rest {
         match byte {
             b'"' | b'\\' => out.extend([b'\\', byte]),
             0x08 => out.extend(b"\\b"),
@@ -66,7 +74,7 @@ pub struct Object<'a>(pub Vec<(Cow<'a, [u8]>, &'a [u8])>);
 impl<'a> Object<'a> {
     /// `None` unless `raw` is an object.
     pub fn parse(raw: &'a [u8]) -> Option<Self> {
-        let mut members = Vec::new();
+        let mut members = Vec::with_capacity(16);
         let read = Scanner::new(raw, usize::MAX).members(|scanner, name| {
             members.push((name, scanner.value()?));
             Ok::<_, Error>(())
@@ -97,7 +105,9 @@ impl<'a> Object<'a> {
         let changed = |name: &[u8]| changes.iter().find(|change| change.0.as_bytes() == name).map(|change| change.1);
         let kept = self.0.iter().map(|(name, value)| (&**name, changed(name).unwrap_or(value)));
         let added = changes.iter().map(|(name, value)| (name.as_bytes(), *value));
-        let mut out = vec![b'{'];
+        let size: usize = kept.clone().chain(added.clone()).map(|(name, value)| name.len() + value.len() + 4).sum();
+        let mut out = Vec::with_capacity(size + 2);
+        out.push(b'{');
         for (name, value) in kept.chain(added.filter(|(name, value)| self.raw(name).is_none() && !is_null(value))) {
             if out.len() > 1 {
                 out.push(b',');
@@ -112,7 +122,7 @@ impl<'a> Object<'a> {
 }
 
 /// The elements of a validated array, one at a time; `None` unless `raw` is an array.
-pub fn elements(raw: &[u8]) -> Option<impl Iterator<Item = &[u8]>> {
+pub fn elements(raw: &[u8]) -> Option<impl Iterator<Item = &[u8]> + Clone> {
     let mut scanner = Scanner::new(raw.strip_prefix(b"[")?, usize::MAX);
     Some(std::iter::from_fn(move || {
         let element = scanner.value().ok()?;

@@ -23,6 +23,7 @@ impl From<Error> for Refusal {
     }
 }
 
+#[derive(Clone)]
 pub struct Scanner<'a> {
     text: &'a [u8],
     at: usize,

@@ -9,7 +9,7 @@ use std::{
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::oneshot, time::timeout_at};
 
-use super::{Fate, Shared, Work, sequencer::Job};
+use super::{Fate, Shared, Work, job::Job};
 use crate::{event::Outcome, refusal::Code};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);

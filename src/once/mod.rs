@@ -6,11 +6,13 @@
 
 mod directory;
 mod dispatch;
+mod job;
 mod owner;
 mod peers;
 mod promises;
 mod replay;
 mod round;
+mod seal;
 mod sequencer;
 mod stamp;
 #[cfg(test)]
@@ -30,7 +32,7 @@ use serde::Serialize;
 use tokio::sync::watch;
 
 pub use self::promises::{Promises, validate};
-use self::{directory::Directory, peers::Peers, sequencer::Job};
+use self::{directory::Directory, job::Job, peers::Peers};
 use crate::{
     config::Config,
     event::{Batch, Outcome},

@@ -7,27 +7,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aws_lc_rs::{
-    aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey},
-    constant_time, hmac,
-};
+use aws_lc_rs::{constant_time, hmac};
 use bytes::Bytes;
 
-use super::{Fate, Once, Work, dispatch, wire};
+use super::{
+    Fate, Once, Work, dispatch,
+    seal::{Direction, Seal, random_ticket},
+    wire,
+};
 use crate::{
     config::Config,
     event::{Batch, Outcome},
     fetch,
     ingest::Permit,
     refusal::{Code, Refusal, refuse},
-    text,
 };
 
 /// How far the replicas' clocks may differ. It also bounds how long a captured message can be replayed.
 const CLOCK_SKEW_MS: i64 = 5000;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-const REQUEST: u8 = 0;
-const REPLY: u8 = 1;
 
 pub struct Peers {
     /// Where others reach this replica; empty without `peers`.
@@ -35,37 +33,6 @@ pub struct Peers {
     /// Names this replica to Kafka, and stays the same when it restarts.
     pub identity: String,
     link: Option<(hmac::Key, reqwest::Client)>,
-}
-
-/// The key of one exchange. It is derived from a random ticket, so no nonce is ever used twice.
-pub struct Seal(LessSafeKey);
-
-impl Seal {
-    fn new(secret: &hmac::Key, topic: &str, ticket: &str) -> (Self, String) {
-        let derive = |purpose: &str| hmac::sign(secret, format!("{purpose} {topic} {ticket}").as_bytes());
-        let key =
-            UnboundKey::new(&AES_256_GCM, derive("seal").as_ref()).expect("SHA-256 gives a key of the right length");
-        (Self(LessSafeKey::new(key)), text::hex(derive("pass").as_ref()))
-    }
-
-    fn close(&self, direction: u8, mut message: Vec<u8>) -> Vec<u8> {
-        let sealed =
-            self.0.seal_in_place_append_tag(Nonce::assume_unique_for_key([direction; 12]), Aad::empty(), &mut message);
-        sealed.map_or(Vec::new(), |()| message)
-    }
-
-    fn open(&self, direction: u8, message: Bytes) -> Option<Vec<u8>> {
-        let mut message = Vec::from(message);
-        let length =
-            self.0.open_in_place(Nonce::assume_unique_for_key([direction; 12]), Aad::empty(), &mut message).ok()?.len();
-        message.truncate(length);
-        Some(message)
-    }
-}
-
-fn random_ticket() -> Option<String> {
-    let mut ticket = [0; 16];
-    aws_lc_rs::rand::fill(&mut ticket).ok().map(|()| text::hex(&ticket))
 }
 
 impl Peers {
@@ -99,7 +66,7 @@ impl Peers {
         let left = deadline.saturating_duration_since(Instant::now()).as_millis() as i64;
         let (seal, pass) = Seal::new(secret, topic, &ticket);
         let body = seal.close(
-            REQUEST,
+            Direction::Request,
             wire::encode_events(batch, indexes, [left, jiff::Timestamp::now().as_millisecond() + left]),
         );
         let request = client
@@ -126,7 +93,7 @@ impl Peers {
 fn open_reply(secret: &hmac::Key, topic: &str, ticket: &str, mut reply: Bytes) -> Option<Vec<Fate>> {
     let own = (reply.len() >= ticket.len()).then(|| reply.split_to(ticket.len()))?;
     let (seal, _) = Seal::new(secret, topic, &format!("{ticket}{}", std::str::from_utf8(&own).ok()?));
-    wire::decode_fates(&seal.open(REPLY, reply)?)
+    wire::decode_fates(&seal.open(Direction::Reply, reply)?)
 }
 
 /// A forwarded request whose sender knows the secret, before its body is read.
@@ -149,7 +116,7 @@ impl Once {
 
 impl Visit<'_> {
     pub async fn answer(self, body: Bytes, mut permit: Permit) -> Result<Vec<u8>, Refusal> {
-        let opened = self.seal.open(REQUEST, body).and_then(|body| wire::decode_events(body.into()).ok());
+        let opened = self.seal.open(Direction::Request, body).and_then(|body| wire::decode_events(body.into()).ok());
         let (Some((batch, [left, end])), Some(own)) = (opened, random_ticket()) else {
             refuse!(Unauthenticated, "the message is not a replica's")
         };
@@ -159,6 +126,6 @@ impl Visit<'_> {
         let deadline = Instant::now() + Duration::from_millis(left.clamp(0, 86_400_000) as u64);
         let fates = dispatch::submit(shared, &Arc::new(Work { batch, _permit: permit }), &indexes, deadline).await;
         let (seal, _) = Seal::new(self.secret, &shared.topic.name, &format!("{}{own}", self.ticket));
-        Ok([own.into_bytes(), seal.close(REPLY, wire::encode_fates(&fates))].concat())
+        Ok([own.into_bytes(), seal.close(Direction::Reply, wire::encode_fates(&fates))].concat())
     }
 }

@@ -10,10 +10,10 @@ use std::{
 };
 
 use hashbrown::{HashMap, HashSet};
-use tokio::sync::oneshot;
 
 use super::{
     Fate, Work,
+    job::{Job, Open},
     stamp::Stamp,
     window::{ID_BYTES, KeyHash, POSITION_BYTES, Window, key_hash},
 };
@@ -23,24 +23,6 @@ use crate::{
     ingest::WAVE_BYTES,
     refusal::Code,
 };
-
-/// One request's events for one partition. Dropping it hands them all back.
-pub struct Job {
-    pub work: Arc<Work>,
-    pub partition: u32,
-    pub indexes: Vec<u32>,
-    pub deadline: Instant,
-    pub reply: oneshot::Sender<Vec<Fate>>,
-}
-
-struct Open {
-    job: Job,
-    arrived: Instant,
-    fates: Vec<Fate>,
-    undecided: usize,
-    /// Keys whose later events would follow a gap, with what those are told.
-    failed_keys: HashMap<KeyHash, Code>,
-}
 
 /// A job's number, and an event's place in it.
 type Ticket = (u64, usize);
@@ -101,12 +83,8 @@ impl Sequencer {
     }
 
     pub fn push(&mut self, job: Job, now: Instant) {
-        let count = job.indexes.len();
-        self.ready.extend((0..count).map(|place| ((self.next_job, place), false)));
-        self.jobs.insert(
-            self.next_job,
-            Open { job, arrived: now, fates: vec![None; count], undecided: count, failed_keys: HashMap::new() },
-        );
+        self.ready.extend((0..job.indexes.len()).map(|place| ((self.next_job, place), false)));
+        self.jobs.insert(self.next_job, Open::new(job, now));
         self.next_job += 1;
     }
 
@@ -256,7 +234,7 @@ impl Sequencer {
         self.decide(ticket, outcome);
     }
 
-    /// The plan is in the log, at these offsets.
+    /// The plan is in the log, from this offset on.
     pub fn commit(&mut self, plan: Plan, first_offset: i64, window: &mut Window, clock: Clock) {
         for (Write { work, index, ticket, .. }, offset) in plan.writes.iter().zip(first_offset..) {
             let (batch, written) = (&work.batch, clock.epoch_seconds);
@@ -298,9 +276,7 @@ impl Sequencer {
     }
 
     fn decide(&mut self, (job, place): Ticket, outcome: Outcome) {
-        let Some(open) = self.jobs.get_mut(&job) else { return };
-        (open.fates[place], open.undecided) = (Some(outcome), open.undecided - 1);
-        if open.undecided == 0 {
+        if self.jobs.get_mut(&job).is_some_and(|open| open.decide(place, outcome)) {
             self.jobs.remove(&job).into_iter().for_each(|open| open.finish(None));
         }
     }
@@ -310,12 +286,5 @@ impl Drop for Sequencer {
     /// What was already decided must reach the caller, or a written event would be tried again.
     fn drop(&mut self) {
         self.release();
-    }
-}
-
-impl Open {
-    fn finish(mut self, undecided: Fate) {
-        self.fates.iter_mut().for_each(|fate| *fate = fate.or(undecided));
-        self.job.reply.send(self.fates).ok();
     }
 }

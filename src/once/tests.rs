@@ -7,7 +7,8 @@ use tokio::sync::oneshot::{self, Receiver};
 
 use super::{
     Fate, Work,
-    sequencer::{Clock, Job, Room, Sequencer},
+    job::Job,
+    sequencer::{Clock, Room, Sequencer},
     stamp::Stamp,
     window::{ID_BYTES, Window},
     wire,

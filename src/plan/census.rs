@@ -5,7 +5,7 @@ use hashbrown::HashMap;
 use super::KeyLoad;
 use crate::{
     formats::Decoder,
-    json::{self, Scanner},
+    json,
     routing::{KeyText, table},
     text,
 };
@@ -80,8 +80,7 @@ impl KeyLoad {
 
 /// The key that a caller would send for these stored bytes: a REST proxy adds the quotes, not its callers.
 fn as_sent(stored: &[u8]) -> KeyText<'_> {
-    let mut scanner = Scanner::new(stored, 64);
-    match std::str::from_utf8(stored).map(|_| scanner.value().is_ok() && scanner.finish().is_ok()) {
+    match std::str::from_utf8(stored).map(|_| json::is_value(stored)) {
         Ok(true) => json::string(stored).map_or(KeyText::bytes(stored), KeyText::string),
         Ok(false) => KeyText::string(stored),
         Err(_) => KeyText::bytes(stored),

@@ -2,11 +2,14 @@
 
 mod history;
 mod judge;
+mod load;
 mod payload;
 mod send;
+mod table;
 
 pub use self::{
     history::Landed,
     judge::{Verdict, judge},
-    send::{Load, Run},
+    load::Load,
+    send::Run,
 };

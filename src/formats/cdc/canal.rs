@@ -23,24 +23,29 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
     };
     let list = |name| match message.get(name).map(|raw| (json::elements(raw), raw)) {
         Some((None, raw)) => refuse!(InvalidEvent, "`{name}` is {}; Canal has a list there", json::kind(raw)),
-        list => Ok(list.and_then(|(elements, _)| elements).map_or(Vec::new(), Vec::from_iter)),
+        list => Ok(list.and_then(|(elements, _)| elements).into_iter().flatten()),
     };
-    let (data, old) = (list("data")?, list("old")?);
-    if data.is_empty() {
-        return Ok(Change::Nothing);
-    }
-    if operation == Operation::Update && !old.is_empty() && old.len() != data.len() {
-        refuse!(InvalidEvent, "`data` has {} rows but `old` has {}", data.len(), old.len());
+    // Rows are not collected, so that a message with too many is refused before it takes memory.
+    let (data, mut old) = (list("data")?, list("old")?);
+    let is_single = match data.clone().take(2).count() {
+        0 => return Ok(Change::Nothing),
+        count => count == 1,
+    };
+    if operation == Operation::Update
+        && let olds @ 1.. = old.clone().count()
+    {
+        let rows = data.clone().count();
+        if rows != olds {
+            refuse!(InvalidEvent, "`data` has {rows} rows but `old` has {olds}");
+        }
     }
     let key_columns = match message.raw(b"pkNames") {
         // Null is Canal's word for a table without a key.
         Some(b"null") => Some(Vec::new()),
         raw => raw.and_then(column_names),
     };
-    let is_single = data.len() == 1;
-    let mut old = old.into_iter();
-    let rows =
-        Box::new(data.into_iter().map(move |image| Row { image, old: old.next().filter(|raw| !json::is_null(raw)) }));
+
+    let rows = Box::new(data.map(move |image| Row { image, old: old.next().filter(|raw| !json::is_null(raw)) }));
     Ok(Change::Rows(Rows {
         table: table.complete("`database` and `table`")?,
         operation,

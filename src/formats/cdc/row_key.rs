@@ -154,7 +154,8 @@ impl Keyer<'_> {
     pub fn key(&self, image: &Object, raw: &[u8], request_headers: &HeaderMap) -> Result<Vec<u8>, Refusal> {
         match self {
             Keyer::Columns(table, columns) => {
-                let mut key = table.clone();
+                let mut key = Vec::with_capacity(table.len() + 48);
+                key.extend_from_slice(table);
                 for column in columns {
                     let place = || format!("the key column {} of {}", quote(column), quote(table));
                     match image.raw(column).filter(|raw| !json::is_null(raw)).map(|raw| (json::scalar(raw), raw)) {
