@@ -26,7 +26,7 @@ pub const WAVE_BYTES: usize = 1 << 20;
 
 /// One request's events for one lane.
 pub struct Parcel {
-    request: Arc<Request>,
+    pub request: Arc<Request>,
     /// What is undecided, as positions in the request's `by_lane`.
     rest: Range<usize>,
     /// After a refusal the parcel travels alone, at most this many events a wave.

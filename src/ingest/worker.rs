@@ -75,11 +75,11 @@ impl Worker {
             if now >= self.next_tick() {
                 self.tick(now);
             }
-            let is_gathering = self.crowd.awaited_until(now).filter(|_| self.has_waiting());
-            if is_gathering.is_none() {
+            let held = self.crowd.hold(self.queues.values().map(|queue| queue.tracks.len()).sum(), now);
+            if held.is_none() {
                 self.start_rounds(now);
             }
-            let due = is_gathering.map_or(self.next_tick(), |until| until.min(self.next_tick())).into();
+            let due = held.map_or(self.next_tick(), |until| until.min(self.next_tick())).into();
             if alarm.deadline() != due {
                 alarm.as_mut().reset(due);
             }
@@ -104,12 +104,8 @@ impl Worker {
         self.last_tick + if self.watched.is_empty() { IDLE_TICK } else { TICK }
     }
 
-    fn has_waiting(&self) -> bool {
-        self.queues.values().any(|queue| !queue.tracks.is_empty())
-    }
-
     fn enqueue(&mut self, arrival: Arrival, now: Instant) {
-        self.crowd.arrived();
+        self.crowd.arrived(arrival.first().map_or(0, |(_, parcel)| parcel.request.batch.body.len()));
         for (topic, parcel) in arrival {
             let id = Arc::as_ptr(&parcel.stats).addr();
             let track = self.tracks.entry(id).or_insert_with(|| Track::new(topic, parcel.stats.clone(), now));
