@@ -1,6 +1,6 @@
 //! `keyway check`
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::anyhow;
 
@@ -8,7 +8,7 @@ use super::{KAFKA_TIMEOUT, load, print};
 use crate::{
     config::At,
     gateway::Setup,
-    kafka::{Admin, TopicLimits},
+    kafka::{Admin, Producer, TopicLimits},
 };
 
 #[derive(clap::Args)]
@@ -54,6 +54,14 @@ fn matches_cluster(setup: &Setup) -> anyhow::Result<bool> {
         (Admin::new(&setup.connection, KAFKA_TIMEOUT)?, setup.topic_names(), setup.faults.clone());
     let topics = admin.topics(&names, true).map_err(|cause| anyhow!("cannot use Kafka: {cause}"))?;
     let settings = admin.settings(&names).unwrap_or_default();
+    let leaders = topics
+        .values()
+        .flatten()
+        .flat_map(|facts| facts.partitions.iter().filter_map(|it| facts.brokers.get_key_value(&it.leader?)));
+    for (id, broker) in BTreeMap::from_iter(leaders) {
+        let unwritable = |error| format!("cannot write to broker {id} at {broker}: {error:#}");
+        faults.ok(&At::top("kafka"), Producer::probe(&setup.connection, broker).map_err(unwritable));
+    }
     for (name, facts) in topics {
         let Some(facts) = faults.ok(&At::topic(&name), facts) else { continue };
         let actual = facts.partitions.len() as u32;

@@ -73,8 +73,8 @@ impl Ingest {
     pub fn configure(&self, config: &Config, connection: &Connection) {
         self.budget.set_limit(config.limits.memory.0);
         *self.common.abandon_after.lock() = config.abandon_after.0;
-        if **self.observer.connection.load() != *connection {
-            self.observer.connection.store(Arc::new(connection.clone()));
+        if **self.observer.wanted.load() != *connection {
+            self.observer.wanted.store(Arc::new(connection.clone()));
             self.observer.poke(true);
         }
     }

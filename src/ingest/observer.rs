@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::Topic;
 use crate::{
-    kafka::{Admin, Connection},
+    kafka::{Admin, Connection, Producer},
     refusal::{Code, Refusal},
 };
 
@@ -40,7 +40,10 @@ struct Schedule {
 }
 
 pub struct Observer {
+    /// The settings in force. Writers follow them.
     pub connection: ArcSwap<Connection>,
+    /// What the file says, which comes into force once clients can be made from it.
+    pub wanted: ArcSwap<Connection>,
     pub topics: Mutex<BTreeMap<String, Weak<Topic>>>,
     pub state: Mutex<ClusterState>,
     schedule: Mutex<Schedule>,
@@ -52,10 +55,10 @@ impl Observer {
         let connection = Arc::new(connection);
         let admin = Admin::new(&connection, TIMEOUT)?;
         let (topics, state, schedule, changed) = Default::default();
-        let observer =
-            Arc::new(Self { connection: ArcSwap::new(connection.clone()), topics, state, schedule, changed });
+        let [wanted, connection] = [connection.clone(), connection].map(ArcSwap::new);
+        let observer = Arc::new(Self { connection, wanted, topics, state, schedule, changed });
         let shared = observer.clone();
-        std::thread::Builder::new().name("observer".into()).spawn(move || shared.run(connection, admin))?;
+        std::thread::Builder::new().name("observer".into()).spawn(move || shared.run(admin))?;
         Ok(observer)
     }
 
@@ -79,7 +82,7 @@ impl Observer {
         self.changed.notify_all();
     }
 
-    fn run(&self, mut connection: Arc<Connection>, mut admin: Admin) {
+    fn run(&self, mut admin: Admin) {
         let (mut interval, mut settings_due) = (CALM_INTERVAL, Instant::now());
         loop {
             let mut schedule = self.schedule.lock();
@@ -93,17 +96,23 @@ impl Observer {
             (schedule.wanted, schedule.started) = (false, schedule.started + 1);
             drop(schedule);
 
-            let current = self.connection.load_full();
-            if !Arc::ptr_eq(&current, &connection)
-                && let Ok(renewed) = Admin::new(&current, TIMEOUT)
-            {
-                (connection, admin) = (current, renewed);
-            }
+            admin = self.renewed().unwrap_or(admin);
             interval = if self.observe(&admin, &mut settings_due) { CALM_INTERVAL } else { TROUBLED_INTERVAL };
             self.schedule.lock().finished += 1;
             self.changed.notify_all();
             std::thread::sleep(MIN_INTERVAL);
         }
+    }
+
+    fn renewed(&self) -> Option<Admin> {
+        let (wanted, old) = (self.wanted.load_full(), self.connection.load());
+        if *wanted == **old {
+            return None;
+        }
+        let admin = Admin::new(&wanted, TIMEOUT).and_then(|admin| Producer::new(&wanted, 1).map(|_| admin));
+        let complain =
+            |error: &_| old.health.note(format!("the new settings for Kafka cannot be used: {error:#}"), true);
+        admin.inspect(|_| self.connection.store(wanted)).inspect_err(complain).ok()
     }
 
     /// Says whether every partition can be written to.

@@ -25,6 +25,8 @@ use crate::kafka::{Address, Connection, Landing, Producer, Shipment, Verdict};
 const PATIENCE: Duration = Duration::from_millis(25);
 const TICK: Duration = Duration::from_millis(10);
 const IDLE_TICK: Duration = Duration::from_secs(1);
+/// While waves fail or stall, the cluster is asked for their leaders this often at most.
+const DOUBT_INTERVAL: Duration = Duration::from_millis(200);
 /// An unused lane is forgotten, which lets go of a topic that is no longer served.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 
@@ -58,13 +60,25 @@ pub struct Worker {
     crowd: Crowd,
     last_tick: Instant,
     last_tidied: Instant,
+    last_doubt: Instant,
 }
 
 impl Worker {
     pub fn new(common: Arc<Common>, max_links: usize) -> anyhow::Result<Self> {
         let (connection, now) = (common.observer.connection.load_full(), Instant::now());
         let (producer, (tracks, watched, queues, crowd)) = (Producer::new(&connection, max_links)?, Default::default());
-        Ok(Self { common, connection, producer, tracks, watched, queues, crowd, last_tick: now, last_tidied: now })
+        Ok(Self {
+            common,
+            connection,
+            producer,
+            tracks,
+            watched,
+            queues,
+            crowd,
+            last_tick: now,
+            last_tidied: now,
+            last_doubt: now,
+        })
     }
 
     /// Ends when nothing can arrive any more.
@@ -87,7 +101,7 @@ impl Worker {
                 biased;
                 landing = self.producer.landing() => match landing {
                     Landing::Connected => {}
-                    Landing::Unreachable => drop(self.common.observer.poke(false)),
+                    Landing::Unreachable => self.act_on(Effects { doubts_leaders: true, ..Effects::default() }, Instant::now()),
                     Landing::Answered(number, verdicts) => self.land(number, verdicts, Instant::now()),
                 },
                 first = arrivals.recv() => {
@@ -164,11 +178,12 @@ impl Worker {
             }
         }
         self.crowd.answered(effects.answered, began..now);
-        self.act_on(effects);
+        self.act_on(effects, now);
     }
 
-    fn act_on(&self, effects: Effects) {
-        if effects.doubts_leaders || effects.doubts_settings {
+    fn act_on(&mut self, effects: Effects, now: Instant) {
+        if effects.doubts_settings || (effects.doubts_leaders && now >= self.last_doubt + DOUBT_INTERVAL) {
+            self.last_doubt = now;
             self.common.observer.poke(effects.doubts_settings);
         }
         if effects.restarts > 0 {
@@ -194,7 +209,7 @@ impl Worker {
         });
         waiting.iter().chain(&watched).for_each(|&id| self.line_up(id, now));
         self.watched = watched;
-        self.act_on(effects);
+        self.act_on(effects, now);
         if now >= self.last_tidied + IDLE_TICK {
             self.tidy(now);
         }

@@ -8,7 +8,7 @@ pub struct Health(Mutex<Option<(jiff::Timestamp, String, bool)>>);
 
 impl Health {
     /// A `telling` error, such as a wrong password, is not displaced by the timeouts that follow from it.
-    pub(super) fn note(&self, error: String, telling: bool) {
+    pub fn note(&self, error: String, telling: bool) {
         let (mut last, now) = (self.0.lock(), jiff::Timestamp::now());
         let recent = last.as_ref().filter(|(when, ..)| now.duration_since(*when).as_secs() < 30);
         if !telling && recent.is_some_and(|(.., was_telling)| *was_telling) {

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::anyhow;
 use kafka_protocol::protocol::StrBytes;
-use rdkafka::config::NativeClientConfig;
+use rdkafka::{ClientConfig, config::NativeClientConfig};
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
 
 use super::{Stream, sasl::Login, tls::Tls};
@@ -17,6 +17,10 @@ use crate::{
 pub struct Properties(NativeClientConfig);
 
 impl Properties {
+    pub fn new(settings: &ClientConfig) -> anyhow::Result<Self> {
+        Ok(Self(settings.create_native_config().map_err(without_values)?))
+    }
+
     pub fn text(&self, name: &str) -> Option<String> {
         self.0.get(name).ok().filter(|value| !value.is_empty())
     }
@@ -77,7 +81,7 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(connection: &Connection) -> anyhow::Result<Arc<Self>> {
-        let given = Properties(connection.settings().create_native_config().map_err(without_values)?);
+        let given = Properties::new(&connection.settings())?;
         let protocol = given.text("security.protocol").unwrap_or_default();
         let login = protocol.starts_with("sasl").then(|| Login::new(&given, connection.tokens.clone())).transpose()?;
         Ok(Arc::new(Self {

@@ -1,5 +1,6 @@
 //! One connection to one broker, which carries one request at a time.
 
+mod certificate;
 mod dialer;
 mod sasl;
 mod tls;

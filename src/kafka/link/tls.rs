@@ -12,7 +12,7 @@ use openssl::{
 use tokio::net::TcpStream;
 use tokio_openssl::SslStream;
 
-use super::dialer::Properties;
+use super::{certificate::set_chain, dialer::Properties};
 
 pub struct Tls {
     context: SslContext,
@@ -96,7 +96,9 @@ impl Setup<'_> {
             let key = PKey::private_key_from_pem_passphrase(pem, key_password.as_bytes())?;
             Ok(context.set_private_key(&key)?)
         };
-        self.apply("ssl.certificate.location", |context, path| Ok(context.set_certificate_chain_file(path)?))?;
+        self.apply("ssl.certificate.location", |context, path| {
+            set_chain(context, X509::stack_from_pem(&fs::read(path)?)?)
+        })?;
         self.apply("ssl.certificate.pem", |context, pem| set_chain(context, X509::stack_from_pem(pem.as_bytes())?))?;
         self.apply("ssl.key.location", |context, path| set_key(context, &fs::read(path)?))?;
         self.apply("ssl.key.pem", |context, pem| set_key(context, pem.as_bytes()))?;
@@ -112,8 +114,66 @@ fn load_authorities(context: &mut SslContextBuilder, path: &Path) -> anyhow::Res
     Ok(context.load_verify_locations(Some(path).filter(|_| !path.is_dir()), Some(path).filter(|_| path.is_dir()))?)
 }
 
-fn set_chain(context: &mut SslContextBuilder, chain: impl IntoIterator<Item = X509>) -> anyhow::Result<()> {
-    let mut chain = chain.into_iter();
-    context.set_certificate(&*chain.next().context("it holds no certificate")?)?;
-    Ok(chain.try_for_each(|issuer| context.add_extra_chain_cert(issuer))?)
+#[cfg(test)]
+mod tests {
+    use openssl::{
+        asn1::Asn1Time,
+        hash::MessageDigest,
+        pkey::Private,
+        ssl::SslAcceptor,
+        x509::{X509Name, extension::SubjectAlternativeName},
+    };
+    use rdkafka::ClientConfig;
+
+    use super::*;
+
+    fn self_signed(name: &str) -> anyhow::Result<(X509, PKey<Private>)> {
+        let (key, mut subject, mut draft) = (PKey::ec_gen("prime256v1")?, X509Name::builder()?, X509::builder()?);
+        subject.append_entry_by_text("CN", name)?;
+        let subject = subject.build();
+        draft.set_version(2)?;
+        draft.set_subject_name(&subject)?;
+        draft.set_issuer_name(&subject)?;
+        draft.set_pubkey(&key)?;
+        draft.set_not_before(&*Asn1Time::from_unix(0)?)?;
+        draft.set_not_after(&*Asn1Time::days_from_now(1)?)?;
+        draft.append_extension(
+            SubjectAlternativeName::new().dns(name).ip("10.0.0.1").build(&draft.x509v3_context(None, None))?,
+        )?;
+        draft.sign(&key, MessageDigest::sha256())?;
+        Ok((draft.build(), key))
+    }
+
+    /// librdkafka meets a bad broker first, so no test of the whole program would notice a check that is missing here.
+    #[tokio::test]
+    async fn a_broker_needs_a_trusted_certificate_for_its_name_unless_that_is_switched_off() -> anyhow::Result<()> {
+        let ((own, key), (other, _)) = (self_signed("broker.test")?, self_signed("other.test")?);
+        let mut acceptor = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls())?;
+        acceptor.set_certificate(&own)?;
+        acceptor.set_private_key(&key)?;
+        let (acceptor, listener) = (acceptor.build(), tokio::net::TcpListener::bind("127.0.0.1:0").await?);
+        for (trusted, host, property, is_accepted) in [
+            (Some(&own), "broker.test.", None, true),
+            (Some(&own), "10.0.0.1", None, true),
+            (Some(&own), "other.test", None, false),
+            (Some(&own), "10.0.0.2", None, false),
+            (Some(&other), "broker.test", None, false),
+            (None, "broker.test", None, false),
+            (Some(&own), "other.test", Some(("ssl.endpoint.identification.algorithm", "none")), true),
+            (Some(&other), "broker.test", Some(("ssl.endpoint.identification.algorithm", "none")), false),
+            (Some(&other), "broker.test", Some(("enable.ssl.certificate.verification", "false")), true),
+        ] {
+            let mut settings = ClientConfig::new();
+            settings.extend(property.map(|(name, value)| (name.to_owned(), value.to_owned())));
+            if let Some(authority) = trusted {
+                settings.set("ssl.ca.pem", String::from_utf8(authority.to_pem()?)?);
+            }
+            let (tls, client) =
+                (Tls::new(&Properties::new(&settings)?)?, TcpStream::connect(listener.local_addr()?).await?);
+            let mut server = SslStream::new(Ssl::new(acceptor.context())?, listener.accept().await?.0)?;
+            let (secured, _) = tokio::join!(tls.secure(client, host), Pin::new(&mut server).accept());
+            assert_eq!(secured.is_ok(), is_accepted, "{host} {property:?}");
+        }
+        Ok(())
+    }
 }

@@ -178,4 +178,22 @@ mod tests {
             }
         }
     }
+
+    #[test]
+    fn a_batch_is_compressed_only_where_that_makes_it_smaller() {
+        let numbering = Numbering { identity: Identity { source: 0, id: 7, epoch: 3 }, first: 0 };
+        let mut rng = fastrand::Rng::with_seed(1);
+        let noise: Vec<_> = (0..5000).map(|_| rng.u8(..)).collect();
+        for (codec, code) in
+            [Compression::Gzip, Compression::Snappy, Compression::Lz4, Compression::Zstd].into_iter().zip(1..)
+        {
+            for (value, code) in [(&[b'x'; 5000][..], code), (&noise, 0)] {
+                let mut batch = Batch::default();
+                let event = &Event { value: Some(batch.intern(value)), ..Event::default() };
+                let draft = Draft::new(numbering, 1, std::iter::once(Record { batch: &batch, event, added: &[] }));
+                let (plain, sealed) = (draft.size(), draft.seal((codec, None), false));
+                assert_eq!((sealed[ATTRIBUTES + 1], sealed.len() < plain), (code, code != 0));
+            }
+        }
+    }
 }

@@ -16,7 +16,7 @@ use std::{
 use anyhow::Context;
 use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use hashbrown::HashMap;
-use kafka_protocol::messages::InitProducerIdRequest;
+use kafka_protocol::{ResponseError, messages::InitProducerIdRequest};
 
 pub use self::{
     batch::Record,
@@ -101,7 +101,11 @@ impl Producer {
         let usable = std::iter::from_fn(|| pool.idle.pop()).find_map(|mut link| link.is_usable(now).then_some(link));
         let (Some(mut link), Some(identity)) = (usable, self.identity) else {
             if !std::mem::replace(&mut pool.is_opening, true) {
-                self.under_way.push(Box::pin(open(self.dialer.clone(), broker.clone(), self.identity.is_none())));
+                let (dialer, broker, needs_identity) = (self.dialer.clone(), broker.clone(), self.identity.is_none());
+                self.under_way.push(Box::pin(async move {
+                    let opened = open(dialer, &broker, needs_identity).await;
+                    (broker, Finished::Opening(opened))
+                }));
             }
             return None;
         };
@@ -145,6 +149,16 @@ impl Producer {
         landing
     }
 
+    /// Connects to a broker and gets a producer id, as the first wave would. Blocks, and writes nothing.
+    pub fn probe(connection: &Connection, broker: &Address) -> anyhow::Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        match runtime.block_on(open(Dialer::new(connection)?, broker, true)) {
+            // A broker that has never given an id must fetch some first.
+            Err(error) if !error.downcast_ref().is_some_and(ResponseError::is_retriable) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Closes the connections that are spent, and forgets the brokers that have none.
     pub fn tidy(&mut self, now: Instant) {
         self.pools.retain(|_, pool| {
@@ -154,17 +168,13 @@ impl Producer {
     }
 }
 
-async fn open(dialer: Arc<Dialer>, broker: Address, needs_identity: bool) -> (Address, Finished) {
-    let opened = async {
-        let (source, mut link) = (dialer.source, Link::open(dialer, &broker).await?);
-        if !needs_identity {
-            return Ok((link, None));
-        }
-        let request = InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(-1);
-        let answer = link.ask(&request).await?;
-        check(answer.error_code).context("it gives no producer id")?;
-        Ok((link, Some(Identity { source, id: answer.producer_id.0, epoch: answer.producer_epoch })))
-    };
-    let opened = opened.await;
-    (broker, Finished::Opening(opened))
+async fn open(dialer: Arc<Dialer>, broker: &Address, needs_identity: bool) -> anyhow::Result<(Link, Option<Identity>)> {
+    let (source, mut link) = (dialer.source, Link::open(dialer, broker).await?);
+    if !needs_identity {
+        return Ok((link, None));
+    }
+    let request = InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(-1);
+    let answer = link.ask(&request).await?;
+    check(answer.error_code).context("it gives no producer id")?;
+    Ok((link, Some(Identity { source, id: answer.producer_id.0, epoch: answer.producer_epoch })))
 }

@@ -8,6 +8,7 @@ use serde_json::json;
 
 use crate::support::{
     cluster::Cluster,
+    eventually,
     gateway::{Gateway, Reply},
     pause,
     verify::Verify,
@@ -60,7 +61,7 @@ async fn send_and_read_back(partitions: i32, routing: &str, compression: &str) -
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn hashed_keys_keep_their_order() {
-    let homes = send_and_read_back(12, "{policy: hash}", "none").await;
+    let homes = send_and_read_back(12, "{policy: hash}", "snappy").await;
     assert!((0..12).all(|partition| homes.values().any(|&home| home == partition)));
 }
 
@@ -139,12 +140,18 @@ async fn a_hundred_reloads_under_load_fail_no_request() {
         let extra = if round.is_multiple_of(2) { String::new() } else { format!(", {other}: {{partitions: 1}}") };
         format!("limits: {{events: {}}}\ntopics: {{{topic}: {{partitions: 12}}{extra}}}", 1000 + round)
     };
-    let gateways = [cluster.gateway(&settings(0)).await];
+    let kafka = format!("{}, properties: {{client.id: \"${{file:client}}\"}}", cluster.listener(0));
+    let gateway = Gateway::new(Some(&kafka), &settings(0));
+    gateway.write("client", "client-0");
+    let gateways = [gateway.started().await];
     let verify = Verify::until_stopped(&cluster, &gateways, &topic, "--senders 4 --batch 20").await;
     for round in 1..=100 {
         gateways[0].configure(&settings(round));
+        gateways[0].write("client", format!("client-{}", round / 25));
         gateways[0].reloads("success", || gateways[0].signal("HUP")).await;
     }
+    eventually("the producer follows", async || gateways[0].metric("keyway_producer_replacements_total").await > 0.0)
+        .await;
     pause(0.2).await;
     assert_eq!(verify.stop().await.passed("reloads").count("failed_requests"), 0);
 }

@@ -1,8 +1,12 @@
 //! Secured Kafka.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering::Relaxed},
+use std::{
+    path::Path,
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
 use base64::{
@@ -11,7 +15,9 @@ use base64::{
 };
 use serde_json::json;
 
-use crate::support::{assert_contains, cluster::Cluster, eventually, gateway::Gateway, json_server, keyway, pki};
+use crate::support::{
+    assert_contains, cluster::Cluster, eventually, gateway::Gateway, json_server, keyway, pki, succeed,
+};
 
 const SASL: u16 = 30;
 const MUTUAL: u16 = 40;
@@ -43,18 +49,39 @@ fn complaint(gateway: &Gateway) -> String {
 async fn passwords_and_client_certificates_work() {
     let cluster = Cluster::shared().await;
     let topic = cluster.topic(1).await;
-    let certificate = format!(
-        "ssl.certificate.location: {:?}, ssl.key.location: {:?}",
-        Cluster::file("cert.pem"),
-        Cluster::file("key.pem")
-    );
-    for (listener, properties) in [(SASL, password("SCRAM-SHA-512")), (SASL, password("PLAIN")), (MUTUAL, certificate)]
-    {
-        let gateway = gateway(&cluster, listener, &topic, &properties).started().await;
-        gateway.post(&format!("{topic}/events?key=k"), "x").await.ok();
+    let folder = tempfile::tempdir().unwrap();
+    let [certificate, key] = ["cert.pem", "key.pem"].map(Cluster::file);
+    let [locked, store, foreign, foreign_key] =
+        ["locked.pem", "store.p12", "foreign.pem", "foreign.key"].map(|name| folder.path().join(name));
+    let openssl = |arguments: &str| {
+        let mut command = Command::new("openssl");
+        command.args(arguments.split(' ')).args(["-passout", "pass:test-secret"]);
+        command
+    };
+    succeed(openssl("pkey -aes256").arg("-in").arg(&key).arg("-out").arg(&locked));
+    succeed(openssl("pkcs12 -export").arg("-in").arg(&certificate).arg("-inkey").arg(&key).arg("-out").arg(&store));
+    pki::certificate(folder.path(), "foreign");
+    let files = |certificate, key| format!("ssl.certificate.location: {certificate:?}, ssl.key.location: {key:?}");
+    let inline = |name, path: &Path| format!("ssl.{name}.pem: \"${{file:{}}}\"", path.display());
+    let ways = [
+        (SASL, password("SCRAM-SHA-512")),
+        (SASL, password("SCRAM-SHA-256")),
+        (SASL, password("PLAIN")),
+        // The broker asks for a certificate, and would refuse this one.
+        (SASL, format!("{}, {}", password("PLAIN"), files(&foreign, &foreign_key))),
+        (SASL, "sasl.mechanisms: OAUTHBEARER, enable.sasl.oauthbearer.unsecure.jwt: true, sasl.oauthbearer.config: principal=gateway scope=a".into()),
+        (MUTUAL, files(&certificate, &key)),
+        (MUTUAL, format!("{}, ssl.key.password: test-secret", files(&certificate, &locked))),
+        (MUTUAL, format!("{}, {}", inline("certificate", &certificate), inline("key", &key))),
+        (MUTUAL, format!("ssl.keystore.location: {store:?}, ssl.keystore.password: test-secret")),
+    ];
+    for (listener, properties) in &ways {
+        let gateway = gateway(&cluster, *listener, &topic, properties).started().await;
+        // Large enough for many TLS records.
+        gateway.post(&format!("{topic}/events?key=k"), "x".repeat(900_000)).await.ok();
         assert!(!gateway.log().contains("test-secret"));
     }
-    assert_eq!(cluster.read(&topic).len(), 3);
+    assert_eq!(cluster.read(&topic).len(), ways.len());
 }
 
 #[tokio::test]
@@ -75,6 +102,12 @@ async fn a_wrong_password_or_authority_is_named_and_a_mended_one_is_picked_up() 
     eventually("the cause is named", async || post().await.text.contains("authentication failed")).await;
     gateway.write("password", "test-secret");
     eventually("the new password is used", async || post().await.status == 200).await;
+
+    // Settings that no client can be made from leave the old ones in force.
+    gateway.write("ca.pem", "not a certificate");
+    let status = async || gateway.admin("/v1/status").await.text;
+    eventually("the new settings are refused", async || status().await.contains("cannot be used")).await;
+    post().await.ok();
 }
 
 #[tokio::test]

@@ -1,4 +1,6 @@
-//! Three replicas on real Kafka.
+//! Owners on real Kafka.
+
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use rdkafka::Message;
@@ -9,6 +11,7 @@ use crate::support::{
     eventually, free_port,
     gateway::{Gateway, Reply},
     pause,
+    proxy::{Fate, Proxy, TOO_LARGE},
     verify::{Verdict, Verify, urls, writes_flow},
 };
 
@@ -159,4 +162,24 @@ async fn timestamps_shuffled_within_the_wait_come_out_sorted() {
         .verdict()
         .await
         .passed("sorted");
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn transactions_behind_a_lying_proxy_write_each_event_once() {
+    let cluster = Cluster::alone().await;
+    let (topic, proxy) = (cluster.topic(12).await, Proxy::start(&cluster, 1));
+    let settings = format!("topics: {{{topic}: {{partitions: 12, {ONCE}}}}}");
+    let gateways = [Gateway::new(Some(&cluster.listener(20)), &settings).started().await];
+    let verify = Verify::until_stopped(&cluster, &gateways, &topic, "--senders 8 --batch 20").await;
+    proxy.plan.lock().spoiled = 50;
+    eventually("the faults have bitten", async || proxy.plan.lock().faults > 60).await;
+    // A refusal aborts its transaction.
+    proxy.plan.lock().script = vec![Fate::Answer(TOO_LARGE), Fate::Late(Duration::from_millis(400))];
+    eventually("the refusal is out", async || proxy.plan.lock().script.is_empty()).await;
+    proxy.plan.lock().spoiled = 0;
+    writes_flow(&gateways).await;
+    let verdict = verify.stop().await.passed("exactly once behind the proxy");
+    assert_eq!(verdict.count("written"), verdict.count("sent"));
+    cluster.delete(&topic).await;
 }
