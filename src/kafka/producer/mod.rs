@@ -29,6 +29,8 @@ use super::{
     link::{Dialer, Link, check},
 };
 
+const ID_RETRIES: u32 = 6;
+
 /// The connections to one broker.
 #[derive(Default)]
 struct Pool {
@@ -152,11 +154,7 @@ impl Producer {
     /// Connects to a broker and gets a producer id, as the first wave would. Blocks, and writes nothing.
     pub fn probe(connection: &Connection, broker: &Address) -> anyhow::Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        match runtime.block_on(open(Dialer::new(connection)?, broker, true)) {
-            // A broker that has never given an id must fetch some first.
-            Err(error) if !error.downcast_ref().is_some_and(ResponseError::is_retriable) => Err(error),
-            _ => Ok(()),
-        }
+        runtime.block_on(open(Dialer::new(connection)?, broker, true)).map(drop)
     }
 
     /// Closes the connections that are spent, and forgets the brokers that have none.
@@ -174,7 +172,15 @@ async fn open(dialer: Arc<Dialer>, broker: &Address, needs_identity: bool) -> an
         return Ok((link, None));
     }
     let request = InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(-1);
-    let answer = link.ask(&request).await?;
+    let mut answer = link.ask(&request).await?;
+    // A broker that has never given an id must fetch some first.
+    for attempt in 1..=ID_RETRIES {
+        if answer.error_code != ResponseError::CoordinatorLoadInProgress.code() {
+            break;
+        }
+        tokio::time::sleep(link.dialer.retry.after(attempt)).await;
+        answer = link.ask(&request).await?;
+    }
     check(answer.error_code).context("it gives no producer id")?;
     Ok((link, Some(Identity { source, id: answer.producer_id.0, epoch: answer.producer_epoch })))
 }

@@ -143,6 +143,21 @@ async fn a_request_over_many_partitions_costs_one_produce_request_a_broker() {
 
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
+async fn a_frozen_follower_fails_no_partition_that_only_shares_its_leader() {
+    let (cluster, topic) = (Cluster::alone().await, Cluster::fresh_name());
+    cluster.create(NewTopic::new(&topic, 3, TopicReplication::Variable(&[&[1, 2], &[1, 3], &[1, 3]]))).await;
+    let gateway = cluster.gateway(&settings(&topic, "")).await;
+    let send = async |partitions| Reply::of(request(&gateway, &topic, "x", partitions)).await;
+    send(&[0, 1, 2]).await.ok();
+    cluster.fault("pause 2");
+    assert_eq!(send(&[0, 1, 2]).await.each("status"), json!(["unknown", "written", "written"]));
+    send(&[1, 2]).await.ok();
+    cluster.heal().await;
+    cluster.delete(&topic).await;
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
 async fn a_partition_without_a_leader_fails_alone_and_a_frozen_cluster_lets_the_gateway_stop() {
     let (cluster, topic) = (Cluster::alone().await, Cluster::fresh_name());
     cluster.create(NewTopic::new(&topic, 3, TopicReplication::Variable(&[&[1], &[2], &[3]]))).await;

@@ -113,7 +113,12 @@ async fn one_partition_stalled_for_a_minute() {
 async fn fifty_thousand_short_connections() {
     let cluster = Cluster::alone().await;
     let topic = cluster.topic(12).await;
-    let gateway = cluster.gateway(&format!("topics: {{{topic}: {{partitions: 12}}}}")).await;
+    // Connections to brokers open on demand, so they are limited to one each and opened before the count.
+    let kafka = format!("{}, producers: 1", cluster.listener(0));
+    let gateway = Gateway::new(Some(&kafka), &format!("topics: {{{topic}: {{partitions: 12}}}}")).started().await;
+    for key in 0..100 {
+        gateway.post(&format!("{topic}/events?key={key}"), "x").await.ok();
+    }
     let connect = async |first: usize| {
         for number in (first..50_000).step_by(50) {
             let (path, status) = if number % 2 == 0 { (topic.clone(), "200") } else { (format!("t{number}"), "404") };
