@@ -33,6 +33,9 @@ struct Options {
     /// Seconds of load before anything is measured; cold brokers are up to ten times slower
     #[arg(long, default_value_t = 60.0)]
     warm_up: f64,
+    /// This many connections, in place of each load's own
+    #[arg(long)]
+    connections: Option<usize>,
     /// Leave the bare baseline out
     #[arg(long)]
     no_baseline: bool,
@@ -68,7 +71,9 @@ async fn main() -> anyhow::Result<()> {
         "| Load | Gateway | Events/s | Median ms | p99 ms | Gateway µs/event | Brokers µs/event | Peak MiB |\n|---|---|---|---|---|---|---|---|"
     );
     for load in chosen {
-        compare(&cluster, load, &options).await?;
+        let mut load = load.clone();
+        load.connections = options.connections.unwrap_or(load.connections);
+        compare(&cluster, &load, &options).await?;
     }
     Ok(())
 }
