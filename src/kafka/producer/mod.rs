@@ -6,6 +6,8 @@ mod batch;
 mod coordinator;
 mod sequence;
 mod shipment;
+#[cfg(test)]
+mod tests;
 mod transaction;
 
 use std::{
