@@ -43,7 +43,7 @@ fn log(cluster: &Cluster, topic: &str) -> Vec<String> {
 async fn a_slow_partition_holds_up_only_its_own_events_even_if_the_caller_hangs_up() {
     let cluster = Cluster::alone().await;
     let (topic, proxy) = (cluster.topic(3).await, Proxy::start(&cluster, 1));
-    let gateway = Gateway::new(Some(&cluster.listener(20)), &settings(&topic, "abandon_after: 5m")).started().await;
+    let gateway = cluster.proxied_gateway(&settings(&topic, "abandon_after: 5m")).await;
     let send = async |tag, partitions| Reply::of(request(&gateway, &topic, tag, partitions)).await;
     send("warm", &[0, 1, 2]).await.ok();
 
@@ -77,7 +77,7 @@ async fn a_slow_partition_holds_up_only_its_own_events_even_if_the_caller_hangs_
 async fn a_refused_batch_fails_its_key_only_and_an_abandoned_one_is_never_retried() {
     let cluster = Cluster::alone().await;
     let (topic, proxy) = (cluster.topic(3).await, Proxy::start(&cluster, 1));
-    let gateway = Gateway::new(Some(&cluster.listener(20)), &settings(&topic, "abandon_after: 4s")).started().await;
+    let gateway = cluster.proxied_gateway(&settings(&topic, "abandon_after: 4s")).await;
     let send = async |tag, partitions| Reply::of(request(&gateway, &topic, tag, partitions)).await;
 
     // The wave is halved, and its first event is refused again, with the second behind it.
@@ -108,7 +108,7 @@ async fn a_refused_batch_fails_its_key_only_and_an_abandoned_one_is_never_retrie
 async fn a_refusal_is_believed_only_of_the_only_copy_and_a_stale_copy_is_shut_out() {
     let cluster = Cluster::alone().await;
     let (topic, proxy) = (cluster.topic(3).await, Proxy::start(&cluster, 1));
-    let gateway = Gateway::new(Some(&cluster.listener(20)), &settings(&topic, "")).started().await;
+    let gateway = cluster.proxied_gateway(&settings(&topic, "")).await;
     let send = async |tag, script: &[Fate]| {
         proxy.plan.lock().script = script.to_vec();
         Reply::of(request(&gateway, &topic, tag, &[0])).await.each("status")
@@ -132,7 +132,7 @@ async fn a_request_over_many_partitions_costs_one_produce_request_a_broker() {
     let cluster = Cluster::alone().await;
     let (topic, proxy) = (cluster.topic(12).await, Proxy::start(&cluster, 1));
     let settings = format!("topics: {{{topic}: {{partitions: 12, allow_partition: true}}}}");
-    let gateway = Gateway::new(Some(&cluster.listener(20)), &settings).started().await;
+    let gateway = cluster.proxied_gateway(&settings).await;
     let all = Vec::from_iter(0..12);
     Reply::of(request(&gateway, &topic, "warm", &all)).await.ok();
     let before = proxy.plan.lock().requests;

@@ -77,7 +77,7 @@ async fn one_partition_stalled_for_a_minute() {
     let cluster = Cluster::alone().await;
     let (topic, proxy) = (cluster.topic(12).await, Proxy::start(&cluster, 1));
     let settings = format!("topics: {{{topic}: {{partitions: 12, allow_partition: true}}}}");
-    let gateway = Gateway::new(Some(&cluster.listener(20)), &settings).started().await;
+    let gateway = cluster.proxied_gateway(&settings).await;
     let send = async |partition: usize, seconds: u64| {
         let body = serde_json::json!({"records": vec![serde_json::json!({"partition": partition, "value_text": "x".repeat(200)}); 20]}).to_string();
         let (started, mut answers) = (Instant::now(), Vec::new());

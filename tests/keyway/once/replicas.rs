@@ -170,7 +170,7 @@ async fn transactions_behind_a_lying_proxy_write_each_event_once() {
     let cluster = Cluster::alone().await;
     let (topic, proxy) = (cluster.topic(12).await, Proxy::start(&cluster, 1));
     let settings = format!("topics: {{{topic}: {{partitions: 12, {ONCE}}}}}");
-    let gateways = [Gateway::new(Some(&cluster.listener(20)), &settings).started().await];
+    let gateways = [cluster.proxied_gateway(&settings).await];
     let verify = Verify::until_stopped(&cluster, &gateways, &topic, "--senders 8 --batch 20").await;
     proxy.plan.lock().spoiled = 50;
     eventually("the faults have bitten", async || proxy.plan.lock().faults > 60).await;

@@ -65,6 +65,11 @@ impl Cluster {
         Gateway::new(Some(&self.listener(0)), settings).started().await
     }
 
+    /// A gateway that reaches the brokers through a [`super::proxy::Proxy`].
+    pub async fn proxied_gateway(&self, settings: &str) -> Gateway {
+        Gateway::new(Some(&self.listener(20)), settings).started().await
+    }
+
     pub fn settings(&self) -> ClientConfig {
         settings(&self.brokers)
     }
