@@ -5,7 +5,6 @@ mod budget;
 mod crowd;
 mod lane;
 mod observer;
-
 mod request;
 #[cfg(test)]
 mod simulation;

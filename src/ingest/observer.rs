@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::Topic;
 use crate::{
-    kafka::{Admin, Connection, Producer},
+    kafka::{Admin, Connection},
     refusal::{Code, Refusal},
 };
 
@@ -109,7 +109,7 @@ impl Observer {
         if *wanted == **old {
             return None;
         }
-        let admin = Admin::new(&wanted, TIMEOUT).and_then(|admin| Producer::new(&wanted, 1).map(|_| admin));
+        let admin = Admin::new(&wanted, TIMEOUT).and_then(|admin| wanted.dialer().map(|_| admin));
         let complain =
             |error: &_| old.health.note(format!("the new settings for Kafka cannot be used: {error:#}"), true);
         admin.inspect(|_| self.connection.store(wanted)).inspect_err(complain).ok()

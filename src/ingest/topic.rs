@@ -29,7 +29,6 @@ pub struct Topic {
     pub view: ArcSwap<View>,
     pub paused: AtomicBool,
     pub skew: Mutex<Window>,
-
     pub(super) outcomes: [IntCounter; 3],
     pub(super) late_outcomes: [IntCounter; 3],
     pub(super) waves: IntCounter,
@@ -81,7 +80,6 @@ impl Topic {
             view: ArcSwap::from_pointee(view),
             paused: AtomicBool::new(false),
             skew: Mutex::default(),
-
             outcomes: Outcome::STATUSES.map(|status| metrics.events.with_label_values(&[name, status])),
             late_outcomes: Outcome::STATUSES.map(|status| metrics.late_outcomes.with_label_values(&[name, status])),
             waves: metrics.waves.with_label_values(&[name]),

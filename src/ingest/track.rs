@@ -107,7 +107,7 @@ impl Track {
             }
             self.topic.waves.inc();
             self.abandon_at = Some(times.end);
-        } else if self.lane.wave().map(|record| record.event.wire_size()).sum::<usize>() > shipment.room() {
+        } else if !shipment.fits(self.lane.wave()) {
             return false;
         }
         let attempt = (self.sequence.attempt(identity), self.sequence.attempts());

@@ -19,7 +19,7 @@ use super::{
     observer::Observer,
     track::{Effects, Place, Track},
 };
-use crate::kafka::{Address, Connection, Landing, Producer, Shipment, Verdict};
+use crate::kafka::{Address, Landing, Producer, Shipment, Verdict};
 
 /// How long a round holds up the broker's next, which then takes another connection. Waiting gathers events.
 const PATIENCE: Duration = Duration::from_millis(25);
@@ -49,7 +49,6 @@ struct Queue {
 
 pub struct Worker {
     common: Arc<Common>,
-    connection: Arc<Connection>,
     producer: Producer,
     /// By the address of the lane's statistics, which is also its waves' id.
     tracks: HashMap<usize, Track>,
@@ -67,18 +66,7 @@ impl Worker {
     pub fn new(common: Arc<Common>, max_links: usize) -> anyhow::Result<Self> {
         let (connection, now) = (common.observer.connection.load_full(), Instant::now());
         let (producer, (tracks, watched, queues, crowd)) = (Producer::new(&connection, max_links)?, Default::default());
-        Ok(Self {
-            common,
-            connection,
-            producer,
-            tracks,
-            watched,
-            queues,
-            crowd,
-            last_tick: now,
-            last_tidied: now,
-            last_doubt: now,
-        })
+        Ok(Self { common, producer, tracks, watched, queues, crowd, last_tick: now, last_tidied: now, last_doubt: now })
     }
 
     /// Ends when nothing can arrive any more.
@@ -216,17 +204,9 @@ impl Worker {
     }
 
     fn follow_settings(&mut self, now: Instant) {
-        let connection = self.common.observer.connection.load();
-        if Arc::ptr_eq(&connection, &self.connection) {
-            return;
-        }
-        self.connection = Arc::clone(&connection);
-        match self.producer.reconnect(&connection) {
-            Ok(()) => {
-                self.tracks.values_mut().for_each(|track| track.stop_retrying(now));
-                self.common.replacements.inc();
-            }
-            Err(error) => tracing::error!(error = format!("{error:#}"), "cannot use the new settings for Kafka"),
+        if self.producer.follow(&self.common.observer.connection.load()) {
+            self.tracks.values_mut().for_each(|track| track.stop_retrying(now));
+            self.common.replacements.inc();
         }
     }
 

@@ -1,11 +1,16 @@
 //! How to reach the cluster.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
 use rdkafka::ClientConfig;
 
 use super::{
     Health,
+    link::Dialer,
     oauth::TokenSource,
     properties::{DEFAULTS, check},
 };
@@ -19,6 +24,7 @@ pub struct Connection {
     pub identity: u64,
     pub(super) tokens: Option<Arc<TokenSource>>,
     pub health: Arc<Health>,
+    dialer: OnceLock<Arc<Dialer>>,
 }
 
 impl PartialEq for Connection {
@@ -60,7 +66,17 @@ impl Connection {
             identity: xxhash_rust::xxh3::xxh3_64(&identity),
             tokens,
             health: Arc::default(),
+            dialer: OnceLock::new(),
         }
+    }
+
+    /// What every writer connects by. It is made on first use, since that parses certificates and keys.
+    pub fn dialer(&self) -> anyhow::Result<Arc<Dialer>> {
+        if let Some(made) = self.dialer.get() {
+            return Ok(made.clone());
+        }
+        let made = Dialer::new(self)?;
+        Ok(self.dialer.get_or_init(|| made).clone())
     }
 
     /// Settings for every librdkafka client.

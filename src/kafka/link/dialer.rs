@@ -80,7 +80,7 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(connection: &Connection) -> anyhow::Result<Arc<Self>> {
+    pub(in crate::kafka) fn new(connection: &Connection) -> anyhow::Result<Arc<Self>> {
         let given = Properties::new(&connection.settings())?;
         let protocol = given.text("security.protocol").unwrap_or_default();
         let login = protocol.starts_with("sasl").then(|| Login::new(&given, connection.tokens.clone())).transpose()?;

@@ -69,14 +69,17 @@ pub struct Producer {
 impl Producer {
     pub fn new(connection: &Connection, max_links: usize) -> anyhow::Result<Self> {
         let (pools, under_way) = Default::default();
-        Ok(Self { identity: None, dialer: Dialer::new(connection)?, max_links, pools, under_way, flights: 0 })
+        Ok(Self { identity: None, dialer: connection.dialer()?, max_links, pools, under_way, flights: 0 })
     }
 
-    /// Goes on with other settings. Flights that are under way still land.
-    pub fn reconnect(&mut self, connection: &Connection) -> anyhow::Result<()> {
-        (self.dialer, self.identity) = (Dialer::new(connection)?, None);
+    /// Goes on with these settings, and says whether they are new. Flights that are under way still land.
+    pub fn follow(&mut self, connection: &Connection) -> bool {
+        let Some(dialer) = connection.dialer().ok().filter(|dialer| !Arc::ptr_eq(dialer, &self.dialer)) else {
+            return false;
+        };
+        (self.dialer, self.identity) = (dialer, None);
         self.pools.values_mut().for_each(|pool| (pool.idle, pool.not_before) = (Vec::new(), None));
-        Ok(())
+        true
     }
 
     /// Stands for the settings in use.
@@ -156,7 +159,7 @@ impl Producer {
     /// Connects to a broker and gets a producer id, as the first wave would. Blocks, and writes nothing.
     pub fn probe(connection: &Connection, broker: &Address) -> anyhow::Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(open(Dialer::new(connection)?, broker, true)).map(drop)
+        runtime.block_on(open(connection.dialer()?, broker, true)).map(drop)
     }
 
     /// Closes the connections that are spent, and forgets the brokers that have none.

@@ -50,6 +50,10 @@ impl Shipment {
         if self.is_empty() { usize::MAX } else { MAX_BYTES.saturating_sub(self.size) }
     }
 
+    pub fn fits<'a>(&self, records: impl Iterator<Item = Record<'a>>) -> bool {
+        records.map(|record| record.event.wire_size()).sum::<usize>() <= self.room()
+    }
+
     /// Adds a wave, whose verdict will carry `id`. `attempts` counts this one too.
     pub fn add<'a>(
         &mut self,

@@ -66,8 +66,7 @@ impl Transactions {
         group: &str,
         id: &str,
     ) -> anyhow::Result<Self> {
-        let (dialer, runtime) =
-            (Dialer::new(connection)?, runtime::Builder::new_current_thread().enable_all().build()?);
+        let (dialer, runtime) = (connection.dialer()?, runtime::Builder::new_current_thread().enable_all().build()?);
         let coordinator = |role, key: &str| Coordinator::new(dialer.clone(), role, key, facts.brokers.values());
         let (mut transactions, group) = (coordinator(Role::Transactions, id), coordinator(Role::Group, group));
         let (id, topic) = (TransactionalId(transactions.key.clone()), StrBytes::from(topic.to_owned()).into());
@@ -198,9 +197,8 @@ impl Waves {
         let mut shipments = HashMap::<_, Vec<Shipment>>::new();
         for (leader, partition, records) in waves {
             let numbering = *self.next.entry(partition).or_insert(Numbering { identity: self.identity, first: 0 });
-            let (list, size) =
-                (shipments.entry(leader).or_default(), records.iter().map(|it| it.event.wire_size()).sum());
-            let mut shipment = list.pop_if(|last| last.room() >= size).unwrap_or_default();
+            let list = shipments.entry(leader).or_default();
+            let mut shipment = list.pop_if(|last| last.fits(records.iter().copied())).unwrap_or_default();
             shipment.add(partition as usize, (&self.topic, partition), (numbering, attempt), records.iter().copied());
             list.push(shipment);
         }
