@@ -212,3 +212,33 @@ fn forwarded_events_and_fates_arrive_as_they_left() {
     ];
     assert_eq!(wire::decode_fates(&wire::encode_fates(&fates)).unwrap(), fates);
 }
+
+/// The values are those of commit 398c765. Replicas of two releases must understand each other in a rollout.
+#[test]
+fn the_peer_format_is_the_released_one() {
+    use super::seal::{Direction, Seal};
+    use crate::text::hex;
+
+    let mut batch = Batch { marks: vec![at(3)], ..Batch::default() };
+    batch.push_header(b"a", None);
+    let (key, headers) = (Some(batch.intern(b"key")), crate::event::Span { start: 0, len: 1 });
+    batch.push(Event { key, headers, partition: 4, timestamp: 5, ..Event::default() });
+    let fates = [
+        None,
+        written(7, false),
+        written(7, true),
+        Some(Outcome::Early { missing: 2 }),
+        refused(Code::Late),
+        Some(Outcome::Unknown(Code::NoOwner)),
+    ];
+    let secret = aws_lc_rs::hmac::Key::new(aws_lc_rs::hmac::HMAC_SHA256, b"sixteen-characters");
+    let (seal, pass) = Seal::new(&secret, "orders", "00112233445566778899aabbccddeeff");
+    let lines = [
+        hex(&wire::encode_events(&batch, &[0], [1, 2])),
+        hex(&wire::encode_fates(&fates)),
+        pass,
+        hex(&seal.close(Direction::Request, b"events".to_vec())),
+        hex(&seal.close(Direction::Reply, b"outcomes".to_vec())),
+    ];
+    assert_eq!(lines.to_vec(), include_str!("released-peer-format.txt").lines().collect::<Vec<_>>());
+}

@@ -10,6 +10,7 @@ mod faults;
 mod limits;
 mod once;
 mod plan;
+mod released;
 mod reload;
 mod repository;
 mod support;
