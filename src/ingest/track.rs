@@ -166,6 +166,19 @@ impl Track {
         self.abandon_at = self.abandon_at.map(|_| now);
     }
 
+    pub fn topic(&self) -> Arc<Topic> {
+        self.topic.clone()
+    }
+
+    /// Gives up the undecided wave, if any, and the numbers.
+    pub fn start_afresh(&mut self, producer: &mut Producer, now: Instant, effects: &mut Effects) {
+        self.sequence.restart(&mut producer.identity);
+        if self.is_retry() {
+            self.place = Place::Parked;
+            self.end_wave(Report::Unknown, now, effects);
+        }
+    }
+
     /// A later track for this partition starts at 0 again, which needs an epoch that it has not seen.
     pub fn forget(mut self, producer: &mut Producer) {
         self.sequence.restart(&mut producer.identity);

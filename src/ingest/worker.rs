@@ -89,6 +89,7 @@ impl Worker {
                 biased;
                 landing = self.producer.landing() => match landing {
                     Landing::Connected => {}
+                    Landing::OtherCluster => self.forget_producer_id(Instant::now()),
                     Landing::Unreachable => self.act_on(Effects { doubts_leaders: true, ..Effects::default() }, Instant::now()),
                     Landing::Answered(number, verdicts) => self.land(number, verdicts, Instant::now()),
                 },
@@ -133,6 +134,8 @@ impl Worker {
         for ((broker, is_retry), queue) in &mut self.queues {
             while !queue.tracks.is_empty() && queue.round.is_none_or(|(_, since)| now >= since + PATIENCE) {
                 let abandon_at = now + *self.common.abandon_after.lock();
+                let first = queue.tracks.front().and_then(|id| self.tracks.get(id));
+                let Some(topic) = first.map(Track::topic) else { break };
                 let load = |number, identity| {
                     let mut shipment = Shipment::default();
                     while let Some((id, track)) =
@@ -145,7 +148,7 @@ impl Worker {
                     }
                     shipment
                 };
-                let Some(number) = self.producer.send(broker, *is_retry, now, load) else { break };
+                let Some(number) = self.producer.send(broker, &topic.name, *is_retry, now, load) else { break };
                 // What did not fit gains nothing by waiting.
                 queue.round = queue.tracks.is_empty().then_some((number, now));
             }
@@ -208,6 +211,16 @@ impl Worker {
             self.tracks.values_mut().for_each(|track| track.stop_retrying(now));
             self.common.replacements.inc();
         }
+    }
+
+    /// No wave may be sent again, and no lane may go on, under an id that another producer may now have.
+    fn forget_producer_id(&mut self, now: Instant) {
+        let mut effects = Effects::default();
+        for track in self.tracks.values_mut() {
+            track.start_afresh(&mut self.producer, now, &mut effects);
+        }
+        self.act_on(effects, now);
+        self.tick(now);
     }
 
     fn tidy(&mut self, now: Instant) {

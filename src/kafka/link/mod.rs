@@ -53,6 +53,7 @@ asks! {
     ApiVersions 0..=0: ApiVersionsRequest => ApiVersionsResponse;
     SaslHandshake 1..=1: SaslHandshakeRequest => SaslHandshakeResponse;
     SaslAuthenticate 0..=2: SaslAuthenticateRequest => SaslAuthenticateResponse;
+    Metadata 4..=12: MetadataRequest => MetadataResponse;
     InitProducerId 0..=4: InitProducerIdRequest => InitProducerIdResponse;
     Produce 3..=10: ProduceRequest => ProduceResponse;
     FindCoordinator 1..=2: FindCoordinatorRequest => FindCoordinatorResponse;

@@ -3,6 +3,7 @@
 //! It keeps the connections and the producer id. What to send, and when to try again, is its caller's matter.
 
 mod batch;
+mod cluster_identity;
 mod coordinator;
 mod sequence;
 mod shipment;
@@ -20,6 +21,7 @@ use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use hashbrown::HashMap;
 use kafka_protocol::{ResponseError, messages::InitProducerIdRequest};
 
+use self::cluster_identity::ClusterIdentity;
 pub use self::{
     batch::Record,
     sequence::{Identity, Numbering, Report, Sequence, Verdict},
@@ -45,12 +47,14 @@ struct Pool {
 }
 
 enum Finished {
-    Opening(anyhow::Result<(Link, Option<Identity>)>),
+    Opening(anyhow::Result<(Link, Option<Identity>, ClusterIdentity)>),
     Flight(u64, Link, shipment::Answer),
 }
 
 pub enum Landing {
     Connected,
+    /// The producer id was dropped, since the broker may belong to another cluster.
+    OtherCluster,
     Unreachable,
     /// The flight's number, and a verdict for each of its waves.
     Answered(u64, Vec<(usize, Verdict)>),
@@ -64,12 +68,22 @@ pub struct Producer {
     pools: HashMap<Address, Pool>,
     under_way: FuturesUnordered<BoxFuture<'static, (Address, Finished)>>,
     flights: u64,
+    /// Where the producer id comes from.
+    cluster: Option<ClusterIdentity>,
 }
 
 impl Producer {
     pub fn new(connection: &Connection, max_links: usize) -> anyhow::Result<Self> {
         let (pools, under_way) = Default::default();
-        Ok(Self { identity: None, dialer: connection.dialer()?, max_links, pools, under_way, flights: 0 })
+        Ok(Self {
+            identity: None,
+            dialer: connection.dialer()?,
+            max_links,
+            pools,
+            under_way,
+            flights: 0,
+            cluster: None,
+        })
     }
 
     /// Goes on with these settings, and says whether they are new. Flights that are under way still land.
@@ -96,6 +110,7 @@ impl Producer {
     pub fn send(
         &mut self,
         broker: &Address,
+        topic: &str,
         is_retry: bool,
         now: Instant,
         load: impl FnOnce(u64, Identity) -> Shipment,
@@ -109,8 +124,15 @@ impl Producer {
         let (Some(mut link), Some(identity)) = (usable, self.identity) else {
             if !std::mem::replace(&mut pool.is_opening, true) {
                 let (dialer, broker, needs_identity) = (self.dialer.clone(), broker.clone(), self.identity.is_none());
+                let known = self.cluster.as_ref().filter(|_| !needs_identity);
+                let topic = known.map_or(topic, |cluster| &cluster.topic).to_owned();
                 self.under_way.push(Box::pin(async move {
-                    let opened = open(dialer, &broker, needs_identity).await;
+                    let opened = async {
+                        let (mut link, identity) = open(dialer, &broker, needs_identity).await?;
+                        let cluster = ClusterIdentity::read(&mut link, topic).await?;
+                        Ok((link, identity, cluster))
+                    };
+                    let opened = opened.await;
                     (broker, Finished::Opening(opened))
                 }));
             }
@@ -135,9 +157,22 @@ impl Producer {
         let Some((broker, finished)) = self.under_way.next().await else { return std::future::pending().await };
         let (pool, now) = (self.pools.entry_ref(&broker).or_default(), Instant::now());
         let (link, landing) = match finished {
-            Finished::Opening(Ok((link, identity))) => {
+            Finished::Opening(Ok((link, identity, cluster))) => {
                 (pool.is_opening, pool.failures) = (false, 0);
-                self.identity = self.identity.or(identity.filter(|got| got.source == self.dialer.source));
+                if !Arc::ptr_eq(&link.dialer, &self.dialer) {
+                    return Landing::Connected;
+                }
+                if self.identity.is_none() {
+                    (self.identity, self.cluster) = (identity, Some(cluster));
+                } else if !self.cluster.as_ref().is_some_and(|known| known.is_same_cluster(&cluster)) {
+                    // A connection that asked about another topic at the start is only dropped.
+                    if self.cluster.as_ref().is_some_and(|known| known.topic != cluster.topic) {
+                        return Landing::Connected;
+                    }
+                    self.identity = None;
+                    self.pools.values_mut().for_each(|pool| pool.idle.clear());
+                    return Landing::OtherCluster;
+                }
                 (link, Landing::Connected)
             }
             Finished::Opening(Err(error)) => {
@@ -152,6 +187,7 @@ impl Producer {
                 (link, Landing::Answered(number, verdicts))
             }
         };
+        let pool = self.pools.entry_ref(&broker).or_default();
         pool.idle.extend(Arc::ptr_eq(&link.dialer, &self.dialer).then_some(link));
         landing
     }

@@ -3,6 +3,7 @@
 mod answers;
 mod slow;
 mod suite;
+mod wiped;
 
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]

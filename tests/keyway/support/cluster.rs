@@ -103,7 +103,7 @@ impl Cluster {
             let whole = |partition: &rdkafka::metadata::MetadataPartition| {
                 partition.leader() >= 0 && partition.isr().len() == partition.replicas().len()
             };
-            metadata.brokers().len() == 3
+            metadata.brokers().len() == self.ports(0).len()
                 && metadata.topics().iter().all(|topic| topic.error().is_none() && topic.partitions().iter().all(whole))
         })
     }
@@ -172,6 +172,39 @@ impl Cluster {
         }
         records.sort_by_key(|record| (record.partition(), record.offset()));
         records
+    }
+}
+
+/// One broker that a test may wipe or stop, beside the shared cluster.
+pub struct LoneBroker {
+    folder: tempfile::TempDir,
+    controller_port: u16,
+}
+
+impl LoneBroker {
+    /// It takes the ports above the shared cluster's, so a test must have that cluster to itself.
+    pub fn start(cluster: &Cluster) -> Self {
+        let broker = Self { folder: tempfile::tempdir().unwrap(), controller_port: cluster.ports(99)[0] };
+        broker.run("start");
+        broker
+    }
+
+    /// Runs `scripts/kafka` on this broker.
+    pub fn run(&self, arguments: &str) -> String {
+        let mut command = Command::new(root().join("scripts/kafka"));
+        command.args(arguments.split(' ')).env("KAFKA_DIR", self.folder.path()).env("KAFKA_BROKERS", "1");
+        succeed(command.env("KAFKA_PORT", self.controller_port.to_string()))
+    }
+
+    pub fn cluster(&self) -> Cluster {
+        let brokers = format!("127.0.0.1:{}", self.controller_port + 1);
+        Cluster { admin: settings(&brokers).create().unwrap(), brokers, _turn: Box::new(()) }
+    }
+}
+
+impl Drop for LoneBroker {
+    fn drop(&mut self) {
+        self.run("stop");
     }
 }
 
