@@ -146,7 +146,12 @@ impl Batch {
     }
 
     pub fn headers(&self, event: &Event) -> impl ExactSizeIterator<Item = (&[u8], Option<&[u8]>)> {
-        let resolve = |header: &Header| (self.bytes(header.name), header.value.map(|span| self.bytes(span)));
+        let resolve = |header: &Header| {
+            (
+                self.bytes(header.name),
+                header.value.map(|span| self.bytes(span)),
+            )
+        };
         self.headers[event.headers.range()].iter().map(resolve)
     }
 
@@ -155,7 +160,10 @@ impl Batch {
         let offset = (bytes.as_ptr() as usize).wrapping_sub(self.body.as_ptr() as usize);
         let len = bytes.len() as u32;
         if offset < self.body.len() {
-            return Span { start: offset as u32, len };
+            return Span {
+                start: offset as u32,
+                len,
+            };
         }
         let start = (self.body.len() + self.derived.len()) as u32;
         self.derived.extend_from_slice(bytes);
@@ -163,7 +171,10 @@ impl Batch {
     }
 
     pub fn push_header(&mut self, name: &[u8], value: Option<&[u8]>) {
-        let header = Header { name: self.intern(name), value: value.map(|value| self.intern(value)) };
+        let header = Header {
+            name: self.intern(name),
+            value: value.map(|value| self.intern(value)),
+        };
         self.headers.push(header);
     }
 
@@ -171,7 +182,9 @@ impl Batch {
     pub fn push(&mut self, mut event: Event) {
         let len = |span: Option<Span>| span.map_or(0, |span| span.len);
         let headers = self.headers[event.headers.range()].iter();
-        event.size = headers.fold(len(event.key) + len(event.value), |sum, h| sum + h.name.len + len(h.value));
+        event.size = headers.fold(len(event.key) + len(event.value), |sum, h| {
+            sum + h.name.len + len(h.value)
+        });
         self.events.push(event);
     }
 }

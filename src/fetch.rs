@@ -8,7 +8,10 @@ use anyhow::bail;
 pub fn secure_url(text: &str) -> Result<reqwest::Url, &'static str> {
     let url = reqwest::Url::parse(text).map_err(|_| "expected a URL")?;
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    let is_loopback = host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback());
+    let is_loopback = host == "localhost"
+        || host
+            .parse::<std::net::IpAddr>()
+            .is_ok_and(|ip| ip.is_loopback());
     match url.scheme() {
         "https" => Ok(url),
         "http" if is_loopback => Ok(url),
@@ -18,8 +21,14 @@ pub fn secure_url(text: &str) -> Result<reqwest::Url, &'static str> {
 
 /// A client for `url` that follows no redirect. Only `https` needs the system's certificates, or a proxy.
 pub fn client_for(url: &str, timeout: Duration) -> reqwest::ClientBuilder {
-    let builder = reqwest::Client::builder().timeout(timeout).redirect(reqwest::redirect::Policy::none());
-    if url.starts_with("https:") { builder } else { builder.tls_certs_only([]).no_proxy() }
+    let builder = reqwest::Client::builder()
+        .timeout(timeout)
+        .redirect(reqwest::redirect::Policy::none());
+    if url.starts_with("https:") {
+        builder
+    } else {
+        builder.tls_certs_only([]).no_proxy()
+    }
 }
 
 /// The body of an answer that should be small.

@@ -5,7 +5,9 @@ use prometheus::{
     core::{Collector, MetricVec, MetricVecBuilder},
 };
 
-const SECONDS: [f64; 14] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
+const SECONDS: [f64; 14] = [
+    0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0,
+];
 
 macro_rules! metrics {
     ($($kind:ident $field:ident $name:literal [$($label:ident),*] $help:literal;)*) => {
@@ -82,15 +84,20 @@ pub const UNLABELLED: &[&str] = &[];
 
 impl Metrics {
     pub fn render(&self) -> String {
-        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+        TextEncoder::new()
+            .encode_to_string(&self.registry.gather())
+            .unwrap_or_default()
     }
 }
 
 fn remove_topic<B: MetricVecBuilder>(metric: &MetricVec<B>, topic: &str) {
     for family in metric.collect() {
         for series in family.get_metric() {
-            let labels: std::collections::HashMap<_, _> =
-                series.get_label().iter().map(|label| (label.name(), label.value())).collect();
+            let labels: std::collections::HashMap<_, _> = series
+                .get_label()
+                .iter()
+                .map(|label| (label.name(), label.value()))
+                .collect();
             if labels.get("topic") == Some(&topic) {
                 metric.remove(&labels).ok();
             }

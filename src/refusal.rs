@@ -79,9 +79,24 @@ impl Code {
     /// Whether a write can be turned away with this code, and not only end in it.
     pub fn can_reject(self) -> bool {
         use Code::*;
-        let outcomes = [BrokerRefused, EarlierEventRefused, DeadlineExceeded, DeliveryInterrupted, EarlierEventFailed];
-        let of_owners = [IdConflict, Late, UnknownKey, WindowFull, MissingPredecessor, NoOwner];
-        !outcomes.contains(&self) && !of_owners.contains(&self) && !matches!(self, MethodNotAllowed | Internal)
+        let outcomes = [
+            BrokerRefused,
+            EarlierEventRefused,
+            DeadlineExceeded,
+            DeliveryInterrupted,
+            EarlierEventFailed,
+        ];
+        let of_owners = [
+            IdConflict,
+            Late,
+            UnknownKey,
+            WindowFull,
+            MissingPredecessor,
+            NoOwner,
+        ];
+        !outcomes.contains(&self)
+            && !of_owners.contains(&self)
+            && !matches!(self, MethodNotAllowed | Internal)
     }
 }
 
@@ -96,7 +111,11 @@ pub struct Refusal {
 
 impl Refusal {
     pub fn new(code: Code, detail: impl Into<String>) -> Self {
-        Self { code, detail: detail.into(), retry_after: None }
+        Self {
+            code,
+            detail: detail.into(),
+            retry_after: None,
+        }
     }
 
     /// Says where in the request the cause is.
@@ -123,14 +142,22 @@ pub fn quote(text: impl AsRef<[u8]>) -> String {
     const SHOWN: usize = 80;
     let text = text.as_ref();
     let ellipsis = if text.len() > SHOWN { "…" } else { "" };
-    format!("{:?}{ellipsis}", String::from_utf8_lossy(&text[..text.len().min(SHOWN)]))
+    format!(
+        "{:?}{ellipsis}",
+        String::from_utf8_lossy(&text[..text.len().min(SHOWN)])
+    )
 }
 
 /// The known name that `name` is probably a misspelling of.
 pub fn closest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name.get(..name.len().min(80))?.to_lowercase();
-    let scored = known.into_iter().map(|known| (strsim::normalized_damerau_levenshtein(&name, known), known));
-    scored.filter(|(score, _)| *score >= 0.6).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
+    let scored = known
+        .into_iter()
+        .map(|known| (strsim::normalized_damerau_levenshtein(&name, known), known));
+    scored
+        .filter(|(score, _)| *score >= 0.6)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, known)| known)
 }
 
 /// What to write in place of an unknown name.

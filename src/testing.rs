@@ -4,7 +4,12 @@ use proptest::test_runner::{Config, RngSeed};
 
 /// Property tests run the same cases every time.
 pub fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 /// `text` with a few bytes dropped, replaced or inserted.

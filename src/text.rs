@@ -8,9 +8,10 @@ pub fn without_bom(bytes: &[u8]) -> &[u8] {
 pub fn wide_encoding(bytes: &[u8]) -> Option<&'static str> {
     match bytes {
         [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => Some("UTF-32"),
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [1..=255, 0, 1..=255, 0, ..] | [0, 1..=255, 0, 1..=255, ..] => {
-            Some("UTF-16")
-        }
+        [0xff, 0xfe, ..]
+        | [0xfe, 0xff, ..]
+        | [1..=255, 0, 1..=255, 0, ..]
+        | [0, 1..=255, 0, 1..=255, ..] => Some("UTF-16"),
         _ => None,
     }
 }
@@ -34,12 +35,16 @@ pub fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     let line_end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
     let ends = memchr::memchr_iter(line_end, bytes).chain([bytes.len()]);
     let lines = ends.map(move |end| &bytes[std::mem::replace(&mut start, end + 1)..end]);
-    lines.map(|line| line.strip_suffix(b"\r").unwrap_or(line)).filter(|line| !line.trim_ascii().is_empty())
+    lines
+        .map(|line| line.strip_suffix(b"\r").unwrap_or(line))
+        .filter(|line| !line.trim_ascii().is_empty())
 }
 
 pub fn hex(bytes: &[u8]) -> String {
     let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])).collect()
+    digits
+        .map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)]))
+        .collect()
 }
 
 /// Standard base64, with or without padding.

@@ -33,10 +33,20 @@ struct Keyed<'a> {
 #[tokio::main]
 pub async fn serve(brokers: &str, port: u16) -> anyhow::Result<()> {
     let mut settings = ClientConfig::new();
-    settings.set("bootstrap.servers", brokers).set("enable.idempotence", "true").set("linger.ms", "5");
-    let producer: Producer = settings.set("partitioner", "murmur2").set("socket.nagle.disable", "true").create()?;
+    settings
+        .set("bootstrap.servers", brokers)
+        .set("enable.idempotence", "true")
+        .set("linger.ms", "5");
+    let producer: Producer = settings
+        .set("partitioner", "murmur2")
+        .set("socket.nagle.disable", "true")
+        .create()?;
     let listener = tokio::net::TcpListener::bind(("127.0.0.1", port)).await?;
-    Ok(axum::serve(listener, Router::new().route("/", post(publish)).with_state(producer)).await?)
+    Ok(axum::serve(
+        listener,
+        Router::new().route("/", post(publish)).with_state(producer),
+    )
+    .await?)
 }
 
 async fn publish(State(producer): State<Producer>, body: Bytes) -> Result<String, StatusCode> {
@@ -51,7 +61,9 @@ async fn publish(State(producer): State<Producer>, body: Bytes) -> Result<String
     }
     let mut places = Vec::new();
     for delivery in deliveries {
-        let Ok(Ok(delivered)) = delivery.await else { return Err(StatusCode::SERVICE_UNAVAILABLE) };
+        let Ok(Ok(delivered)) = delivery.await else {
+            return Err(StatusCode::SERVICE_UNAVAILABLE);
+        };
         places.push((delivered.partition, delivered.offset));
     }
     serde_json::to_string(&places).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)

@@ -21,14 +21,21 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn find() -> anyhow::Result<Self> {
-        let folder =
-            PathBuf::from(std::env::var_os("KAFKA_DIR").context("the benchmark needs real Kafka: run scripts/bench")?);
-        Ok(Self { brokers: fs::read_to_string(folder.join("brokers"))?.trim().into(), folder })
+        let folder = PathBuf::from(
+            std::env::var_os("KAFKA_DIR")
+                .context("the benchmark needs real Kafka: run scripts/bench")?,
+        );
+        Ok(Self {
+            brokers: fs::read_to_string(folder.join("brokers"))?.trim().into(),
+            folder,
+        })
     }
 
     fn settings(&self) -> ClientConfig {
         let mut settings = ClientConfig::new();
-        settings.set("bootstrap.servers", &self.brokers).set("isolation.level", "read_uncommitted");
+        settings
+            .set("bootstrap.servers", &self.brokers)
+            .set("isolation.level", "read_uncommitted");
         settings
     }
 
@@ -38,10 +45,18 @@ impl Cluster {
 
     pub async fn prepare(&self, load: &Load) -> anyhow::Result<()> {
         let names = load.topic_names();
-        let new =
-            |name| NewTopic::new(name, load.partitions, TopicReplication::Fixed(3)).set("segment.bytes", "67108864");
+        let new = |name| {
+            NewTopic::new(name, load.partitions, TopicReplication::Fixed(3))
+                .set("segment.bytes", "67108864")
+        };
         let topics: Vec<_> = names.iter().map(|name| new(name.as_str())).collect();
-        let created = self.admin()?.create_topics(&topics, &AdminOptions::new()).await?.into_iter().flatten().count();
+        let created = self
+            .admin()?
+            .create_topics(&topics, &AdminOptions::new())
+            .await?
+            .into_iter()
+            .flatten()
+            .count();
         tokio::time::sleep(Duration::from_millis(
             if created > 0 { 2000 } else { 0 } + 25 * created as u64 * load.partitions as u64,
         ))
@@ -53,9 +68,16 @@ impl Cluster {
     pub async fn clean(&self, load: &Load) -> anyhow::Result<()> {
         let (admin, names) = (self.admin()?, load.topic_names());
         if names == ["bench"] {
-            admin.delete_records(&ends(load)?, &AdminOptions::new()).await?;
+            admin
+                .delete_records(&ends(load)?, &AdminOptions::new())
+                .await?;
         } else {
-            admin.delete_topics(&names.iter().map(String::as_str).collect::<Vec<_>>(), &AdminOptions::new()).await?;
+            admin
+                .delete_topics(
+                    &names.iter().map(String::as_str).collect::<Vec<_>>(),
+                    &AdminOptions::new(),
+                )
+                .await?;
             tokio::time::sleep(Duration::from_secs(3)).await;
         }
         Ok(())
@@ -63,14 +85,25 @@ impl Cluster {
 
     /// The sum of the end offsets of the load's partitions.
     pub fn count(&self, load: &Load) -> anyhow::Result<i64> {
-        let ends = self.settings().create::<BaseConsumer>()?.offsets_for_times(ends(load)?, TIMEOUT)?;
-        Ok(ends.elements().iter().filter_map(|end| end.offset().to_raw()).sum())
+        let ends = self
+            .settings()
+            .create::<BaseConsumer>()?
+            .offsets_for_times(ends(load)?, TIMEOUT)?;
+        Ok(ends
+            .elements()
+            .iter()
+            .filter_map(|end| end.offset().to_raw())
+            .sum())
     }
 
     pub fn cpu_seconds(&self) -> anyhow::Result<f64> {
         (1..=3)
             .map(|broker| {
-                contestant::cpu_seconds(fs::read_to_string(self.folder.join(format!("{broker}.pid")))?.trim().parse()?)
+                contestant::cpu_seconds(
+                    fs::read_to_string(self.folder.join(format!("{broker}.pid")))?
+                        .trim()
+                        .parse()?,
+                )
             })
             .sum()
     }
@@ -79,7 +112,8 @@ impl Cluster {
 fn ends(load: &Load) -> anyhow::Result<TopicPartitionList> {
     let mut list = TopicPartitionList::new();
     for name in load.topic_names() {
-        (0..load.partitions).try_for_each(|partition| list.add_partition_offset(&name, partition, Offset::End))?;
+        (0..load.partitions)
+            .try_for_each(|partition| list.add_partition_offset(&name, partition, Offset::End))?;
     }
     Ok(list)
 }

@@ -26,7 +26,9 @@ impl FromStr for Peer {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let [name, dialect @ ("ndjson" | "rest-proxy"), pid, url] = text.splitn(4, ',').collect::<Vec<_>>()[..] else {
+        let [name, dialect @ ("ndjson" | "rest-proxy"), pid, url] =
+            text.splitn(4, ',').collect::<Vec<_>>()[..]
+        else {
             bail!("expected NAME,ndjson|rest-proxy,PID,URL")
         };
         let url: http::Uri = url.parse()?;
@@ -34,7 +36,12 @@ impl FromStr for Peer {
             matches!(url.host(), Some("127.0.0.1" | "localhost")),
             "a peer runs on this machine's loopback"
         );
-        Ok(Self { name: name.into(), is_rest_proxy: dialect == "rest-proxy", pid: pid.parse()?, url })
+        Ok(Self {
+            name: name.into(),
+            is_rest_proxy: dialect == "rest-proxy",
+            pid: pid.parse()?,
+            url,
+        })
     }
 }
 
@@ -48,7 +55,14 @@ pub struct Contestant {
 }
 
 impl From<&Peer> for Contestant {
-    fn from(Peer { name, is_rest_proxy, pid, url }: &Peer) -> Self {
+    fn from(
+        Peer {
+            name,
+            is_rest_proxy,
+            pid,
+            url,
+        }: &Peer,
+    ) -> Self {
         let address = url.authority().map(ToString::to_string).unwrap_or_default();
         Self {
             name: name.clone(),
@@ -62,14 +76,24 @@ impl From<&Peer> for Contestant {
 }
 
 fn free_port() -> anyhow::Result<u16> {
-    Ok(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+    Ok(std::net::TcpListener::bind("127.0.0.1:0")?
+        .local_addr()?
+        .port())
 }
 
 impl Contestant {
     /// With its default settings. `KEYWAY_BINARY` measures another build.
     pub async fn keyway(cluster: &Cluster, load: &Load) -> anyhow::Result<Self> {
-        let (port, folder) = (free_port()?, std::path::Path::new(env!("CARGO_TARGET_TMPDIR")));
-        let topic = |name: &String| format!("  {name}: {{partitions: {}, {}}}\n", load.partitions, load.settings);
+        let (port, folder) = (
+            free_port()?,
+            std::path::Path::new(env!("CARGO_TARGET_TMPDIR")),
+        );
+        let topic = |name: &String| {
+            format!(
+                "  {name}: {{partitions: {}, {}}}\n",
+                load.partitions, load.settings
+            )
+        };
         let topics: String = load.topic_names().iter().map(topic).collect();
         let settings = format!(
             "listen: 127.0.0.1:{port}\nadmin_listen: 127.0.0.1:0\nkafka: {{brokers: [{}]}}\ntopics:\n{topics}",
@@ -78,12 +102,21 @@ impl Contestant {
         fs::write(folder.join("bench.yaml"), settings)?;
         fs::write(
             folder.join("keys.csv"),
-            (0..load.lookup).map(|key| format!("order-{key},{}\n", key % 12)).collect::<String>(),
+            (0..load.lookup)
+                .map(|key| format!("order-{key},{}\n", key % 12))
+                .collect::<String>(),
         )?;
-        let mut command =
-            Command::new(std::env::var_os("KEYWAY_BINARY").unwrap_or(env!("CARGO_BIN_EXE_keyway").into()));
-        let path = if load.is_rest_proxy { "/topics/{topic}" } else { "/v1/topics/{topic}/events" };
-        let command = command.args(["serve", "--config"]).arg(folder.join("bench.yaml"));
+        let mut command = Command::new(
+            std::env::var_os("KEYWAY_BINARY").unwrap_or(env!("CARGO_BIN_EXE_keyway").into()),
+        );
+        let path = if load.is_rest_proxy {
+            "/topics/{topic}"
+        } else {
+            "/v1/topics/{topic}/events"
+        };
+        let command = command
+            .args(["serve", "--config"])
+            .arg(folder.join("bench.yaml"));
         let mut keyway = Self::spawn("Keyway", command, port, path).await?;
         keyway.is_rest_proxy = load.is_rest_proxy;
         Ok(keyway)
@@ -100,8 +133,16 @@ impl Contestant {
         .await
     }
 
-    async fn spawn(name: &str, command: &mut Command, port: u16, path: &str) -> anyhow::Result<Self> {
-        let (child, address) = (command.stderr(Stdio::null()).spawn()?, format!("127.0.0.1:{port}"));
+    async fn spawn(
+        name: &str,
+        command: &mut Command,
+        port: u16,
+        path: &str,
+    ) -> anyhow::Result<Self> {
+        let (child, address) = (
+            command.stderr(Stdio::null()).spawn()?,
+            format!("127.0.0.1:{port}"),
+        );
         let contestant = Self {
             name: name.into(),
             pid: child.id(),
@@ -110,9 +151,17 @@ impl Contestant {
             is_rest_proxy: false,
             child: Some(child),
         };
-        let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?;
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .tls_certs_only([])
+            .build()?;
         for _ in 0..100 {
-            if client.get(format!("http://{}/", contestant.address)).send().await.is_ok() {
+            if client
+                .get(format!("http://{}/", contestant.address))
+                .send()
+                .await
+                .is_ok()
+            {
                 return Ok(contestant);
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -126,7 +175,10 @@ impl Contestant {
 
     pub fn memory_mib(&self, field: &str) -> anyhow::Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid))?;
-        let kib = status.lines().find(|line| line.starts_with(field)).and_then(|line| line.split_whitespace().nth(1));
+        let kib = status
+            .lines()
+            .find(|line| line.starts_with(field))
+            .and_then(|line| line.split_whitespace().nth(1));
         Ok(kib.context("the process has ended")?.parse::<f64>()? / 1024.0)
     }
 }
@@ -142,6 +194,14 @@ impl Drop for Contestant {
 pub fn cpu_seconds(pid: u32) -> anyhow::Result<f64> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))
         .with_context(|| format!("no process {pid}; the benchmark needs Linux"))?;
-    let after_name = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-    after_name.skip(11).take(2).map(|ticks| Ok(ticks.parse::<f64>()? / TICKS)).sum()
+    let after_name = stat
+        .rsplit(')')
+        .next()
+        .unwrap_or_default()
+        .split_whitespace();
+    after_name
+        .skip(11)
+        .take(2)
+        .map(|ticks| Ok(ticks.parse::<f64>()? / TICKS))
+        .sum()
 }

@@ -27,33 +27,57 @@ pub struct Requests {
 impl Requests {
     pub fn new(contestant: &Contestant, load: &Load) -> Self {
         let (mut rng, mut bytes) = (fastrand::Rng::with_seed(1), 0);
-        let media_type =
-            if contestant.is_rest_proxy { "application/vnd.kafka.json.v2+json" } else { "application/x-ndjson" };
+        let media_type = if contestant.is_rest_proxy {
+            "application/vnd.kafka.json.v2+json"
+        } else {
+            "application/x-ndjson"
+        };
         let request = |topic: String| {
-            let (path, body) =
-                (contestant.path.replace("{topic}", &topic), load.body(contestant.is_rest_proxy, &mut rng));
+            let (path, body) = (
+                contestant.path.replace("{topic}", &topic),
+                load.body(contestant.is_rest_proxy, &mut rng),
+            );
             let head = format!(
                 "POST {path} HTTP/1.1\r\nhost: {}\r\ncontent-type: {media_type}\r\ncontent-length: {}\r\n{ID_HEADER}",
                 contestant.address,
                 body.len()
             );
             bytes += body.len();
-            (bytes < BYTES).then(|| (format!("{head}{:016}\r\n\r\n{body}", 0).into_bytes(), head.len()))
+            (bytes < BYTES).then(|| {
+                (
+                    format!("{head}{:016}\r\n\r\n{body}", 0).into_bytes(),
+                    head.len(),
+                )
+            })
         };
-        let topics = load.topic_names().into_iter().cycle().take((EVENTS / load.events).min(20_000));
-        Self { address: contestant.address.clone(), prepared: topics.map_while(request).collect() }
+        let topics = load
+            .topic_names()
+            .into_iter()
+            .cycle()
+            .take((EVENTS / load.events).min(20_000));
+        Self {
+            address: contestant.address.clone(),
+            prepared: topics.map_while(request).collect(),
+        }
     }
 
     /// Every request's latency, and how long it all took. Any answer but 200 ends the benchmark.
-    pub async fn send(&self, load: &Load, length: Duration) -> anyhow::Result<(Vec<Duration>, Duration)> {
+    pub async fn send(
+        &self,
+        load: &Load,
+        length: Duration,
+    ) -> anyhow::Result<(Vec<Duration>, Duration)> {
         let (started, issued) = (Instant::now(), Cell::new(0));
         let connection = async |_| {
-            let (mut stream, mut latencies) = (TcpStream::connect(&self.address).await?, Vec::new());
+            let (mut stream, mut latencies) =
+                (TcpStream::connect(&self.address).await?, Vec::new());
             let (mut request, mut answer) = (Vec::new(), Vec::with_capacity(16 << 10));
             stream.set_nodelay(true)?;
             loop {
                 let number: u32 = issued.replace(issued.get() + 1);
-                let due = load.rate.map_or(started.elapsed(), |rate| Duration::from_secs(1) * number / rate);
+                let due = load.rate.map_or(started.elapsed(), |rate| {
+                    Duration::from_secs(1) * number / rate
+                });
                 if due >= length {
                     return anyhow::Ok(latencies);
                 }
@@ -64,12 +88,20 @@ impl Requests {
                 request.clone_from(prepared);
                 request[*id..id + 16].fill_with(|| fastrand::alphanumeric() as u8);
                 stream.write_all(&request).await?;
-                tokio::time::timeout(Duration::from_secs(60), read_answer(&mut stream, &mut answer)).await??;
+                tokio::time::timeout(
+                    Duration::from_secs(60),
+                    read_answer(&mut stream, &mut answer),
+                )
+                .await??;
                 latencies.push(started.elapsed() - due);
             }
         };
-        let connections: futures_util::stream::FuturesUnordered<_> = (0..load.connections).map(connection).collect();
-        Ok((futures_util::TryStreamExt::try_concat(connections).await?, started.elapsed()))
+        let connections: futures_util::stream::FuturesUnordered<_> =
+            (0..load.connections).map(connection).collect();
+        Ok((
+            futures_util::TryStreamExt::try_concat(connections).await?,
+            started.elapsed(),
+        ))
     }
 }
 
@@ -77,8 +109,15 @@ async fn read_answer(stream: &mut TcpStream, answer: &mut Vec<u8>) -> anyhow::Re
     answer.clear();
     let mut length = None;
     while length.is_none_or(|length| answer.len() < length) {
-        ensure!(stream.read_buf(answer).await? > 0, "the gateway closed a connection");
-        if let Some(end) = length.is_none().then(|| memchr::memmem::find(answer, b"\r\n\r\n")).flatten() {
+        ensure!(
+            stream.read_buf(answer).await? > 0,
+            "the gateway closed a connection"
+        );
+        if let Some(end) = length
+            .is_none()
+            .then(|| memchr::memmem::find(answer, b"\r\n\r\n"))
+            .flatten()
+        {
             let head = String::from_utf8_lossy(&answer[..end]).to_lowercase();
             let declared = head
                 .lines()

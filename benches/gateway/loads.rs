@@ -26,8 +26,16 @@ pub struct Load {
 }
 
 fn rules(count: usize) -> String {
-    let rule = |number: usize| format!("{{when: {{key: {{prefix: tenant-{number}-}}}}, partition: {}}}", number % 12);
-    format!("{KEYED}, routing: {{policy: rules, rules: [{}]}}", (0..count).map(rule).collect::<Vec<_>>().join(", "))
+    let rule = |number: usize| {
+        format!(
+            "{{when: {{key: {{prefix: tenant-{number}-}}}}, partition: {}}}",
+            number % 12
+        )
+    };
+    format!(
+        "{KEYED}, routing: {{policy: rules, rules: [{}]}}",
+        (0..count).map(rule).collect::<Vec<_>>().join(", ")
+    )
 }
 
 pub fn all() -> Vec<Load> {
@@ -46,34 +54,116 @@ pub fn all() -> Vec<Load> {
         keys: 10_000,
         hot_share: 0.0,
     };
-    let scale = |name| Load { group: "scale", ..main(name) };
+    let scale = |name| Load {
+        group: "scale",
+        ..main(name)
+    };
     let (canal, lookup) = (
         || "format: canal".to_owned(),
         || format!("{KEYED}, routing: {{policy: rules, rules: [{{lookup: keys.csv}}]}}"),
     );
     vec![
-        Load { events: 1, connections: 1, ..main("lone") },
-        Load { events: 1, connections: 64, ..main("singles") },
-        Load { connections: 1, ..main("lone-batch") },
+        Load {
+            events: 1,
+            connections: 1,
+            ..main("lone")
+        },
+        Load {
+            events: 1,
+            connections: 64,
+            ..main("singles")
+        },
+        Load {
+            connections: 1,
+            ..main("lone-batch")
+        },
         main("batches"),
-        Load { events: 1, connections: 64, rate: Some(500), ..main("fixed-rate") },
-        Load { hot_share: 0.6, ..main("hot-key") },
-        Load { events: 10, bytes: 10_000, ..main("large") },
-        Load { settings: rules(10), ..main("rules") },
-        Load { settings: canal(), ..main("canal") },
-        Load { settings: format!("{KEYED}, key_encoding: text"), is_rest_proxy: true, ..main("rest-proxy") },
-        Load { connections: 160, ..scale("connections-x10") },
-        Load { connections: 160, settings: ONCE.into(), ..scale("exactly-once") },
-        Load { events: 1000, ..scale("body-x10") },
-        Load { keys: 100_000, ..scale("keys-x10") },
-        Load { settings: rules(100), ..scale("rules-x10") },
-        Load { lookup: 10, settings: lookup(), ..scale("lookup-10") },
-        Load { lookup: 100_000, settings: lookup(), ..scale("lookup-100000") },
-        Load { events: 1000, connections: 2, settings: canal(), ..scale("canal-1000-rows") },
-        Load { events: 10_000, connections: 2, settings: canal(), ..scale("canal-10000-rows") },
-        Load { partitions: 120, ..scale("partitions-x10") },
-        Load { topics: 200, partitions: 1, ..scale("topics-200") },
-        Load { topics: 200, partitions: 1, connections: 0, ..scale("idle-200") },
+        Load {
+            events: 1,
+            connections: 64,
+            rate: Some(500),
+            ..main("fixed-rate")
+        },
+        Load {
+            hot_share: 0.6,
+            ..main("hot-key")
+        },
+        Load {
+            events: 10,
+            bytes: 10_000,
+            ..main("large")
+        },
+        Load {
+            settings: rules(10),
+            ..main("rules")
+        },
+        Load {
+            settings: canal(),
+            ..main("canal")
+        },
+        Load {
+            settings: format!("{KEYED}, key_encoding: text"),
+            is_rest_proxy: true,
+            ..main("rest-proxy")
+        },
+        Load {
+            connections: 160,
+            ..scale("connections-x10")
+        },
+        Load {
+            connections: 160,
+            settings: ONCE.into(),
+            ..scale("exactly-once")
+        },
+        Load {
+            events: 1000,
+            ..scale("body-x10")
+        },
+        Load {
+            keys: 100_000,
+            ..scale("keys-x10")
+        },
+        Load {
+            settings: rules(100),
+            ..scale("rules-x10")
+        },
+        Load {
+            lookup: 10,
+            settings: lookup(),
+            ..scale("lookup-10")
+        },
+        Load {
+            lookup: 100_000,
+            settings: lookup(),
+            ..scale("lookup-100000")
+        },
+        Load {
+            events: 1000,
+            connections: 2,
+            settings: canal(),
+            ..scale("canal-1000-rows")
+        },
+        Load {
+            events: 10_000,
+            connections: 2,
+            settings: canal(),
+            ..scale("canal-10000-rows")
+        },
+        Load {
+            partitions: 120,
+            ..scale("partitions-x10")
+        },
+        Load {
+            topics: 200,
+            partitions: 1,
+            ..scale("topics-200")
+        },
+        Load {
+            topics: 200,
+            partitions: 1,
+            connections: 0,
+            ..scale("idle-200")
+        },
     ]
 }
 
@@ -92,14 +182,28 @@ impl Load {
         if self.topics == 1 && self.partitions == 12 && !self.is_transactional() {
             return vec!["bench".into()];
         }
-        (0..self.topics).map(|number| format!("bench-{}-{number}", self.partitions)).collect()
+        (0..self.topics)
+            .map(|number| format!("bench-{}-{number}", self.partitions))
+            .collect()
     }
 
     pub fn body(&self, is_rest_proxy: bool, rng: &mut fastrand::Rng) -> String {
         let event = |_| {
-            let key = format!("order-{}", if rng.f64() < self.hot_share { 0 } else { rng.usize(..self.keys) });
-            let head = format!(r#"{{"k":"{key}","amount":{},"state":"paid","note":""#, rng.u32(..100_000));
-            let note: String = (head.len() + 2..self.bytes).map(|_| rng.alphanumeric()).collect();
+            let key = format!(
+                "order-{}",
+                if rng.f64() < self.hot_share {
+                    0
+                } else {
+                    rng.usize(..self.keys)
+                }
+            );
+            let head = format!(
+                r#"{{"k":"{key}","amount":{},"state":"paid","note":""#,
+                rng.u32(..100_000)
+            );
+            let note: String = (head.len() + 2..self.bytes)
+                .map(|_| rng.alphanumeric())
+                .collect();
             if is_rest_proxy {
                 format!(r#"{{"key":"{key}","value":{head}{note}"}}}}"#)
             } else {

@@ -39,15 +39,30 @@ impl App {
     pub fn run(self, started: impl FnOnce(SocketAddr, SocketAddr)) -> anyhow::Result<()> {
         let config = &self.setup.config;
         start_logging(config.log);
-        let bind = |address| server::bind(address).with_context(|| format!("cannot listen on {address}"));
+        let bind =
+            |address| server::bind(address).with_context(|| format!("cannot listen on {address}"));
         let (events, admin) = (bind(config.listen)?, bind(config.admin_listen)?);
-        let peers = config.peers.as_ref().map(|peers| bind(peers.listen)).transpose()?;
+        let peers = config
+            .peers
+            .as_ref()
+            .map(|peers| bind(peers.listen))
+            .transpose()?;
         let addresses = (events.local_addr()?, admin.local_addr()?);
-        let runtime = tokio::runtime::Builder::new_multi_thread().thread_name("http").enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .thread_name("http")
+            .enable_all()
+            .build()?;
         let entered = runtime.enter();
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let (mut terminate, mut interrupt) = (
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        );
         // Without a file to reload, SIGHUP keeps its usual meaning.
-        let hangup = self.source.is_some().then(|| signal(SignalKind::hangup())).transpose()?;
+        let hangup = self
+            .source
+            .is_some()
+            .then(|| signal(SignalKind::hangup()))
+            .transpose()?;
         let gateway = Gateway::start(self.setup)?;
         serve_admin(admin, gateway.clone())?;
         gateway.check_cluster()?;
@@ -63,8 +78,13 @@ impl App {
             ))
         });
         let (close, closing) = watch::channel(false);
-        let mut server =
-            runtime.spawn(server::serve(events, Port::Events, http::router(gateway.clone()), gateway.clone(), closing));
+        let mut server = runtime.spawn(server::serve(
+            events,
+            Port::Events,
+            http::router(gateway.clone()),
+            gateway.clone(),
+            closing,
+        ));
         if let Some(((path, adjust), hangup)) = self.source.zip(hangup) {
             runtime.spawn(reload::follow(gateway.clone(), path, adjust.into(), hangup));
         }
@@ -88,7 +108,10 @@ impl App {
                 // Owners leave only now, since a lone replica has nobody to hand over to.
                 let current = gateway.current.load_full();
                 futures_util::future::join_all(
-                    current.topics.values().filter_map(|served| Some(served.once.as_ref()?.leave())),
+                    current
+                        .topics
+                        .values()
+                        .filter_map(|served| Some(served.once.as_ref()?.leave())),
                 )
                 .await;
                 close_peers.send_replace(true);
@@ -105,7 +128,8 @@ impl App {
 
 /// Waits for the open requests and then for the lanes, which also hold the events of callers that hung up.
 async fn drain(gateway: &Gateway, server: impl Future) {
-    let deadline = Instant::now() + gateway.current.load().setup.config.request_timeout.0 + DRAIN_MARGIN;
+    let deadline =
+        Instant::now() + gateway.current.load().setup.config.request_timeout.0 + DRAIN_MARGIN;
     let drained = timeout_at(deadline, async {
         server.await;
         while gateway.ingest.budget.used() > 0 {
@@ -114,34 +138,55 @@ async fn drain(gateway: &Gateway, server: impl Future) {
     });
     match drained.await {
         Ok(()) => tracing::info!("stopped with nothing undecided"),
-        Err(_) => tracing::warn!("stopped with events that Kafka has not decided; none of them was answered `written`"),
+        Err(_) => tracing::warn!(
+            "stopped with events that Kafka has not decided; none of them was answered `written`"
+        ),
     }
     gateway.ingest.observer.stop();
 }
 
 /// The admin port has a thread of its own, so that probes are answered while the events port is saturated.
 fn serve_admin(listener: std::net::TcpListener, gateway: Arc<Gateway>) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    std::thread::Builder::new().name("admin".into()).spawn(move || {
-        let (_open, closing) = watch::channel(false);
-        if let Err(error) = runtime.block_on(server::serve(
-            listener,
-            Port::Admin,
-            http::admin_router(gateway.clone()),
-            gateway,
-            closing,
-        )) {
-            tracing::error!(%error, "the admin port failed");
-        }
-    })?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    std::thread::Builder::new()
+        .name("admin".into())
+        .spawn(move || {
+            let (_open, closing) = watch::channel(false);
+            if let Err(error) = runtime.block_on(server::serve(
+                listener,
+                Port::Admin,
+                http::admin_router(gateway.clone()),
+                gateway,
+                closing,
+            )) {
+                tracing::error!(%error, "the admin port failed");
+            }
+        })?;
     Ok(())
 }
 
 fn start_logging(log: config::Log) {
     use tracing_subscriber::{filter::Targets, fmt, prelude::*};
     // Libraries stay quiet, since theirs are the lines that could show a header or a URL.
-    let filter = Targets::new().with_target("keyway", config::word(log.level).parse().unwrap_or(tracing::Level::INFO));
-    let lines = fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(false);
-    let lines = if log.format == LogFormat::Json { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
-    tracing_subscriber::registry().with(lines).with(filter).init();
+    let filter = Targets::new().with_target(
+        "keyway",
+        config::word(log.level)
+            .parse()
+            .unwrap_or(tracing::Level::INFO),
+    );
+    let lines = fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .with_ansi(false);
+    let lines = if log.format == LogFormat::Json {
+        lines.json().flatten_event(true).boxed()
+    } else {
+        lines.boxed()
+    };
+    tracing_subscriber::registry()
+        .with(lines)
+        .with(filter)
+        .init();
 }

@@ -20,7 +20,8 @@ pub fn follow(
     adjust: Arc<Adjust>,
     mut hangup: Signal,
 ) -> impl Future<Output = ()> {
-    let [succeeded, failed] = ["success", "failure"].map(|result| gateway.metrics.reloads.with_label_values(&[result]));
+    let [succeeded, failed] =
+        ["success", "failure"].map(|result| gateway.metrics.reloads.with_label_values(&[result]));
     let is_current = gateway.metrics.reload_ok.with_label_values(UNLABELLED);
     is_current.set(1.0);
     let mut inputs = gateway.current.load().setup.faults.inputs.clone();
@@ -29,7 +30,8 @@ pub fn follow(
         loop {
             let is_forced = tokio::time::timeout(POLL, hangup.recv()).await.is_ok();
             // A change counts once it has stood for one poll, so that a file is not read half written.
-            let has_settled = std::mem::replace(&mut seen, inputs.iter().map(Input::as_now).collect()) == seen;
+            let has_settled =
+                std::mem::replace(&mut seen, inputs.iter().map(Input::as_now).collect()) == seen;
             if !(is_forced || (has_settled && (is_waiting || seen != inputs))) {
                 continue;
             }
@@ -37,13 +39,16 @@ pub fn follow(
             let attempt = tokio::task::spawn_blocking(move || match Setup::load(&path, &*adjust) {
                 Ok(setup) => {
                     let read = setup.faults.clone();
-                    shared
-                        .reload(setup)
-                        .map_or_else(|rejected| (rejected.faults, rejected.is_temporary), |()| (read, false))
+                    shared.reload(setup).map_or_else(
+                        |rejected| (rejected.faults, rejected.is_temporary),
+                        |()| (read, false),
+                    )
                 }
                 Err(faults) => (*faults, false),
             });
-            let Ok((faults, is_temporary)) = attempt.await else { continue };
+            let Ok((faults, is_temporary)) = attempt.await else {
+                continue;
+            };
             let error = (!faults.is_empty()).then(|| faults.to_string());
             match &error {
                 None => {
@@ -53,7 +58,10 @@ pub fn follow(
                 Some(_) if is_temporary => {}
                 Some(error) => {
                     failed.inc();
-                    tracing::error!(error, "the configuration was not reloaded; the old one stays in force");
+                    tracing::error!(
+                        error,
+                        "the configuration was not reloaded; the old one stays in force"
+                    );
                 }
             }
             is_current.set(error.is_none().into());

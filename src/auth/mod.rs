@@ -31,16 +31,28 @@ impl Caller {
     }
 
     pub fn spend(&self, events: usize, bytes: usize) -> Result<(), Refusal> {
-        self.limiter.as_ref().map_or(Ok(()), |limiter| limiter.spend(&self.name, events, bytes))
+        self.limiter
+            .as_ref()
+            .map_or(Ok(()), |limiter| limiter.spend(&self.name, events, bytes))
     }
 }
 
 /// `*` stands for any run of characters.
 fn matches(pattern: &str, name: &str) -> bool {
-    let Some((head, rest)) = pattern.split_once('*') else { return pattern == name };
+    let Some((head, rest)) = pattern.split_once('*') else {
+        return pattern == name;
+    };
     let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = name.strip_prefix(head).and_then(|name| name.strip_suffix(tail));
-    inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
+    let inner = name
+        .strip_prefix(head)
+        .and_then(|name| name.strip_suffix(tail));
+    inner
+        .and_then(|inner| {
+            middle
+                .split('*')
+                .try_fold(inner, |left, part| Some(left.split_once(part)?.1))
+        })
+        .is_some()
 }
 
 pub struct Authenticator {
@@ -53,9 +65,15 @@ pub struct Authenticator {
 impl Authenticator {
     pub fn build(config: &config::Callers, faults: &mut Faults) -> Self {
         let at = At::top("auth");
-        if config.tokens.is_empty() && config.jwt.is_none() && config.webhooks.is_empty() && !faults.is_incomplete(&at)
+        if config.tokens.is_empty()
+            && config.jwt.is_none()
+            && config.webhooks.is_empty()
+            && !faults.is_incomplete(&at)
         {
-            faults.add(&at, "nobody could call; give `tokens`, `jwt` or `webhooks`, or say `auth: none`");
+            faults.add(
+                &at,
+                "nobody could call; give `tokens`, `jwt` or `webhooks`, or say `auth: none`",
+            );
         }
         let mut limiters = HashMap::<String, (Option<config::Rate>, Option<Arc<Limiter>>)>::new();
         let mut caller = |name: &String,
@@ -64,22 +82,43 @@ impl Authenticator {
                           rate: Option<config::Rate>,
                           at: &At,
                           faults: &mut Faults| {
-            let (first, limiter) =
-                limiters.entry(name.clone()).or_insert_with(|| (rate, Limiter::build(rate, at, faults)));
+            let (first, limiter) = limiters
+                .entry(name.clone())
+                .or_insert_with(|| (rate, Limiter::build(rate, at, faults)));
             if *first != rate {
-                faults
-                    .add(&at.to("rate"), format!("entries named `{name}` share one rate, so they must state the same"));
+                faults.add(
+                    &at.to("rate"),
+                    format!("entries named `{name}` share one rate, so they must state the same"),
+                );
             }
             if topics.is_empty() && !is_admin && !faults.is_incomplete(at) {
-                faults.add(&at.to("topics"), "list the topics that this caller may use; `\"*\"` stands for all");
+                faults.add(
+                    &at.to("topics"),
+                    "list the topics that this caller may use; `\"*\"` stands for all",
+                );
             }
-            Arc::new(Caller { name: name.clone(), is_admin, topics: topics.to_vec(), limiter: limiter.clone() })
+            Arc::new(Caller {
+                name: name.clone(),
+                is_admin,
+                topics: topics.to_vec(),
+                limiter: limiter.clone(),
+            })
         };
         let (mut tokens, mut webhooks) = (Vec::<(String, Arc<Caller>)>::new(), Vec::new());
         for (index, token) in config.tokens.iter().enumerate() {
             let at = at.to("tokens").to(index);
-            let caller = caller(&token.name, &token.topics, token.admin, token.rate, &at, faults);
-            let Some(hash) = (!faults.is_incomplete(&at)).then(|| faults.ok(&at, token_hash(token))).flatten() else {
+            let caller = caller(
+                &token.name,
+                &token.topics,
+                token.admin,
+                token.rate,
+                &at,
+                faults,
+            );
+            let Some(hash) = (!faults.is_incomplete(&at))
+                .then(|| faults.ok(&at, token_hash(token)))
+                .flatten()
+            else {
                 continue;
             };
             if let Some((_, first)) = tokens.iter().find(|(known, _)| *known == hash) {
@@ -92,22 +131,38 @@ impl Authenticator {
             let caller = caller(&hook.name, &hook.topics, false, hook.rate, &at, faults);
             webhooks.extend(
                 faults
-                    .ok(&at.to("secret"), webhook::Secret::parse(hook.secret.expose()))
+                    .ok(
+                        &at.to("secret"),
+                        webhook::Secret::parse(hook.secret.expose()),
+                    )
                     .map(|secret| (secret, caller)),
             );
         }
-        let jwt = config.jwt.as_ref().and_then(|jwt| Verifier::build(jwt, &at.to("jwt"), faults));
-        Self { tokens, jwt, webhooks }
+        let jwt = config
+            .jwt
+            .as_ref()
+            .and_then(|jwt| Verifier::build(jwt, &at.to("jwt"), faults));
+        Self {
+            tokens,
+            jwt,
+            webhooks,
+        }
     }
 
     /// Keeps what was fetched before a reload, in case the issuer is down now.
     pub fn inherit(&self, earlier: &Self) {
-        self.jwt.iter().zip(&earlier.jwt).for_each(|(jwt, earlier)| jwt.inherit(earlier));
+        self.jwt
+            .iter()
+            .zip(&earlier.jwt)
+            .for_each(|(jwt, earlier)| jwt.inherit(earlier));
     }
 
     pub async fn caller(&self, headers: &HeaderMap) -> Result<Arc<Caller>, Refusal> {
         let Some(token) = presented_token(headers) else {
-            refuse!(Unauthenticated, "send a token as `Authorization: Bearer`, or as the Basic password")
+            refuse!(
+                Unauthenticated,
+                "send a token as `Authorization: Bearer`, or as the Basic password"
+            )
         };
         let (hash, mut found) = (sha256(&token), None);
         for (known, caller) in &self.tokens {
@@ -131,8 +186,17 @@ impl Authenticator {
         let is_signed = !self.webhooks.is_empty()
             && headers.contains_key("webhook-signature")
             && !headers.contains_key(AUTHORIZATION);
-        let signers = self.webhooks.iter().filter(|(_, caller)| caller.may_use(topic));
-        is_signed.then(|| webhook::Signature::read(headers, signers.collect(), jiff::Timestamp::now().as_second()))
+        let signers = self
+            .webhooks
+            .iter()
+            .filter(|(_, caller)| caller.may_use(topic));
+        is_signed.then(|| {
+            webhook::Signature::read(
+                headers,
+                signers.collect(),
+                jiff::Timestamp::now().as_second(),
+            )
+        })
     }
 }
 
@@ -141,10 +205,15 @@ fn sha256(bytes: &[u8]) -> String {
 }
 
 fn token_hash(token: &config::Token) -> Result<String, &'static str> {
-    match (token.token.as_ref().map(config::Secret::expose), token.sha256.as_ref().map(config::Secret::expose)) {
+    match (
+        token.token.as_ref().map(config::Secret::expose),
+        token.sha256.as_ref().map(config::Secret::expose),
+    ) {
         (Some(""), None) => Err("`token` is empty"),
         (Some(token), None) => Ok(sha256(token.as_bytes())),
-        (None, Some(hash)) if hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
+        (None, Some(hash))
+            if hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()) =>
+        {
             Ok(hash.to_ascii_lowercase())
         }
         (None, Some(_)) => Err("`sha256` must be 64 hex digits"),
@@ -156,9 +225,14 @@ fn presented_token(headers: &HeaderMap) -> Option<Vec<u8>> {
     let (scheme, credentials) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     let credentials = credentials.trim().as_bytes();
     let token = if scheme.eq_ignore_ascii_case("basic") {
-        text::base64(credentials)?.splitn(2, |&byte| byte == b':').nth(1)?.to_vec()
+        text::base64(credentials)?
+            .splitn(2, |&byte| byte == b':')
+            .nth(1)?
+            .to_vec()
     } else {
-        scheme.eq_ignore_ascii_case("bearer").then(|| credentials.to_vec())?
+        scheme
+            .eq_ignore_ascii_case("bearer")
+            .then(|| credentials.to_vec())?
     };
     (!token.is_empty()).then_some(token)
 }

@@ -30,31 +30,66 @@ pub struct Limiter {
 impl Limiter {
     pub fn build(rate: Option<Rate>, at: &At, faults: &mut Faults) -> Option<Arc<Self>> {
         let rate = rate?;
-        let meters = [rate.events.map(|events| events.get() as usize), rate.bytes.map(|bytes| bytes.0)].map(|limit| {
-            let limit = Some(limit?).filter(|&limit| limit <= MAX_RATE).and_then(|limit| NonZeroU32::new(limit as u32));
-            let limit =
-                faults.ok(&at.to("rate"), limit.ok_or(format!("a rate is between 1 and {MAX_RATE} a second")))?;
+        let meters = [
+            rate.events.map(|events| events.get() as usize),
+            rate.bytes.map(|bytes| bytes.0),
+        ]
+        .map(|limit| {
+            let limit = Some(limit?)
+                .filter(|&limit| limit <= MAX_RATE)
+                .and_then(|limit| NonZeroU32::new(limit as u32));
+            let limit = faults.ok(
+                &at.to("rate"),
+                limit.ok_or(format!("a rate is between 1 and {MAX_RATE} a second")),
+            )?;
             Some((RateLimiter::keyed(Quota::per_second(limit)), limit))
         });
-        Some(Arc::new(Self { meters, requests: AtomicU32::new(0) }))
+        Some(Arc::new(Self {
+            meters,
+            requests: AtomicU32::new(0),
+        }))
     }
 
     pub fn spend(&self, name: &String, events: usize, bytes: usize) -> Result<(), Refusal> {
-        let sweep = self.requests.fetch_add(1, Relaxed).is_multiple_of(SWEEP_EVERY);
-        let amounts = [(events, "events", Code::TooManyEvents), (bytes, "bytes", Code::BodyTooLarge)];
+        let sweep = self
+            .requests
+            .fetch_add(1, Relaxed)
+            .is_multiple_of(SWEEP_EVERY);
+        let amounts = [
+            (events, "events", Code::TooManyEvents),
+            (bytes, "bytes", Code::BodyTooLarge),
+        ];
         for (meter, (amount, unit, never)) in self.meters.iter().zip(amounts) {
-            let (Some((meter, limit)), Some(amount)) = (meter, NonZeroU32::new(amount as u32)) else { continue };
+            let (Some((meter, limit)), Some(amount)) = (meter, NonZeroU32::new(amount as u32))
+            else {
+                continue;
+            };
             if sweep {
                 meter.retain_recent();
             }
             let over = || format!("the caller's rate of {limit} {unit} a second");
             let verdict = meter.check_key_n(name, amount);
             let verdict = verdict.map_err(|_| {
-                Refusal::new(never, format!("{amount} {unit} can never fit {}; send smaller requests", over()))
+                Refusal::new(
+                    never,
+                    format!(
+                        "{amount} {unit} can never fit {}; send smaller requests",
+                        over()
+                    ),
+                )
             })?;
             verdict.map_err(|later| Refusal {
-                retry_after: Some(later.wait_time_from(meter.clock().now()).as_secs_f64().ceil().max(1.0) as u64),
-                ..Refusal::new(Code::RateLimited, format!("{amount} more {unit} would exceed {}", over()))
+                retry_after: Some(
+                    later
+                        .wait_time_from(meter.clock().now())
+                        .as_secs_f64()
+                        .ceil()
+                        .max(1.0) as u64,
+                ),
+                ..Refusal::new(
+                    Code::RateLimited,
+                    format!("{amount} more {unit} would exceed {}", over()),
+                )
             })?;
         }
         Ok(())

@@ -18,8 +18,8 @@ pub struct Secret(hmac::Key);
 
 impl Secret {
     pub fn parse(secret: &str) -> Result<Self, &'static str> {
-        let bytes =
-            text::base64(secret.strip_prefix("whsec_").unwrap_or(secret).as_bytes()).filter(|bytes| bytes.len() >= 16);
+        let bytes = text::base64(secret.strip_prefix("whsec_").unwrap_or(secret).as_bytes())
+            .filter(|bytes| bytes.len() >= 16);
         bytes
             .map(|bytes| Self(hmac::Key::new(hmac::HMAC_SHA256, &bytes)))
             .ok_or("expected at least 16 bytes in base64, after an optional `whsec_`")
@@ -36,7 +36,10 @@ pub struct Signature<'a> {
 
 /// A wrong signature and a topic that the signer may not use look alike, so neither tells of the other.
 pub fn mismatch() -> Refusal {
-    Refusal::new(Code::Unauthenticated, "the webhook signature is not valid for this topic")
+    Refusal::new(
+        Code::Unauthenticated,
+        "the webhook signature is not valid for this topic",
+    )
 }
 
 impl<'a> Signature<'a> {
@@ -45,15 +48,33 @@ impl<'a> Signature<'a> {
         signers: Vec<&'a (Secret, Arc<Caller>)>,
         now: i64,
     ) -> Result<Self, Refusal> {
-        let parts =
-            ["webhook-id", "webhook-timestamp", "webhook-signature"].map(|name| headers.get(name)?.to_str().ok());
+        let parts = ["webhook-id", "webhook-timestamp", "webhook-signature"]
+            .map(|name| headers.get(name)?.to_str().ok());
         let [Some(id), Some(timestamp), Some(signatures)] = parts else {
-            refuse!(Unauthenticated, "a signed request has `webhook-id`, `webhook-timestamp` and `webhook-signature`")
+            refuse!(
+                Unauthenticated,
+                "a signed request has `webhook-id`, `webhook-timestamp` and `webhook-signature`"
+            )
         };
-        if !timestamp.parse::<i64>().is_ok_and(|sent| sent.abs_diff(now) <= TOLERANCE_SECONDS) {
-            refuse!(Unauthenticated, "`webhook-timestamp` must be within {TOLERANCE_SECONDS} seconds of now");
+        if !timestamp
+            .parse::<i64>()
+            .is_ok_and(|sent| sent.abs_diff(now) <= TOLERANCE_SECONDS)
+        {
+            refuse!(
+                Unauthenticated,
+                "`webhook-timestamp` must be within {TOLERANCE_SECONDS} seconds of now"
+            );
         }
-        if signers.is_empty() { Err(mismatch()) } else { Ok(Self { id, timestamp, signatures, signers }) }
+        if signers.is_empty() {
+            Err(mismatch())
+        } else {
+            Ok(Self {
+                id,
+                timestamp,
+                signatures,
+                signers,
+            })
+        }
     }
 
     /// `body` is as it was sent, before decompression.
@@ -65,12 +86,24 @@ impl<'a> Signature<'a> {
             .collect();
         let signed = |Secret(key): &Secret| {
             let mut mac = hmac::Context::with_key(key);
-            [self.id.as_bytes(), b".", self.timestamp.as_bytes(), b".", body]
-                .into_iter()
-                .for_each(|part| mac.update(part));
+            [
+                self.id.as_bytes(),
+                b".",
+                self.timestamp.as_bytes(),
+                b".",
+                body,
+            ]
+            .into_iter()
+            .for_each(|part| mac.update(part));
             let expected = mac.sign();
-            offered.iter().any(|offered| constant_time::verify_slices_are_equal(offered, expected.as_ref()).is_ok())
+            offered.iter().any(|offered| {
+                constant_time::verify_slices_are_equal(offered, expected.as_ref()).is_ok()
+            })
         };
-        self.signers.iter().find(|(secret, _)| signed(secret)).map(|(_, caller)| caller.clone()).ok_or_else(mismatch)
+        self.signers
+            .iter()
+            .find(|(secret, _)| signed(secret))
+            .map(|(_, caller)| caller.clone())
+            .ok_or_else(mismatch)
     }
 }

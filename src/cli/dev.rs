@@ -41,11 +41,24 @@ impl Dev {
         let adjust: Box<Adjust> = Box::new(move |config| adapt(config, &mut broker.lock(), ports));
         let setup = match &self.config {
             Some(path) => Setup::load(path, &adjust)?,
-            None => Setup::build(DEMO.as_bytes(), Faults::new(Path::new("demo.yaml")), &adjust)?,
+            None => Setup::build(
+                DEMO.as_bytes(),
+                Faults::new(Path::new("demo.yaml")),
+                &adjust,
+            )?,
         };
         let scheme = |tls: bool| if tls { "https" } else { "http" };
-        let schemes = (scheme(setup.tls.is_some()), scheme(setup.admin_tls.is_some()));
-        let topics = setup.config.topics.keys().cloned().collect::<Vec<_>>().join(", ");
+        let schemes = (
+            scheme(setup.tls.is_some()),
+            scheme(setup.admin_tls.is_some()),
+        );
+        let topics = setup
+            .config
+            .topics
+            .keys()
+            .cloned()
+            .collect::<Vec<_>>()
+            .join(", ");
         let example = example(&setup, self.config.is_none());
         // Without a file to follow, the closure still owns the broker and must outlive the gateway.
         let (source, _broker) = match self.config {
@@ -64,33 +77,62 @@ impl Dev {
 }
 
 fn adapt(config: &mut Config, broker: &mut MockBroker, ports: [Option<u16>; 2]) {
-    for (address, port) in [&mut config.listen, &mut config.admin_listen].into_iter().zip(ports) {
-        let ip = if address.ip().is_loopback() { address.ip() } else { Ipv4Addr::LOCALHOST.into() };
+    for (address, port) in [&mut config.listen, &mut config.admin_listen]
+        .into_iter()
+        .zip(ports)
+    {
+        let ip = if address.ip().is_loopback() {
+            address.ip()
+        } else {
+            Ipv4Addr::LOCALHOST.into()
+        };
         *address = SocketAddr::new(ip, port.unwrap_or(address.port()));
     }
-    config.kafka = Kafka { brokers: vec![broker.address()], ..Kafka::default() };
+    config.kafka = Kafka {
+        brokers: vec![broker.address()],
+        ..Kafka::default()
+    };
     config.peers = None;
     config.shutdown_delay = Time::seconds(0);
     for (name, topic) in &config.topics {
-        let count =
-            topic.partitions.unwrap_or(DEFAULT_PARTITIONS.max(topic.routing.partition.unwrap_or(0).saturating_add(1)));
+        let count = topic.partitions.unwrap_or(
+            DEFAULT_PARTITIONS.max(topic.routing.partition.unwrap_or(0).saturating_add(1)),
+        );
         broker.ensure_topic(name, count);
     }
-    config.topics.values().flat_map(|topic| topic.side_topics()).for_each(|(_, name)| broker.ensure_topic(name, 1));
+    config
+        .topics
+        .values()
+        .flat_map(|topic| topic.side_topics())
+        .for_each(|(_, name)| broker.ensure_topic(name, 1));
 }
 
 /// A command that works, with `{url}` for the gateway's address.
 fn example(setup: &Setup, is_demo: bool) -> String {
-    let token = if setup.auth.is_some() { r#" -H "Authorization: Bearer $TOKEN""# } else { "" };
+    let token = if setup.auth.is_some() {
+        r#" -H "Authorization: Bearer $TOKEN""#
+    } else {
+        ""
+    };
     if is_demo {
-        return r#"curl {url}/v1/topics/orders/events -d '{"order_id":"order-1","state":"paid"}'"#.into();
+        return r#"curl {url}/v1/topics/orders/events -d '{"order_id":"order-1","state":"paid"}'"#
+            .into();
     }
     let plain = |topic: &crate::config::Topic| {
-        topic.format == crate::config::Format::Plain && !topic.needs_owner() && topic.routing.rules.is_empty()
+        topic.format == crate::config::Format::Plain
+            && !topic.needs_owner()
+            && topic.routing.rules.is_empty()
     };
-    match setup.config.topics.iter().find(|(_, topic)| plain(topic) && topic.key_regex.is_none() && !topic.paused) {
+    match setup
+        .config
+        .topics
+        .iter()
+        .find(|(_, topic)| plain(topic) && topic.key_regex.is_none() && !topic.paused)
+    {
         Some((name, _)) => {
-            format!(r#"curl{token} '{{url}}/v1/topics/{name}/events?key=key-1' -d '{{"hello":"world"}}'"#)
+            format!(
+                r#"curl{token} '{{url}}/v1/topics/{name}/events?key=key-1' -d '{{"hello":"world"}}'"#
+            )
         }
         None => format!("curl{token} {{url}}/v1/topics"),
     }

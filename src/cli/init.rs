@@ -25,7 +25,10 @@ impl Init {
         let unusable = |cause| anyhow!("cannot use Kafka: {cause}");
         let mut names = admin.topic_names().map_err(unusable)?;
         names.retain(|name| !name.starts_with("__"));
-        ensure!(!names.is_empty(), "the cluster shows no topic; create one first, since Keyway never does");
+        ensure!(
+            !names.is_empty(),
+            "the cluster shows no topic; create one first, since Keyway never does"
+        );
 
         let mut file = format!(
             "listen: 127.0.0.1:8080\nadmin_listen: 127.0.0.1:8081\nkafka:\n  brokers: {}\n",
@@ -37,7 +40,10 @@ impl Init {
         for (name, value) in &self.cluster.properties {
             let reference = format!("${{KAFKA_{}}}", name.to_uppercase().replace('.', "_"));
             let is_secret = config::is_sensitive(name) && !value.starts_with("${");
-            file += &format!("    {name}: {}\n", json!(if is_secret { &reference } else { value }));
+            file += &format!(
+                "    {name}: {}\n",
+                json!(if is_secret { &reference } else { value })
+            );
         }
         file += "# Callers give each event's key. To read it from the event, add a template such as key: \"{/order_id}\",\n\
                  # and pin the new fingerprint that `keyway check` then prints.\ntopics:\n";
@@ -53,14 +59,21 @@ impl Init {
 
     fn topic(&self, name: &str, partitions: u32) -> String {
         let key_encoding = self.rest_proxy.then_some(KeyEncoding::Json);
-        let topic = config::Topic { partitions: Some(partitions), key_encoding, ..config::Topic::default() };
-        let fingerprint = Decoder::build(&topic, &At::default(), &mut Faults::default()).fingerprint;
+        let topic = config::Topic {
+            partitions: Some(partitions),
+            key_encoding,
+            ..config::Topic::default()
+        };
+        let fingerprint =
+            Decoder::build(&topic, &At::default(), &mut Faults::default()).fingerprint;
         let compatible = if self.rest_proxy {
             "    key_encoding: json\n    allow_partition: true\n    keyless: round_robin\n"
         } else {
             ""
         };
         let name = if name == "null" { "\"null\"" } else { name };
-        format!("  {name}:\n    partitions: {partitions}\n{compatible}    fingerprint: \"{fingerprint}\"\n")
+        format!(
+            "  {name}:\n    partitions: {partitions}\n{compatible}    fingerprint: \"{fingerprint}\"\n"
+        )
     }
 }

@@ -79,17 +79,22 @@ struct Cluster {
 }
 
 fn property(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("expected NAME=VALUE")
+    text.split_once('=')
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .ok_or("expected NAME=VALUE")
 }
 
 impl Cluster {
     fn connect(&self) -> Result<Connection, Box<Faults>> {
         let properties = serde_json::Value::from_iter(self.properties.iter().cloned());
-        let settings = serde_json::json!({"kafka": {"brokers": self.brokers, "properties": properties}});
+        let settings =
+            serde_json::json!({"kafka": {"brokers": self.brokers, "properties": properties}});
         let mut faults = Faults::new(Path::new("arguments"));
         let parsed = config::parse(settings.to_string().as_bytes(), &mut faults);
         let connection = parsed.map(|parsed| Connection::build(&parsed.config.kafka, &mut faults));
-        connection.filter(|_| faults.is_empty()).ok_or(Box::new(faults))
+        connection
+            .filter(|_| faults.is_empty())
+            .ok_or(Box::new(faults))
     }
 }
 
@@ -113,7 +118,11 @@ pub fn run() -> ExitCode {
         Err(error) => {
             let is_faults = error.is::<Box<Faults>>();
             eprintln!("{}{error:#}", if is_faults { "" } else { "keyway: " });
-            ExitCode::from(if is_faults || error.is::<Usage>() { 2 } else { 1 })
+            ExitCode::from(if is_faults || error.is::<Usage>() {
+                2
+            } else {
+                1
+            })
         }
     }
 }
@@ -122,9 +131,11 @@ impl Command {
     /// Says whether all is well, as opposed to a finding.
     fn run(self) -> anyhow::Result<bool> {
         match self {
-            Self::Serve { config } => {
-                App { setup: load(&config)?, source: Some((config, Box::new(|_| {}))) }.run(|_, _| {})?
+            Self::Serve { config } => App {
+                setup: load(&config)?,
+                source: Some((config, Box::new(|_| {}))),
             }
+            .run(|_, _| {})?,
             Self::Dev(dev) => dev.run()?,
             Self::Check(check) => return check.run(),
             Self::Init(init) => init.run()?,
@@ -148,7 +159,10 @@ fn load(path: &Path) -> Result<Setup, Box<Faults>> {
 
 fn partition_count(connection: &Connection, topic: &str) -> anyhow::Result<u32> {
     let facts = Admin::new(connection, KAFKA_TIMEOUT)?.topic(topic);
-    Ok(facts.map_err(|cause| anyhow::anyhow!("cannot read `{topic}`: {cause}"))?.partitions.len() as u32)
+    Ok(facts
+        .map_err(|cause| anyhow::anyhow!("cannot read `{topic}`: {cause}"))?
+        .partitions
+        .len() as u32)
 }
 
 /// A reader that leaves early, as `head` does, is no error.
@@ -158,7 +172,10 @@ fn print(text: impl AsRef<[u8]>) {
 
 /// A bar on standard error, drawn only where that is a terminal.
 fn progress(total: u64, what: &'static str) -> indicatif::ProgressBar {
-    let style = indicatif::ProgressStyle::with_template("{msg} {wide_bar} {human_pos}/{human_len}, {eta} left");
+    let style = indicatif::ProgressStyle::with_template(
+        "{msg} {wide_bar} {human_pos}/{human_len}, {eta} left",
+    );
     let bar = indicatif::ProgressBar::new(total).with_style(style.expect("the template is valid"));
-    bar.with_message(what).with_finish(indicatif::ProgressFinish::AndClear)
+    bar.with_message(what)
+        .with_finish(indicatif::ProgressFinish::AndClear)
 }

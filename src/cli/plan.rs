@@ -47,7 +47,9 @@ impl Plan {
         let (setup, decoder) = self.load(&self.config)?;
         let mut plan = if let Some(path) = &self.keys {
             let (_, old) = self.load(self.from.as_ref().unwrap_or(&self.config))?;
-            let is_table = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
+            let is_table = path
+                .extension()
+                .is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
             let census = std::fs::read(path)
                 .map_err(|error| error.to_string())
                 .and_then(|content| Census::from_file(&content, is_table, &old, &decoder));
@@ -55,51 +57,101 @@ impl Plan {
             census.plan(&self.topic, &decoder, &old.router.reach(0), 0, self.suggest)
         } else {
             let actual = partition_count(&setup.connection, &self.topic)?;
-            self.read_topic(&setup, &decoder, actual)?.plan(&self.topic, &decoder, &[], actual, self.suggest)
+            self.read_topic(&setup, &decoder, actual)?.plan(
+                &self.topic,
+                &decoder,
+                &[],
+                actual,
+                self.suggest,
+            )
         };
         if let Some(group) = &self.group {
             plan.lag = Some(self.lag(&setup, group, &plan.left_partitions)?);
         }
-        print(if self.json { format!("{:#}\n", serde_json::json!(plan)) } else { plan::render(&plan) });
+        print(if self.json {
+            format!("{:#}\n", serde_json::json!(plan))
+        } else {
+            plan::render(&plan)
+        });
         let is_proven = self.keys.is_some() || plan.moved_keys + plan.unplaced_keys == 0;
         Ok(is_proven && plan.lag.iter().flatten().all(|lag| lag.records == 0))
     }
 
     /// A pinned fingerprint is set aside, since finding out what a change does comes before pinning it.
     fn load(&self, path: &Path) -> anyhow::Result<(Setup, Arc<Decoder>)> {
-        let setup = Setup::load(path, &|config| config.topics.values_mut().for_each(|topic| topic.fingerprint = None))?;
+        let setup = Setup::load(path, &|config| {
+            config
+                .topics
+                .values_mut()
+                .for_each(|topic| topic.fingerprint = None)
+        })?;
         let decoder = setup.decoders.get(&self.topic).cloned();
-        Ok((setup, decoder.ok_or_else(|| Usage(format!("{} has no topic `{}`", path.display(), self.topic)))?))
+        Ok((
+            setup,
+            decoder.ok_or_else(|| {
+                Usage(format!("{} has no topic `{}`", path.display(), self.topic))
+            })?,
+        ))
     }
 
     fn lag(&self, setup: &Setup, group: &str, partitions: &[u32]) -> anyhow::Result<Vec<Lag>> {
-        let (actual, reader) =
-            (partition_count(&setup.connection, &self.topic)?, Reader::new(&setup.connection, &self.topic, group)?);
+        let (actual, reader) = (
+            partition_count(&setup.connection, &self.topic)?,
+            Reader::new(&setup.connection, &self.topic, group)?,
+        );
         let committed = reader.committed(0..actual, KAFKA_TIMEOUT)?;
         anyhow::ensure!(
             !committed.is_empty(),
             "the group `{group}` has no offset on `{}`; is its name right?",
             self.topic
         );
-        let mut unread = reader.extents(partitions.iter().copied().filter(|&partition| partition < actual))?;
+        let mut unread = reader.extents(
+            partitions
+                .iter()
+                .copied()
+                .filter(|&partition| partition < actual),
+        )?;
         for (partition, range) in &mut unread {
-            range.start = committed.get(partition).map_or(range.start, |(offset, _)| range.start.max(*offset));
+            range.start = committed
+                .get(partition)
+                .map_or(range.start, |(offset, _)| range.start.max(*offset));
         }
         // Records are counted, since offsets also go to transaction markers that a group may never commit past.
-        let mut lag: Vec<_> = unread.keys().map(|&partition| Lag { partition, records: 0 }).collect();
+        let mut lag: Vec<_> = unread
+            .keys()
+            .map(|&partition| Lag {
+                partition,
+                records: 0,
+            })
+            .collect();
         reader.read(&unread, |record| {
-            lag.iter_mut().filter(|lag| lag.partition == record.partition()).for_each(|lag| lag.records += 1)
+            lag.iter_mut()
+                .filter(|lag| lag.partition == record.partition())
+                .for_each(|lag| lag.records += 1)
         })?;
         Ok(lag)
     }
 
-    fn read_topic(&self, setup: &Setup, decoder: &Decoder, partitions: u32) -> anyhow::Result<Census> {
+    fn read_topic(
+        &self,
+        setup: &Setup,
+        decoder: &Decoder,
+        partitions: u32,
+    ) -> anyhow::Result<Census> {
         let reader = Reader::new(&setup.connection, &self.topic, "keyway-plan")?;
         let mut ranges = reader.extents(0..partitions)?;
         if let Some(last) = self.last {
-            ranges.values_mut().for_each(|range| range.start = range.start.max(range.end - i64::from(last)));
+            ranges
+                .values_mut()
+                .for_each(|range| range.start = range.start.max(range.end - i64::from(last)));
         }
-        let bar = progress(ranges.values().map(|range| (range.end - range.start) as u64).sum(), "reading");
+        let bar = progress(
+            ranges
+                .values()
+                .map(|range| (range.end - range.start) as u64)
+                .sum(),
+            "reading",
+        );
         let mut census = Census::default();
         reader.read(&ranges, |record| {
             census.add_record(decoder, record.partition(), record.key(), record.value());

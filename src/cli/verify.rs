@@ -43,9 +43,15 @@ pub struct Verify {
 
 impl Verify {
     pub fn run(self) -> anyhow::Result<bool> {
-        let verdict =
-            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(self.write_and_judge())?;
-        print(if self.json { format!("{}\n", serde_json::json!(verdict)) } else { verdict.table() });
+        let verdict = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?
+            .block_on(self.write_and_judge())?;
+        print(if self.json {
+            format!("{}\n", serde_json::json!(verdict))
+        } else {
+            verdict.table()
+        });
         Ok(verdict.passed)
     }
 
@@ -53,15 +59,27 @@ impl Verify {
         let connection = self.cluster.connect()?;
         let (_, before) = self.look(&connection)?;
 
-        let urls =
-            self.urls.iter().map(|url| format!("{}/v1/topics/{}", url.as_str().trim_end_matches('/'), self.topic));
-        let run = Run::new(&self.load, self.client()?, urls.collect(), progress(self.load.events, "writing")).await?;
+        let urls = self.urls.iter().map(|url| {
+            format!(
+                "{}/v1/topics/{}",
+                url.as_str().trim_end_matches('/'),
+                self.topic
+            )
+        });
+        let run = Run::new(
+            &self.load,
+            self.client()?,
+            urls.collect(),
+            progress(self.load.events, "writing"),
+        )
+        .await?;
         let interrupt = async {
             tokio::signal::ctrl_c().await.ok();
             run.interrupted.set(true);
             std::future::pending().await
         };
-        let history = tokio::select! { history = run.send() => history?, never = interrupt => never };
+        let history =
+            tokio::select! { history = run.send() => history?, never = interrupt => never };
         tokio::time::sleep(*self.settle).await;
 
         // A whole run is not thrown away because the cluster needs a moment after the last fault.
@@ -72,18 +90,32 @@ impl Verify {
             })
         });
         let (reader, mut ranges) = looked?;
-        ranges
-            .iter_mut()
-            .for_each(|(partition, range)| range.start = before.get(partition).map_or(0, |before| before.end));
-        let bar = progress(ranges.values().map(|range| (range.end - range.start).max(0) as u64).sum(), "reading");
+        ranges.iter_mut().for_each(|(partition, range)| {
+            range.start = before.get(partition).map_or(0, |before| before.end)
+        });
+        let bar = progress(
+            ranges
+                .values()
+                .map(|range| (range.end - range.start).max(0) as u64)
+                .sum(),
+            "reading",
+        );
         let mut log = Vec::<Landed>::new();
         reader.read(&ranges, |record| {
-            let (key, value) = (record.key().unwrap_or_default(), record.value().unwrap_or_default());
-            log.extend(run.payloads.landed(key, value, record.partition(), record.offset()));
+            let (key, value) = (
+                record.key().unwrap_or_default(),
+                record.value().unwrap_or_default(),
+            );
+            log.extend(
+                run.payloads
+                    .landed(key, value, record.partition(), record.offset()),
+            );
             bar.inc(1);
         })?;
         let mut verdict = verify::judge(&history, &log, *self.load.deadline);
-        verdict.examples.extend(run.last_problem.take().filter(|_| verdict.written == 0));
+        verdict
+            .examples
+            .extend(run.last_problem.take().filter(|_| verdict.written == 0));
         Ok(verdict)
     }
 
@@ -96,8 +128,15 @@ impl Verify {
     }
 
     fn client(&self) -> anyhow::Result<reqwest::Client> {
-        let strictest = self.urls.iter().find(|url| url.scheme() == "https").unwrap_or(&self.urls[0]);
-        let mut client = fetch::client_for(strictest.as_str(), *self.load.deadline + Duration::from_secs(2));
+        let strictest = self
+            .urls
+            .iter()
+            .find(|url| url.scheme() == "https")
+            .unwrap_or(&self.urls[0]);
+        let mut client = fetch::client_for(
+            strictest.as_str(),
+            *self.load.deadline + Duration::from_secs(2),
+        );
         if let Some(token) = &self.token {
             let mut value = HeaderValue::try_from(format!("Bearer {token}"))
                 .map_err(|_| Usage("the token cannot go in a header".into()))?;
@@ -105,7 +144,8 @@ impl Verify {
             client = client.default_headers(HeaderMap::from_iter([(AUTHORIZATION, value)]));
         }
         if let Some(path) = &self.ca {
-            let pem = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let pem =
+                std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
             client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(&pem)?);
         }
         Ok(client.build()?)

@@ -106,7 +106,11 @@ impl<'de> de::Visitor<'de> for AuthVisitor {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Auth, E> {
-        if text == "none" { Ok(Auth::None) } else { Err(E::invalid_value(de::Unexpected::Other("other text"), &self)) }
+        if text == "none" {
+            Ok(Auth::None)
+        } else {
+            Err(E::invalid_value(de::Unexpected::Other("other text"), &self))
+        }
     }
 
     fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Auth, A::Error> {

@@ -3,7 +3,8 @@
 use std::fmt::{self, Display};
 
 use serde::de::{
-    self, DeserializeOwned, DeserializeSeed, Error as _, IntoDeserializer, Visitor, value::MapAccessDeserializer,
+    self, DeserializeOwned, DeserializeSeed, Error as _, IntoDeserializer, Visitor,
+    value::MapAccessDeserializer,
 };
 
 use super::{
@@ -21,9 +22,16 @@ pub fn decode<T: DeserializeOwned>(mut root: Node, faults: &mut Faults) -> Optio
             Ok(decoded) => return Some(decoded),
             Err(error) => error,
         };
-        let parent_of = |path: &[String]| path.iter().rev().fold(At::default(), |at, step| at.to(step));
+        let parent_of = |path: &[String]| {
+            path.iter()
+                .rev()
+                .fold(At::default(), |at, step| at.to(step))
+        };
         let at = parent_of(&error.path);
-        faults.add(&error.missing.map_or(at.clone(), |name| at.to(name)), &error.message);
+        faults.add(
+            &error.missing.map_or(at.clone(), |name| at.to(name)),
+            &error.message,
+        );
         if let Some(meant) = error.meant {
             faults.dropped.push(parent_of(&error.path[1..]).to(meant));
         }
@@ -56,12 +64,18 @@ impl std::error::Error for Error {}
 
 impl de::Error for Error {
     fn custom<T: Display>(message: T) -> Self {
-        Self { message: message.to_string(), ..Self::default() }
+        Self {
+            message: message.to_string(),
+            ..Self::default()
+        }
     }
 
     fn unknown_field(name: &str, known: &'static [&'static str]) -> Self {
         let meant = closest(name, known.iter().copied());
-        Self { meant, ..Self::custom(format!("unknown setting; {}", suggest(name, known))) }
+        Self {
+            meant,
+            ..Self::custom(format!("unknown setting; {}", suggest(name, known)))
+        }
     }
 
     fn unknown_variant(name: &str, known: &'static [&'static str]) -> Self {
@@ -69,7 +83,10 @@ impl de::Error for Error {
     }
 
     fn missing_field(name: &'static str) -> Self {
-        Self { missing: Some(name), ..Self::custom("this setting is required") }
+        Self {
+            missing: Some(name),
+            ..Self::custom("this setting is required")
+        }
     }
 }
 
@@ -92,8 +109,11 @@ impl Node {
     }
 
     fn parsed<T: std::str::FromStr>(&self, expected: &str) -> Result<T, Error> {
-        let Value::Text { text, .. } = &self.value else { return Err(self.mismatch(expected)) };
-        text.parse().map_err(|_| Error::custom(format!("expected {expected}")))
+        let Value::Text { text, .. } = &self.value else {
+            return Err(self.mismatch(expected));
+        };
+        text.parse()
+            .map_err(|_| Error::custom(format!("expected {expected}")))
     }
 }
 
@@ -146,20 +166,38 @@ impl<'de> de::Deserializer<'de> for &Node {
         }
     }
 
-    fn deserialize_struct<V: Visitor<'de>>(self, _: &str, _: &[&str], visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        _: &[&str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         self.deserialize_map(visitor)
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         visitor.visit_newtype_struct(self)
     }
 
-    fn deserialize_enum<V: Visitor<'de>>(self, _: &str, choices: &[&str], visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &str,
+        choices: &[&str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         let expected = || format!("one of `{}`", choices.join("`, `"));
         match &self.value {
-            Value::Text { text, written: Some(written) } if !choices.contains(&text.as_str()) => {
-                Err(Error::custom(format!("`{written}` does not give {}", expected())))
-            }
+            Value::Text {
+                text,
+                written: Some(written),
+            } if !choices.contains(&text.as_str()) => Err(Error::custom(format!(
+                "`{written}` does not give {}",
+                expected()
+            ))),
             Value::Text { text, .. } => visitor.visit_enum(text.as_str().into_deserializer()),
             Value::Map(entries) if entries.len() == 1 => {
                 // The choice is dropped whole, since an emptied map would be a second fault.
@@ -180,8 +218,14 @@ struct Items<'a>(std::slice::Iter<'a, (usize, Node)>);
 impl<'de> de::SeqAccess<'de> for Items<'_> {
     type Error = Error;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {
-        self.0.next().map(|(index, item)| seed.deserialize(item).map_err(|error| error.under(index))).transpose()
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Error> {
+        self.0
+            .next()
+            .map(|(index, item)| seed.deserialize(item).map_err(|error| error.under(index)))
+            .transpose()
     }
 }
 
@@ -190,13 +234,23 @@ struct Entries<'a>(&'a [(String, Node)]);
 impl<'de> de::MapAccess<'de> for Entries<'_> {
     type Error = Error;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Error> {
-        let Some((name, _)) = self.0.first() else { return Ok(None) };
-        seed.deserialize(name.as_str().into_deserializer()).map(Some).map_err(|error: Error| error.under(name))
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Error> {
+        let Some((name, _)) = self.0.first() else {
+            return Ok(None);
+        };
+        seed.deserialize(name.as_str().into_deserializer())
+            .map(Some)
+            .map_err(|error: Error| error.under(name))
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Error> {
-        let (name, entry) = self.0.split_off_first().expect("serde asks for a value only after its name");
+        let (name, entry) = self
+            .0
+            .split_off_first()
+            .expect("serde asks for a value only after its name");
         seed.deserialize(entry).map_err(|error| error.under(name))
     }
 }

@@ -38,8 +38,13 @@ pub struct Input {
 
 impl Input {
     fn new(path: &Path) -> Self {
-        let stamp = std::fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
-        Self { path: path.to_owned(), stamp }
+        let stamp = std::fs::metadata(path)
+            .ok()
+            .map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+        Self {
+            path: path.to_owned(),
+            stamp,
+        }
     }
 
     pub fn as_now(&self) -> Self {
@@ -61,22 +66,38 @@ pub struct Faults {
 
 impl Faults {
     pub fn new(file: &Path) -> Self {
-        Self { file: file.to_owned(), inputs: vec![Input::new(file)], ..Self::default() }
+        Self {
+            file: file.to_owned(),
+            inputs: vec![Input::new(file)],
+            ..Self::default()
+        }
     }
 
     pub fn add(&mut self, at: &At, message: impl Display) {
-        if self.dropped.iter().any(|dropped| at.0.starts_with(&dropped.0)) {
+        if self
+            .dropped
+            .iter()
+            .any(|dropped| at.0.starts_with(&dropped.0))
+        {
             return;
         }
-        let line = (0..=at.0.len()).rev().find_map(|len| self.lines.get(&At(at.0[..len].to_vec())));
+        let line = (0..=at.0.len())
+            .rev()
+            .find_map(|len| self.lines.get(&At(at.0[..len].to_vec())));
         let separator = if at.0.is_empty() { "" } else { ": " };
-        self.add_at_line(line.copied().unwrap_or(1), format!("{}{separator}{message}", at.0.join(".")));
+        self.add_at_line(
+            line.copied().unwrap_or(1),
+            format!("{}{separator}{message}", at.0.join(".")),
+        );
     }
 
     pub(super) fn add_at_line(&mut self, line: usize, message: String) {
         let fault = (line, message);
         if !self.found.contains(&fault) {
-            self.found.insert(self.found.partition_point(|(earlier, _)| *earlier <= line), fault);
+            self.found.insert(
+                self.found.partition_point(|(earlier, _)| *earlier <= line),
+                fault,
+            );
         }
     }
 
@@ -87,7 +108,9 @@ impl Faults {
 
     /// Whether something inside `at` could not be read, so that its remains may mislead.
     pub fn is_incomplete(&self, at: &At) -> bool {
-        self.dropped.iter().any(|dropped| dropped.0.starts_with(&at.0))
+        self.dropped
+            .iter()
+            .any(|dropped| dropped.0.starts_with(&at.0))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -103,7 +126,8 @@ impl Faults {
     pub fn read(&mut self, at: &At, path: &Path) -> Option<Vec<u8>> {
         let path = self.resolve(path);
         self.inputs.push(Input::new(&path));
-        let content = std::fs::read(&path).map_err(|error| format!("cannot read {}: {error}", path.display()));
+        let content = std::fs::read(&path)
+            .map_err(|error| format!("cannot read {}: {error}", path.display()));
         self.ok(at, content)
     }
 }
@@ -111,7 +135,11 @@ impl Faults {
 impl Display for Faults {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = self.file.display();
-        let lines: Vec<_> = self.found.iter().map(|(line, message)| format!("{file}:{line}: {message}")).collect();
+        let lines: Vec<_> = self
+            .found
+            .iter()
+            .map(|(line, message)| format!("{file}:{line}: {message}"))
+            .collect();
         out.write_str(&lines.join("\n"))
     }
 }

@@ -91,7 +91,14 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         let (body, key, memory) = (Size(16 << 20), Size(64 << 10), Size(256 << 20));
-        Self { body, events: 100_000, depth: 512, key, memory, connections: 4096 }
+        Self {
+            body,
+            events: 100_000,
+            depth: 512,
+            key,
+            memory,
+            connections: 4096,
+        }
     }
 }
 
@@ -148,7 +155,12 @@ pub struct Kafka {
 
 impl Default for Kafka {
     fn default() -> Self {
-        Self { brokers: Vec::new(), compression: Compression::None, producers: 4, properties: BTreeMap::new() }
+        Self {
+            brokers: Vec::new(),
+            compression: Compression::None,
+            producers: 4,
+            properties: BTreeMap::new(),
+        }
     }
 }
 

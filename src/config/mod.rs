@@ -34,8 +34,13 @@ pub struct Parsed {
 
 /// Reads what it can of `content`. The result is only fit for use while `faults` stays empty.
 pub fn parse(content: &[u8], faults: &mut Faults) -> Option<Parsed> {
-    let text = faults.ok(&At::default(), crate::text::utf8(content).map_err(|why| format!("the file {why}")))?;
-    let mut root = tree::parse(text).map_err(|(line, message)| faults.add_at_line(line, message)).ok()?;
+    let text = faults.ok(
+        &At::default(),
+        crate::text::utf8(content).map_err(|why| format!("the file {why}")),
+    )?;
+    let mut root = tree::parse(text)
+        .map_err(|(line, message)| faults.add_at_line(line, message))
+        .ok()?;
     root.prepare(&At::default(), faults);
     let shown = redact::redacted(&root);
     let config = decode::decode(root, faults)?;

@@ -8,7 +8,15 @@ pub const REDACTED: &str = "[redacted]";
 
 /// Whether a setting or librdkafka property of this name holds a secret.
 pub fn is_sensitive(name: &str) -> bool {
-    let parts = ["password", "secret", "passphrase", "key.pem", "jaas", "oauthbearer.config", "oauthbearer.extensions"];
+    let parts = [
+        "password",
+        "secret",
+        "passphrase",
+        "key.pem",
+        "jaas",
+        "oauthbearer.config",
+        "oauthbearer.extensions",
+    ];
     matches!(name, "token" | "sha256") || parts.iter().any(|part| name.contains(part))
 }
 
@@ -20,7 +28,14 @@ pub fn redacted(node: &Node) -> Json {
         Value::List(items) => items.iter().map(|(_, item)| redacted(item)).collect(),
         Value::Map(entries) => Json::from_iter(entries.iter().map(|(name, entry)| {
             let hidden = is_sensitive(name) && matches!(entry.value, Value::Text { .. });
-            (name.as_str(), if hidden { REDACTED.into() } else { redacted(entry) })
+            (
+                name.as_str(),
+                if hidden {
+                    REDACTED.into()
+                } else {
+                    redacted(entry)
+                },
+            )
         })),
     }
 }

@@ -92,8 +92,23 @@ with_tests!(Condition {
 
 impl Condition {
     pub fn test(&self) -> Test {
-        let Self { equals, among, prefix, regex, range, exists, .. } = self.clone();
-        Test { equals, among, prefix, regex, range, exists }
+        let Self {
+            equals,
+            among,
+            prefix,
+            regex,
+            range,
+            exists,
+            ..
+        } = self.clone();
+        Test {
+            equals,
+            among,
+            prefix,
+            regex,
+            range,
+            exists,
+        }
     }
 }
 

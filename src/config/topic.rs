@@ -71,8 +71,13 @@ impl Topic {
 
     /// Topics that take some of this one's events, each with the setting that names it.
     pub fn side_topics(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        let named = [("on_invalid", self.dead_letter_topic()), ("cdc", self.schema_change_topic())];
-        named.into_iter().filter_map(|(setting, topic)| Some((setting, topic?)))
+        let named = [
+            ("on_invalid", self.dead_letter_topic()),
+            ("cdc", self.schema_change_topic()),
+        ];
+        named
+            .into_iter()
+            .filter_map(|(setting, topic)| Some((setting, topic?)))
     }
 
     pub fn dead_letter_topic(&self) -> Option<&str> {
@@ -153,6 +158,11 @@ pub struct Assumed {
 
 impl Default for Assumed {
     fn default() -> Self {
-        Self { max_message_bytes: Size(1_048_588), compacted: false, timestamp_before: None, timestamp_after: None }
+        Self {
+            max_message_bytes: Size(1_048_588),
+            compacted: false,
+            timestamp_before: None,
+            timestamp_after: None,
+        }
     }
 }

@@ -37,12 +37,20 @@ struct Reader<'a> {
 }
 
 pub fn parse(text: &str) -> Result<Node, Problem> {
-    let mut reader = Reader { parser: Parser::new_from_str(text), anchors: HashMap::new(), aliased: 0 };
-    let root = reader.node(0)?.ok_or((1, "the file is empty; `keyway init` prints a starting point".to_owned()))?;
+    let mut reader = Reader {
+        parser: Parser::new_from_str(text),
+        anchors: HashMap::new(),
+        aliased: 0,
+    };
+    let root = reader.node(0)?.ok_or((
+        1,
+        "the file is empty; `keyway init` prints a starting point".to_owned(),
+    ))?;
     match reader.node(0)? {
-        Some(Node { line, value }) if !matches!(value, Value::Null) => {
-            Err((line, "a second YAML document starts here; a file holds one".to_owned()))
-        }
+        Some(Node { line, value }) if !matches!(value, Value::Null) => Err((
+            line,
+            "a second YAML document starts here; a file holds one".to_owned(),
+        )),
         _ => Ok(root),
     }
 }
@@ -50,18 +58,36 @@ pub fn parse(text: &str) -> Result<Node, Problem> {
 impl Reader<'_> {
     /// The next node, or `None` at the end of a list, a map or the file.
     fn node(&mut self, depth: usize) -> Result<Option<Node>, Problem> {
-        let Some(next) = self.parser.next_event() else { return Ok(None) };
-        let (event, span) = next.map_err(|error| (error.marker().line(), format!("invalid YAML: {}", error.info())))?;
+        let Some(next) = self.parser.next_event() else {
+            return Ok(None);
+        };
+        let (event, span) = next.map_err(|error| {
+            (
+                error.marker().line(),
+                format!("invalid YAML: {}", error.info()),
+            )
+        })?;
         let line = span.start.line();
         if depth > MAX_DEPTH {
-            return Err((line, format!("settings are nested deeper than {MAX_DEPTH} levels")));
+            return Err((
+                line,
+                format!("settings are nested deeper than {MAX_DEPTH} levels"),
+            ));
         }
         let (value, anchor) = match event {
             Event::SequenceEnd | Event::MappingEnd | Event::StreamEnd => return Ok(None),
-            Event::Scalar(text, ScalarStyle::Plain, anchor, _) if matches!(&*text, "" | "~" | "null") => {
+            Event::Scalar(text, ScalarStyle::Plain, anchor, _)
+                if matches!(&*text, "" | "~" | "null") =>
+            {
                 (Value::Null, anchor)
             }
-            Event::Scalar(text, _, anchor, _) => (Value::Text { text: text.into_owned(), written: None }, anchor),
+            Event::Scalar(text, _, anchor, _) => (
+                Value::Text {
+                    text: text.into_owned(),
+                    written: None,
+                },
+                anchor,
+            ),
             Event::SequenceStart(anchor, _) => {
                 let mut items = Vec::new();
                 while let Some(item) = self.node(depth + 1)? {
@@ -71,10 +97,16 @@ impl Reader<'_> {
             }
             Event::MappingStart(anchor, _) => (self.map(depth + 1)?, anchor),
             Event::Alias(anchor) => {
-                let node = self.anchors.get(&anchor).ok_or((line, "an alias refers to itself".to_owned()))?;
+                let node = self
+                    .anchors
+                    .get(&anchor)
+                    .ok_or((line, "an alias refers to itself".to_owned()))?;
                 self.aliased += node.size();
                 if self.aliased > MAX_ALIASED_NODES {
-                    return Err((line, format!("aliases expand to more than {MAX_ALIASED_NODES} values")));
+                    return Err((
+                        line,
+                        format!("aliases expand to more than {MAX_ALIASED_NODES} values"),
+                    ));
                 }
                 (node.value.clone(), 0)
             }
@@ -90,12 +122,20 @@ impl Reader<'_> {
     fn map(&mut self, depth: usize) -> Result<Value, Problem> {
         let (mut entries, mut merged) = (Vec::<(String, Node)>::new(), Vec::new());
         while let Some(name) = self.node(depth)? {
-            let (Value::Text { text, .. }, Some(Node { value, .. })) = (name.value, self.node(depth)?) else {
+            let (Value::Text { text, .. }, Some(Node { value, .. })) =
+                (name.value, self.node(depth)?)
+            else {
                 return Err((name.line, "the name of a setting must be text".to_owned()));
             };
             match (text.as_str(), value) {
                 ("<<", Value::Map(inherited)) => merged.extend(inherited),
-                (_, value) => entries.push((text, Node { line: name.line, value })),
+                (_, value) => entries.push((
+                    text,
+                    Node {
+                        line: name.line,
+                        value,
+                    },
+                )),
             }
         }
         merged.retain(|(name, _)| entries.iter().all(|(own, _)| own != name));
@@ -117,15 +157,22 @@ impl Node {
     pub fn prepare(&mut self, at: &At, faults: &mut Faults) {
         faults.lines.insert(at.clone(), self.line);
         match &mut self.value {
-            Value::Text { text, written } if text.contains("${") => match expand(text, at, faults) {
-                Some(expanded) => *written = Some(std::mem::replace(text, expanded)),
-                None => faults.dropped.push(at.clone()),
-            },
-            Value::List(items) => items.iter_mut().for_each(|(index, item)| item.prepare(&at.to(index), faults)),
+            Value::Text { text, written } if text.contains("${") => {
+                match expand(text, at, faults) {
+                    Some(expanded) => *written = Some(std::mem::replace(text, expanded)),
+                    None => faults.dropped.push(at.clone()),
+                }
+            }
+            Value::List(items) => items
+                .iter_mut()
+                .for_each(|(index, item)| item.prepare(&at.to(index), faults)),
             Value::Map(entries) => entries.retain_mut(|(name, entry)| {
                 let first = faults.lines.get(&at.to(&name)).copied();
                 match first {
-                    Some(first) => faults.add_at_line(entry.line, format!("`{name}` is already set on line {first}")),
+                    Some(first) => faults.add_at_line(
+                        entry.line,
+                        format!("`{name}` is already set on line {first}"),
+                    ),
                     None => entry.prepare(&at.to(name), faults),
                 }
                 first.is_none()
@@ -145,7 +192,10 @@ impl Node {
 }
 
 fn remove_from<Name: ToString>(children: &mut Vec<(Name, Node)>, step: &str, rest: &[String]) {
-    match children.iter().position(|(name, _)| name.to_string() == step) {
+    match children
+        .iter()
+        .position(|(name, _)| name.to_string() == step)
+    {
         Some(index) if rest.is_empty() => drop(children.remove(index)),
         Some(index) => children[index].1.remove(rest),
         None => {}
@@ -160,17 +210,27 @@ fn expand(mut text: &str, at: &At, faults: &mut Faults) -> Option<String> {
             text = after;
             continue;
         }
-        let (name, rest) =
-            faults.ok(at, after.split_once('}').ok_or("`${` is not closed; write `$${` for those characters"))?;
+        let (name, rest) = faults.ok(
+            at,
+            after
+                .split_once('}')
+                .ok_or("`${` is not closed; write `$${` for those characters"),
+        )?;
         let value = match name.strip_prefix("file:") {
             Some(path) => {
                 let content = String::from_utf8(faults.read(at, Path::new(path))?);
-                let content = faults.ok(at, content.map_err(|_| format!("{path} is not UTF-8 text")))?;
-                content.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()
+                let content =
+                    faults.ok(at, content.map_err(|_| format!("{path} is not UTF-8 text")))?;
+                content
+                    .trim_start_matches('\u{feff}')
+                    .trim_end_matches(['\r', '\n'])
+                    .to_owned()
             }
-            None => {
-                faults.ok(at, std::env::var(name).map_err(|_| format!("the environment variable {name} is not set")))?
-            }
+            None => faults.ok(
+                at,
+                std::env::var(name)
+                    .map_err(|_| format!("the environment variable {name} is not set")),
+            )?,
         };
         expanded.extend([before, &value]);
         text = rest;

@@ -9,7 +9,10 @@ pub fn validate(config: &Config, faults: &mut Faults) {
     limits(config, faults);
     times(config, faults);
     if config.topics.is_empty() && !faults.is_incomplete(&At::top("topics")) {
-        faults.add(&At::top("topics"), "list at least one topic; only listed topics are served");
+        faults.add(
+            &At::top("topics"),
+            "list at least one topic; only listed topics are served",
+        );
     }
     for (name, topic) in &config.topics {
         topic_name(name, &At::topic(name), faults);
@@ -25,23 +28,40 @@ pub fn validate(config: &Config, faults: &mut Faults) {
 fn topic_name(name: &str, at: &At, faults: &mut Faults) {
     let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     if matches!(name, "" | "." | "..") || name.len() > 249 || !name.bytes().all(legal) {
-        faults.add(at, "a Kafka topic's name is up to 249 of the characters a-z, A-Z, 0-9, `.`, `_` and `-`");
+        faults.add(
+            at,
+            "a Kafka topic's name is up to 249 of the characters a-z, A-Z, 0-9, `.`, `_` and `-`",
+        );
     }
 }
 
 fn listeners(config: &Config, faults: &mut Faults) {
-    for (name, address) in [("listen", config.listen), ("admin_listen", config.admin_listen)] {
-        if !address.ip().is_loopback() && config.auth.is_none() && !faults.is_incomplete(&At::top("auth")) {
+    for (name, address) in [
+        ("listen", config.listen),
+        ("admin_listen", config.admin_listen),
+    ] {
+        if !address.ip().is_loopback()
+            && config.auth.is_none()
+            && !faults.is_incomplete(&At::top("auth"))
+        {
             let way_out = "set `auth`, or say `auth: none` to let in anyone who can reach it";
-            faults.add(&At::top(name), format!("{address} is reachable beyond loopback; {way_out}"));
+            faults.add(
+                &At::top(name),
+                format!("{address} is reachable beyond loopback; {way_out}"),
+            );
         }
     }
     if config.listen == config.admin_listen && config.listen.port() != 0 {
-        faults.add(&At::top("admin_listen"), "`listen` and `admin_listen` are the same; give one another port");
+        faults.add(
+            &At::top("admin_listen"),
+            "`listen` and `admin_listen` are the same; give one another port",
+        );
     }
     for (index, origin) in config.cors_origins.iter().enumerate() {
         let uri = origin.parse::<http::Uri>().ok();
-        let parts = uri.as_ref().and_then(|uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?)));
+        let parts = uri
+            .as_ref()
+            .and_then(|uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?)));
         if parts.as_ref() != Some(origin) {
             faults.add(
                 &At::top("cors_origins").to(index),
@@ -68,8 +88,12 @@ fn limits(Config { limits, kafka, .. }: &Config, faults: &mut Faults) {
     }
     if limits.memory.0 / 2 < limits.body.0 {
         let (memory, body) = (String::from(limits.memory), String::from(limits.body));
-        let collision = format!("`limits.memory` ({memory}) must be at least twice `limits.body` ({body})");
-        faults.add(&at.to("memory"), format!("{collision}; raise the first or lower the second"));
+        let collision =
+            format!("`limits.memory` ({memory}) must be at least twice `limits.body` ({body})");
+        faults.add(
+            &at.to("memory"),
+            format!("{collision}; raise the first or lower the second"),
+        );
     }
 }
 

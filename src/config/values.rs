@@ -36,8 +36,12 @@ impl TryFrom<String> for Time {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         // The bound keeps sums of instants from overflowing.
-        let parsed = humantime::parse_duration(&text).ok().filter(|time| time.as_secs() <= 100 * 365 * 86_400);
-        parsed.map(Self).ok_or("expected a duration with its unit, such as `500ms`, `10s` or `10m`")
+        let parsed = humantime::parse_duration(&text)
+            .ok()
+            .filter(|time| time.as_secs() <= 100 * 365 * 86_400);
+        parsed
+            .map(Self)
+            .ok_or("expected a duration with its unit, such as `500ms`, `10s` or `10m`")
     }
 }
 
@@ -69,9 +73,17 @@ impl FromStr for Size {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (number, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
         let unit = if unit.is_empty() { "B" } else { unit.trim() };
-        let factor = UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit));
-        let bytes = number.parse::<usize>().ok().zip(factor).and_then(|(number, unit)| number.checked_mul(unit.1));
-        bytes.map(Self).ok_or("expected a whole number of bytes, such as `4096`, `64KiB`, `16MiB` or `1GiB`")
+        let factor = UNITS
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(unit));
+        let bytes = number
+            .parse::<usize>()
+            .ok()
+            .zip(factor)
+            .and_then(|(number, unit)| number.checked_mul(unit.1));
+        bytes
+            .map(Self)
+            .ok_or("expected a whole number of bytes, such as `4096`, `64KiB`, `16MiB` or `1GiB`")
     }
 }
 
@@ -85,7 +97,10 @@ impl TryFrom<String> for Size {
 
 impl From<Size> for String {
     fn from(Size(bytes): Size) -> Self {
-        let (unit, factor) = UNITS.into_iter().find(|(_, factor)| bytes % factor == 0).unwrap_or(("B", 1));
+        let (unit, factor) = UNITS
+            .into_iter()
+            .find(|(_, factor)| bytes % factor == 0)
+            .unwrap_or(("B", 1));
         format!("{}{unit}", bytes / factor)
     }
 }

@@ -53,7 +53,10 @@ pub struct Assembler<'a> {
 
 impl<'a> Assembler<'a> {
     pub fn new(decoder: &'a Decoder, context: &'a Context<'a>, body: &Bytes) -> Self {
-        let mut batch = Batch { body: body.clone(), ..Batch::default() };
+        let mut batch = Batch {
+            body: body.clone(),
+            ..Batch::default()
+        };
         for (header, name) in &decoder.copy_headers {
             context
                 .headers
@@ -61,9 +64,16 @@ impl<'a> Assembler<'a> {
                 .iter()
                 .for_each(|value| batch.push_header(name.as_bytes(), Some(value.as_bytes())));
         }
-        trace::context(context.headers).for_each(|(name, value)| batch.push_header(name.as_bytes(), Some(value)));
-        let shared_headers = Span { start: 0, len: batch.headers.len() as u32 };
-        let marker = decoder.marker.as_ref().map(|marker| marker.start(context.headers, body));
+        trace::context(context.headers)
+            .for_each(|(name, value)| batch.push_header(name.as_bytes(), Some(value)));
+        let shared_headers = Span {
+            start: 0,
+            len: batch.headers.len() as u32,
+        };
+        let marker = decoder
+            .marker
+            .as_ref()
+            .map(|marker| marker.start(context.headers, body));
         Self {
             decoder,
             context,
@@ -97,7 +107,9 @@ impl<'a> Assembler<'a> {
     ) -> Result<(), Refusal> {
         let first = self.batch.events.len();
         let result = match read(self) {
-            Err(refusal) if self.decoder.dead_letters && matches!(refusal.code.status(), 400 | 422) => {
+            Err(refusal)
+                if self.decoder.dead_letters && matches!(refusal.code.status(), 400 | 422) =>
+            {
                 self.batch.events.truncate(first);
                 self.dead_letter(original, &refusal)
             }
@@ -125,23 +137,39 @@ impl<'a> Assembler<'a> {
     pub fn push_unread(&mut self, draft: Draft, data: Option<&[u8]>) -> Result<(), Refusal> {
         let mut fields = Found::default();
         let wanted = self.decoder.cdc.is_some() || !self.decoder.pointers.is_empty();
-        let read = data.filter(|_| wanted).map(|data| self.read_fields(data, &mut fields)).transpose();
+        let read = data
+            .filter(|_| wanted)
+            .map(|data| self.read_fields(data, &mut fields))
+            .transpose();
         match (&self.decoder.cdc, read) {
-            (_, Err(refusal)) if refusal.code == Code::TooDeep || self.decoder.cdc.is_some() => Err(refusal),
+            (_, Err(refusal)) if refusal.code == Code::TooDeep || self.decoder.cdc.is_some() => {
+                Err(refusal)
+            }
             (Some(changes), Ok(Some(message))) => changes.split(message, &draft, self),
             (_, read) => self.route(draft, &fields).map_err(|refusal| match read {
                 Err(cause) if refusal.code == Code::MissingKey => Refusal::new(
                     refusal.code,
-                    format!("{}, since the event is not JSON ({})", refusal.detail, cause.detail),
+                    format!(
+                        "{}, since the event is not JSON ({})",
+                        refusal.detail, cause.detail
+                    ),
                 ),
                 _ => refusal,
             }),
         }
     }
 
-    pub fn read_fields<'t>(&self, data: &'t [u8], fields: &mut Found<'t>) -> Result<&'t [u8], Refusal> {
-        let text = crate::text::utf8(data).map_err(|why| Refusal::new(Code::Malformed, format!("it {why}")))?;
-        Ok(self.decoder.pointers.read_whole(text.as_bytes(), self.context.limits.depth, fields)?)
+    pub fn read_fields<'t>(
+        &self,
+        data: &'t [u8],
+        fields: &mut Found<'t>,
+    ) -> Result<&'t [u8], Refusal> {
+        let text = crate::text::utf8(data)
+            .map_err(|why| Refusal::new(Code::Malformed, format!("it {why}")))?;
+        Ok(self
+            .decoder
+            .pointers
+            .read_whole(text.as_bytes(), self.context.limits.depth, fields)?)
     }
 
     /// Adds one record.
@@ -152,14 +180,28 @@ impl<'a> Assembler<'a> {
         result
     }
 
-    fn route_with(&mut self, draft: Draft, fields: &Found, scratch: &mut Vec<u8>) -> Result<(), Refusal> {
+    fn route_with(
+        &mut self,
+        draft: Draft,
+        fields: &Found,
+        scratch: &mut Vec<u8>,
+    ) -> Result<(), Refusal> {
         let (decoder, context) = (self.decoder, self.context);
         if let Some(slot) = fields.twice() {
-            refuse!(InvalidKey, "the member {} is named twice", decoder.pointers.text(slot));
+            refuse!(
+                InvalidKey,
+                "the member {} is named twice",
+                decoder.pointers.text(slot)
+            );
         }
         let (value, attributes, keying) = (draft.value, draft.attributes, &decoder.router.keying);
-        let subject =
-            Subject { fields, value, record_headers: draft.headers, request_headers: context.headers, attributes };
+        let subject = Subject {
+            fields,
+            value,
+            record_headers: draft.headers,
+            request_headers: context.headers,
+            attributes,
+        };
         let explicit = match (draft.key, context.key) {
             (Some(own), Some(shared)) if *own.text != *shared => {
                 refuse!(
@@ -169,15 +211,26 @@ impl<'a> Assembler<'a> {
                     quote(own.text)
                 )
             }
-            (own, shared) => own.or(shared.or(draft.default_key.filter(|_| !keying.is_derived())).map(KeyText::string)),
+            (own, shared) => own.or(shared
+                .or(draft.default_key.filter(|_| !keying.is_derived()))
+                .map(KeyText::string)),
         };
         let key = keying.key(explicit, &subject, scratch)?;
         let limit = context.limits.key.0;
         if let Some(key) = key.as_ref().filter(|key| key.bytes.len() > limit) {
-            refuse!(KeyTooLarge, "the key has {} bytes, over limits.key of {limit}", key.bytes.len());
+            refuse!(
+                KeyTooLarge,
+                "the key has {} bytes, over limits.key of {limit}",
+                key.bytes.len()
+            );
         }
         if let Some(marker) = &mut self.marker {
-            marker.read(key.as_ref().map(|key| &*key.bytes), draft.id, &subject, self.batch.messages)?;
+            marker.read(
+                key.as_ref().map(|key| &*key.bytes),
+                draft.id,
+                &subject,
+                self.batch.messages,
+            )?;
         }
         let mut event = Event {
             timestamp: timestamp::read(decoder, draft.timestamp, fields)?,
@@ -188,14 +241,28 @@ impl<'a> Assembler<'a> {
         };
         match draft.destination {
             Destination::Routed => {
-                let (place, via) = decoder.router.route(key.as_ref(), draft.partition, &subject)?;
+                let (place, via) = decoder
+                    .router
+                    .route(key.as_ref(), draft.partition, &subject)?;
                 (event.partition, event.via) = (self.settle(place), via);
                 self.add(event)
             }
-            Destination::SchemaChanges => self.add(Event { target: Target::SchemaChanges, ..event }),
+            Destination::SchemaChanges => self.add(Event {
+                target: Target::SchemaChanges,
+                ..event
+            }),
             Destination::EveryPartition => {
-                let mut partitions = decoder.router.reach(context.writable.len() as u32).into_iter();
-                partitions.try_for_each(|partition| self.add(Event { partition, via: Via::Broadcast, ..event }))
+                let mut partitions = decoder
+                    .router
+                    .reach(context.writable.len() as u32)
+                    .into_iter();
+                partitions.try_for_each(|partition| {
+                    self.add(Event {
+                        partition,
+                        via: Via::Broadcast,
+                        ..event
+                    })
+                })
             }
         }
     }
@@ -208,7 +275,8 @@ impl<'a> Assembler<'a> {
         };
         let count = among.map_or(writable.len(), <[u32]>::len).max(1);
         let nth = |turn: usize| among.map_or((turn % count) as u32, |among| among[turn % count]);
-        let usable = (0..count).find(|skipped| writable.get(nth(self.turn + skipped) as usize) == Some(&true));
+        let usable = (0..count)
+            .find(|skipped| writable.get(nth(self.turn + skipped) as usize) == Some(&true));
         let turn = self.turn + usable.unwrap_or(0);
         self.turn = (turn + 1) % count;
         self.decoder.turn.store(self.turn, Relaxed);
@@ -220,29 +288,53 @@ impl<'a> Assembler<'a> {
             return self.shared_headers;
         }
         let start = self.batch.headers.len();
-        own.iter().for_each(|(name, value)| self.batch.push_header(name, value.as_deref()));
-        let has_own_trace = own.iter().any(|(name, _)| name.eq_ignore_ascii_case(b"traceparent"));
+        own.iter()
+            .for_each(|(name, value)| self.batch.push_header(name, value.as_deref()));
+        let has_own_trace = own
+            .iter()
+            .any(|(name, _)| name.eq_ignore_ascii_case(b"traceparent"));
         for index in self.shared_headers.range() {
             let header = self.batch.headers[index];
             if !(has_own_trace && trace::is_trace_header(self.batch.bytes(header.name))) {
                 self.batch.headers.push(header);
             }
         }
-        Span { start: start as u32, len: (self.batch.headers.len() - start) as u32 }
+        Span {
+            start: start as u32,
+            len: (self.batch.headers.len() - start) as u32,
+        }
     }
 
     fn dead_letter(&mut self, original: &[u8], refusal: &Refusal) -> Result<(), Refusal> {
-        let reason = [("keyway-error-code", refusal.code.as_str()), ("keyway-error", &refusal.detail)];
-        let headers =
-            self.headers(&reason.map(|(name, value)| (name.as_bytes().into(), Some(value.as_bytes().into()))));
+        let reason = [
+            ("keyway-error-code", refusal.code.as_str()),
+            ("keyway-error", &refusal.detail),
+        ];
+        let headers = self.headers(
+            &reason.map(|(name, value)| (name.as_bytes().into(), Some(value.as_bytes().into()))),
+        );
         let value = Some(self.batch.intern(original));
-        self.add(Event { value, headers, target: Target::DeadLetter, ..Event::default() })
+        self.add(Event {
+            value,
+            headers,
+            target: Target::DeadLetter,
+            ..Event::default()
+        })
     }
 
     fn add(&mut self, event: Event) -> Result<(), Refusal> {
-        self.batch.push(Event { message: self.batch.messages, ..event });
-        self.marker.iter().for_each(|marker| marker.attach(&mut self.batch));
-        self.total_size += self.batch.events.last().map_or(0, |event| event.size as usize);
+        self.batch.push(Event {
+            message: self.batch.messages,
+            ..event
+        });
+        self.marker
+            .iter()
+            .for_each(|marker| marker.attach(&mut self.batch));
+        self.total_size += self
+            .batch
+            .events
+            .last()
+            .map_or(0, |event| event.size as usize);
         let limit = self.context.limits.body.0;
         if self.total_size > MAX_GROWTH * limit {
             refuse!(
@@ -256,7 +348,10 @@ impl<'a> Assembler<'a> {
     fn check_count(&self) -> Result<(), Refusal> {
         let limit = self.context.limits.events;
         if self.batch.events.len() + self.batch.skipped.len() > limit {
-            refuse!(TooManyEvents, "the request has more than limits.events of {limit}");
+            refuse!(
+                TooManyEvents,
+                "the request has more than limits.events of {limit}"
+            );
         }
         Ok(())
     }

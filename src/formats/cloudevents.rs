@@ -28,27 +28,43 @@ pub fn mode(media: &Media, headers: &HeaderMap) -> Option<Mode> {
     if media.starts_with("application/cloudevents") {
         return Some(Mode::Structured);
     }
-    headers.contains_key("ce-specversion").then_some(Mode::Binary)
+    headers
+        .contains_key("ce-specversion")
+        .then_some(Mode::Binary)
 }
 
 pub fn binary(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Refusal> {
     let request = out.context.headers;
-    let body = if media.kind() == Kind::Json { crate::text::without_bom(body) } else { body };
+    let body = if media.kind() == Kind::Json {
+        crate::text::without_bom(body)
+    } else {
+        body
+    };
     out.message(body, |out| {
         let mut attributes = Vec::<Named>::new();
         for (header, value) in request {
-            let Some(name) = header.as_str().strip_prefix("ce-") else { continue };
+            let Some(name) = header.as_str().strip_prefix("ce-") else {
+                continue;
+            };
             if name == "datacontenttype" {
-                refuse!(InvalidEvent, "in binary mode, `Content-Type` takes the place of `ce-datacontenttype`");
+                refuse!(
+                    InvalidEvent,
+                    "in binary mode, `Content-Type` takes the place of `ce-datacontenttype`"
+                );
             }
             let Some(value) = header_text(value.as_bytes()) else {
                 refuse!(InvalidEvent, "`{header}` is not percent-encoded UTF-8")
             };
             attributes.push((name.as_bytes().into(), Some(value.into())));
         }
-        let mut headers: Vec<Named> =
-            attributes.iter().map(|(name, value)| ([b"ce_", &**name].concat().into(), value.clone())).collect();
-        if let Some(content_type) = request.get(CONTENT_TYPE).map(|value| Cow::Borrowed(value.as_bytes())) {
+        let mut headers: Vec<Named> = attributes
+            .iter()
+            .map(|(name, value)| ([b"ce_", &**name].concat().into(), value.clone()))
+            .collect();
+        if let Some(content_type) = request
+            .get(CONTENT_TYPE)
+            .map(|value| Cow::Borrowed(value.as_bytes()))
+        {
             headers.push((b"content-type".into(), Some(content_type.clone())));
             attributes.push((b"datacontenttype".into(), Some(content_type)));
         }
@@ -59,20 +75,37 @@ pub fn binary(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Ref
 
 pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Refusal> {
     if media.kind() != Kind::Json {
-        refuse!(UnsupportedMediaType, "structured CloudEvents must be JSON, not {}", quote(media.essence()));
+        refuse!(
+            UnsupportedMediaType,
+            "structured CloudEvents must be JSON, not {}",
+            quote(media.essence())
+        );
     }
     let headers = [(b"content-type".into(), Some(STRUCTURED.into()))];
     each_value(out.scanner(media.text(body)?), |scanner| {
         let raw = scanner.value().map_err(|error| out.here(error))?;
         out.message(raw, |out| {
             let Some(event) = Object::parse(raw) else {
-                refuse!(InvalidEvent, "a CloudEvent is an object, not {}", json::kind(raw))
+                refuse!(
+                    InvalidEvent,
+                    "a CloudEvent is an object, not {}",
+                    json::kind(raw)
+                )
             };
             let mut attributes = Vec::new();
-            for (name, raw) in event.0.iter().filter(|(name, _)| !matches!(&**name, b"data" | b"data_base64")) {
+            for (name, raw) in event
+                .0
+                .iter()
+                .filter(|(name, _)| !matches!(&**name, b"data" | b"data_base64"))
+            {
                 match json::scalar(raw) {
                     None if !json::is_null(raw) => {
-                        refuse!(InvalidEvent, "the attribute {} is {}", quote(name), json::kind(raw))
+                        refuse!(
+                            InvalidEvent,
+                            "the attribute {} is {}",
+                            quote(name),
+                            json::kind(raw)
+                        )
                     }
                     value => attributes.push((name.clone(), value)),
                 }
@@ -85,12 +118,23 @@ pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(),
 /// The data as binary mode would carry it, so that a template gives one key in both modes.
 fn data<'t>(event: &Object<'t>) -> Result<Option<Cow<'t, [u8]>>, Refusal> {
     let content_type = event.text("datacontenttype");
-    let is_json = content_type.is_none_or(|text| Media::parse(&String::from_utf8_lossy(&text)).kind() == Kind::Json);
+    let is_json = content_type
+        .is_none_or(|text| Media::parse(&String::from_utf8_lossy(&text)).kind() == Kind::Json);
     match (event.get("data"), event.get("data_base64")) {
-        _ if event.names_twice(b"data") => refuse!(InvalidEvent, "the member `data` is named twice"),
-        (Some(_), Some(_)) => refuse!(InvalidEvent, "a CloudEvent has `data` or `data_base64`, not both"),
-        (Some(raw), _) => Ok((!is_json).then(|| json::string(raw)).flatten().or(Some(raw.into()))),
-        (_, raw) => raw.map(|raw| records::binary(raw, "data_base64").map(Cow::Owned)).transpose(),
+        _ if event.names_twice(b"data") => {
+            refuse!(InvalidEvent, "the member `data` is named twice")
+        }
+        (Some(_), Some(_)) => refuse!(
+            InvalidEvent,
+            "a CloudEvent has `data` or `data_base64`, not both"
+        ),
+        (Some(raw), _) => Ok((!is_json)
+            .then(|| json::string(raw))
+            .flatten()
+            .or(Some(raw.into()))),
+        (_, raw) => raw
+            .map(|raw| records::binary(raw, "data_base64").map(Cow::Owned))
+            .transpose(),
     }
 }
 
@@ -104,24 +148,49 @@ fn push(
     let mut names = hashbrown::HashSet::with_capacity(attributes.len());
     for (name, _) in attributes {
         if !is_attribute_name(name) {
-            refuse!(InvalidEvent, "{} is not a CloudEvents attribute name, which has only a-z and 0-9", quote(name));
+            refuse!(
+                InvalidEvent,
+                "{} is not a CloudEvents attribute name, which has only a-z and 0-9",
+                quote(name)
+            );
         }
         if !names.insert(name) {
             refuse!(InvalidEvent, "the attribute {} is named twice", quote(name));
         }
     }
-    let get = |wanted: &str| attributes.iter().find(|(name, _)| **name == *wanted.as_bytes())?.1.as_deref();
-    if let Some(missing) =
-        ["specversion", "id", "source", "type"].into_iter().find(|name| get(name).is_none_or(<[u8]>::is_empty))
+    let get = |wanted: &str| {
+        attributes
+            .iter()
+            .find(|(name, _)| **name == *wanted.as_bytes())?
+            .1
+            .as_deref()
+    };
+    if let Some(missing) = ["specversion", "id", "source", "type"]
+        .into_iter()
+        .find(|name| get(name).is_none_or(<[u8]>::is_empty))
     {
-        refuse!(InvalidEvent, "the CloudEvent lacks the required attribute `{missing}`");
+        refuse!(
+            InvalidEvent,
+            "the CloudEvent lacks the required attribute `{missing}`"
+        );
     }
     if let Some(version) = get("specversion").filter(|version| *version != b"1.0") {
-        refuse!(InvalidEvent, "`specversion` is {}; only 1.0 is supported", quote(version));
+        refuse!(
+            InvalidEvent,
+            "`specversion` is {}; only 1.0 is supported",
+            quote(version)
+        );
     }
     let id = get("id").zip(get("source")).map(Into::into);
     out.push_unread(
-        Draft { value: Some(value), id, default_key: get("partitionkey"), headers, attributes, ..Draft::default() },
+        Draft {
+            value: Some(value),
+            id,
+            default_key: get("partitionkey"),
+            headers,
+            attributes,
+            ..Draft::default()
+        },
         data,
     )
 }
@@ -131,9 +200,22 @@ fn header_text(value: &[u8]) -> Option<Vec<u8>> {
     let mut unquoted = value.to_vec();
     if let [b'"', inner @ .., b'"'] = value {
         let mut bytes = inner.iter().copied();
-        unquoted =
-            std::iter::from_fn(|| bytes.next().and_then(|byte| if byte == b'\\' { bytes.next() } else { Some(byte) }))
-                .collect();
+        unquoted = std::iter::from_fn(|| {
+            bytes.next().and_then(|byte| {
+                if byte == b'\\' {
+                    bytes.next()
+                } else {
+                    Some(byte)
+                }
+            })
+        })
+        .collect();
     }
-    Some(percent_encoding::percent_decode(&unquoted).decode_utf8().ok()?.into_owned().into_bytes())
+    Some(
+        percent_encoding::percent_decode(&unquoted)
+            .decode_utf8()
+            .ok()?
+            .into_owned()
+            .into_bytes(),
+    )
 }

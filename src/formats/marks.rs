@@ -29,18 +29,41 @@ pub struct Marking<'a> {
 }
 
 impl Marker {
-    pub fn build(topic: &config::Topic, at: &At, pointers: &mut Pointers, faults: &mut Faults) -> Option<Self> {
-        let id = topic.id.as_ref().and_then(|text| faults.ok(&at.to("id"), Template::parse(text, pointers)));
-        let order = topic
-            .order_by
-            .clone()
-            .and_then(|order| Some((faults.ok(&at.to("order_by"), pointers.add(&order.field))?, order)));
-        topic.needs_owner().then_some(Self { wants_id: topic.delivery == Delivery::ExactlyOnce, id, order })
+    pub fn build(
+        topic: &config::Topic,
+        at: &At,
+        pointers: &mut Pointers,
+        faults: &mut Faults,
+    ) -> Option<Self> {
+        let id = topic
+            .id
+            .as_ref()
+            .and_then(|text| faults.ok(&at.to("id"), Template::parse(text, pointers)));
+        let order = topic.order_by.clone().and_then(|order| {
+            Some((
+                faults.ok(&at.to("order_by"), pointers.add(&order.field))?,
+                order,
+            ))
+        });
+        topic.needs_owner().then_some(Self {
+            wants_id: topic.delivery == Delivery::ExactlyOnce,
+            id,
+            order,
+        })
     }
 
     pub fn start<'a>(&'a self, headers: &'a HeaderMap, body: &[u8]) -> Marking<'a> {
-        let unquoted = |key: &'a [u8]| if let [b'"', inner @ .., b'"'] = key { inner } else { key };
-        let key = headers.get("idempotency-key").map(|key| unquoted(key.as_bytes())).filter(|key| !key.is_empty());
+        let unquoted = |key: &'a [u8]| {
+            if let [b'"', inner @ .., b'"'] = key {
+                inner
+            } else {
+                key
+            }
+        };
+        let key = headers
+            .get("idempotency-key")
+            .map(|key| unquoted(key.as_bytes()))
+            .filter(|key| !key.is_empty());
         Marking {
             marker: self,
             request_id: key.map(|key| (key, xxh3_64(body) as u32)),
@@ -58,27 +81,47 @@ impl Marking<'_> {
         subject: &Subject,
         message: u32,
     ) -> Result<(), Refusal> {
-        if let Some((name, _)) = subject
-            .record_headers
-            .iter()
-            .find(|(name, _)| [STAMP_HEADER, LATE_HEADER].iter().any(|own| **name == *own.as_bytes()))
-        {
-            refuse!(InvalidEvent, "the header {} is the gateway's own on this topic", quote(name));
+        if let Some((name, _)) = subject.record_headers.iter().find(|(name, _)| {
+            [STAMP_HEADER, LATE_HEADER]
+                .iter()
+                .any(|own| **name == *own.as_bytes())
+        }) {
+            refuse!(
+                InvalidEvent,
+                "the header {} is the gateway's own on this topic",
+                quote(name)
+            );
         }
         let earlier = self.last.filter(|(last, ..)| *last == message);
         let part = earlier.map_or(0, |(_, part, _)| part + 1);
-        let id = self
-            .marker
-            .wants_id
-            .then(|| self.id(key, given_id, subject, [message, part], earlier.and_then(|(.., mark)| mark.id)));
-        self.last = Some((message, part, Mark { id: id.transpose()?, position: self.position(subject)? }));
+        let id = self.marker.wants_id.then(|| {
+            self.id(
+                key,
+                given_id,
+                subject,
+                [message, part],
+                earlier.and_then(|(.., mark)| mark.id),
+            )
+        });
+        self.last = Some((
+            message,
+            part,
+            Mark {
+                id: id.transpose()?,
+                position: self.position(subject)?,
+            },
+        ));
         Ok(())
     }
 
     /// Gives the batch's newest event the mark that was last read.
     pub fn attach(&self, batch: &mut Batch) {
         batch.marks.extend(self.last.map(|(.., mark)| mark));
-        batch.events.last_mut().into_iter().for_each(|event| event.size += STAMP_ROOM);
+        batch
+            .events
+            .last_mut()
+            .into_iter()
+            .for_each(|event| event.size += STAMP_ROOM);
     }
 
     /// Records keep these hashes, so a change here would make a repeat look new after an upgrade.
@@ -91,8 +134,15 @@ impl Marking<'_> {
         earlier: Option<([u64; 2], u32)>,
     ) -> Result<([u64; 2], u32), Refusal> {
         let mut joined = Vec::new();
-        let rendered = self.marker.id.as_ref().map(|template| template.render(subject, &mut joined));
-        let (index, inherited) = (message.to_le_bytes(), earlier.map(|(id, _)| id[0].to_le_bytes()));
+        let rendered = self
+            .marker
+            .id
+            .as_ref()
+            .map(|template| template.render(subject, &mut joined));
+        let (index, inherited) = (
+            message.to_le_bytes(),
+            earlier.map(|(id, _)| id[0].to_le_bytes()),
+        );
         let own_content = || subject.value.map_or(0, |value| xxh3_64(value) as u32);
         let (id, content): ([&[u8]; 2], _) = match (&rendered, given, self.request_id, &inherited) {
             (Some(Ok(id)), ..) => ([&id.text, b""], own_content()),
@@ -119,14 +169,22 @@ impl Marking<'_> {
     }
 
     fn position(&self, subject: &Subject) -> Result<Option<i128>, Refusal> {
-        let Some((slot, order)) = &self.marker.order else { return Ok(None) };
+        let Some((slot, order)) = &self.marker.order else {
+            return Ok(None);
+        };
         let Some(raw) = subject.fields.get(*slot) else {
-            refuse!(InvalidPosition, "{} is missing, and the topic orders by it", order.field)
+            refuse!(
+                InvalidPosition,
+                "{} is missing, and the topic orders by it",
+                order.field
+            )
         };
         let text = json::scalar(raw).unwrap_or_default();
-        let number = Decimal::parse(&text).and_then(|number| number.scaled(POSITION_UNIT.ilog10().into()));
-        let is_count =
-            |position: &i128| position % POSITION_UNIT == 0 && i64::try_from(position / POSITION_UNIT).is_ok();
+        let number =
+            Decimal::parse(&text).and_then(|number| number.scaled(POSITION_UNIT.ilog10().into()));
+        let is_count = |position: &i128| {
+            position % POSITION_UNIT == 0 && i64::try_from(position / POSITION_UNIT).is_ok()
+        };
         let (position, expected) = match order.contiguous {
             true => (number.filter(is_count), "a whole number of 64 bits"),
             false => (
@@ -135,7 +193,12 @@ impl Marking<'_> {
             ),
         };
         if position.is_none() {
-            refuse!(InvalidPosition, "{} is {}; it must be {expected}", order.field, quote(raw));
+            refuse!(
+                InvalidPosition,
+                "{} is {}; it must be {expected}",
+                order.field,
+                quote(raw)
+            );
         }
         Ok(position)
     }

@@ -24,15 +24,23 @@ pub struct Media<'a> {
 
 impl<'a> Media<'a> {
     pub fn of(headers: &'a HeaderMap) -> Self {
-        Self::parse(headers.get(CONTENT_TYPE).map_or("", |value| value.to_str().unwrap_or("?")))
+        Self::parse(
+            headers
+                .get(CONTENT_TYPE)
+                .map_or("", |value| value.to_str().unwrap_or("?")),
+        )
     }
 
     pub fn parse(content_type: &'a str) -> Self {
         let mut parts = content_type.split(';').map(str::trim);
         let essence = parts.next().unwrap_or_default();
-        let charset =
-            parts.filter_map(|part| part.split_once('=')).find(|(name, _)| name.eq_ignore_ascii_case("charset"));
-        Self { essence, charset: charset.map(|(_, value)| value.trim_matches('"')) }
+        let charset = parts
+            .filter_map(|part| part.split_once('='))
+            .find(|(name, _)| name.eq_ignore_ascii_case("charset"));
+        Self {
+            essence,
+            charset: charset.map(|(_, value)| value.trim_matches('"')),
+        }
     }
 
     pub fn essence(&self) -> &'a str {
@@ -40,7 +48,9 @@ impl<'a> Media<'a> {
     }
 
     pub fn starts_with(&self, prefix: &str) -> bool {
-        self.essence.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix))
+        self.essence
+            .get(..prefix.len())
+            .is_some_and(|start| start.eq_ignore_ascii_case(prefix))
     }
 
     pub fn kind(&self) -> Kind {
@@ -48,7 +58,17 @@ impl<'a> Media<'a> {
         let is = |names: &[&str]| names.iter().any(|name| suffix.eq_ignore_ascii_case(name));
         match () {
             () if is(&["json"]) => Kind::Json,
-            () if is(&["x-ndjson", "ndjson", "jsonl", "x-jsonl", "jsonlines", "x-jsonlines"]) => Kind::Ndjson,
+            () if is(&[
+                "x-ndjson",
+                "ndjson",
+                "jsonl",
+                "x-jsonl",
+                "jsonlines",
+                "x-jsonlines",
+            ]) =>
+            {
+                Kind::Ndjson
+            }
             () if is(&["", "x-www-form-urlencoded"]) => Kind::Unstated,
             () => Kind::Other,
         }
@@ -56,15 +76,29 @@ impl<'a> Media<'a> {
 
     /// The body without a byte-order mark, if it is UTF-8.
     pub fn text<'b>(&self, body: &'b [u8]) -> Result<&'b [u8], Refusal> {
-        let is_utf8 = |charset: &str| ["utf-8", "utf8"].iter().any(|name| charset.eq_ignore_ascii_case(name));
+        let is_utf8 = |charset: &str| {
+            ["utf-8", "utf8"]
+                .iter()
+                .any(|name| charset.eq_ignore_ascii_case(name))
+        };
         // Some clients label everything ISO-8859-1. That is harmless while the bytes are ASCII.
-        if let Some(charset) = self.charset.filter(|charset| !is_utf8(charset) && !text::without_bom(body).is_ascii()) {
-            refuse!(UnsupportedEncoding, "the body's charset is {}; it must be UTF-8", quote(charset));
+        if let Some(charset) = self
+            .charset
+            .filter(|charset| !is_utf8(charset) && !text::without_bom(body).is_ascii())
+        {
+            refuse!(
+                UnsupportedEncoding,
+                "the body's charset is {}; it must be UTF-8",
+                quote(charset)
+            );
         }
         match text::utf8(body) {
             Ok(text) => Ok(text.as_bytes()),
             Err(_) if body.starts_with(b"\x1f\x8b") => {
-                refuse!(UnsupportedEncoding, "the body is gzip, but `Content-Encoding` does not say so")
+                refuse!(
+                    UnsupportedEncoding,
+                    "the body is gzip, but `Content-Encoding` does not say so"
+                )
             }
             Err(why) => refuse!(UnsupportedEncoding, "the body {why}"),
         }

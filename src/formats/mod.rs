@@ -35,7 +35,10 @@ use crate::{
 pub enum Form {
     Events,
     Records,
-    RestProxy { encoding: rest_proxy::Encoding, partition: Option<u32> },
+    RestProxy {
+        encoding: rest_proxy::Encoding,
+        partition: Option<u32>,
+    },
 }
 
 /// What decoding needs besides the body.
@@ -73,11 +76,21 @@ impl Decoder {
         let router = Router::build(topic, at, &mut pointers, faults);
         let cdc = cdc::Changes::build(topic, at, faults);
         let timestamp = topic.timestamp.as_ref().and_then(|timestamp| {
-            Some((faults.ok(&at.to("timestamp"), pointers.add(&timestamp.field))?, timestamp.unit))
+            Some((
+                faults.ok(&at.to("timestamp"), pointers.add(&timestamp.field))?,
+                timestamp.unit,
+            ))
         });
-        let copy_headers = topic.copy_headers.iter().enumerate().filter_map(|(index, name)| {
-            Some((faults.ok(&at.to("copy_headers").to(index), copyable(name))?, name.clone()))
-        });
+        let copy_headers = topic
+            .copy_headers
+            .iter()
+            .enumerate()
+            .filter_map(|(index, name)| {
+                Some((
+                    faults.ok(&at.to("copy_headers").to(index), copyable(name))?,
+                    name.clone(),
+                ))
+            });
         let copy_headers = copy_headers.collect();
 
         let marker = marks::Marker::build(topic, at, &mut pointers, faults);
@@ -108,17 +121,25 @@ impl Decoder {
     /// Validates and routes the whole body, so that a refusal leaves nothing half done.
     pub fn decode(&self, body: &Bytes, context: &Context) -> Result<Batch, Refusal> {
         let media = Media::of(context.headers);
-        let mode = matches!(context.form, Form::Events).then(|| cloudevents::mode(&media, context.headers)).flatten();
+        let mode = matches!(context.form, Form::Events)
+            .then(|| cloudevents::mode(&media, context.headers))
+            .flatten();
         let mut out = Assembler::new(self, context, body);
         match (context.form, mode) {
             (_, Some(cloudevents::Mode::Binary)) => cloudevents::binary(body, &media, &mut out),
             _ if body.is_empty() => refuse!(EmptyBody, "the body is empty"),
-            (_, Some(cloudevents::Mode::Structured)) => cloudevents::structured(body, &media, &mut out),
+            (_, Some(cloudevents::Mode::Structured)) => {
+                cloudevents::structured(body, &media, &mut out)
+            }
             (Form::Events, None) => plain::decode(body, &media, &mut out),
             (Form::Records, _) => records::decode(media.text(body)?, &mut out),
-            (Form::RestProxy { encoding, partition }, _) => {
-                rest_proxy::decode(media.text(body)?, encoding, partition, &mut out)
-            }
+            (
+                Form::RestProxy {
+                    encoding,
+                    partition,
+                },
+                _,
+            ) => rest_proxy::decode(media.text(body)?, encoding, partition, &mut out),
         }?;
         Ok(out.finish())
     }
@@ -126,25 +147,40 @@ impl Decoder {
     /// The key and partition that Keyway would give a lone event, where they are certain.
     pub fn place(&self, key: Option<KeyText>, value: Option<&[u8]>) -> Option<(Vec<u8>, u32)> {
         let (headers, limits) = (&HeaderMap::new(), &Limits::default());
-        let context = Context { form: Form::Records, headers, key: None, limits, writable: &[] };
+        let context = Context {
+            form: Form::Records,
+            headers,
+            key: None,
+            limits,
+            writable: &[],
+        };
         let mut out = Assembler::new(self, &context, &Bytes::new());
         out.marker = None;
-        out.push_unread(Draft { key, value, ..Draft::default() }, value).ok()?;
+        out.push_unread(
+            Draft {
+                key,
+                value,
+                ..Draft::default()
+            },
+            value,
+        )
+        .ok()?;
         let batch = out.finish();
-        let event = batch
-            .events
-            .last()
-            .filter(|event| event.target == Target::Own && self.router.policy != Policy::RoundRobin)?;
+        let event = batch.events.last().filter(|event| {
+            event.target == Target::Own && self.router.policy != Policy::RoundRobin
+        })?;
         Some((batch.key(event)?.to_vec(), event.partition))
     }
 }
 
 fn copyable(name: &str) -> Result<HeaderName, String> {
-    let header: HeaderName = name.parse().map_err(|_| format!("`{name}` is not a header name"))?;
+    let header: HeaderName = name
+        .parse()
+        .map_err(|_| format!("`{name}` is not a header name"))?;
     match header.as_str() {
-        "authorization" | "proxy-authorization" | "cookie" => {
-            Err(format!("`{name}` carries credentials, which do not belong in a record"))
-        }
+        "authorization" | "proxy-authorization" | "cookie" => Err(format!(
+            "`{name}` carries credentials, which do not belong in a record"
+        )),
         "traceparent" | "tracestate" => Err(format!("`{name}` is always copied; remove it")),
         _ => Ok(header),
     }

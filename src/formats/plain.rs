@@ -17,14 +17,18 @@ pub fn decode(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Ref
         (Split::Lines | Split::Auto, Kind::Ndjson) => ndjson(media.text(body)?, out),
         (Split::Lines, _) => {
             if let Some(encoding) = text::wide_encoding(body) {
-                refuse!(UnsupportedEncoding, "the body is {encoding}; lines must be UTF-8");
+                refuse!(
+                    UnsupportedEncoding,
+                    "the body is {encoding}; lines must be UTF-8"
+                );
             }
             text::lines(text::without_bom(body)).try_for_each(|line| opaque(line, out))
         }
         (Split::None, Kind::Json) => {
             let (text, mut fields) = (media.text(body)?, Found::default());
             out.message(text, |out| {
-                out.read_fields(text, &mut fields).and_then(|_| out.push_read(draft(text), &fields))
+                out.read_fields(text, &mut fields)
+                    .and_then(|_| out.push_read(draft(text), &fields))
             })
         }
         (Split::Auto, Kind::Json) => list(media.text(body)?, out),
@@ -35,7 +39,10 @@ pub fn decode(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Ref
 }
 
 fn draft(value: &[u8]) -> Draft<'_> {
-    Draft { value: Some(value), ..Draft::default() }
+    Draft {
+        value: Some(value),
+        ..Draft::default()
+    }
 }
 
 fn opaque(value: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
@@ -67,7 +74,10 @@ fn ndjson(text: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
 fn list(text: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
     let (decoder, mut fields) = (out.decoder, Found::default());
     each_value(out.scanner(text), |scanner| {
-        let value = decoder.pointers.read(scanner, &mut fields).map_err(|error| out.here(error))?;
+        let value = decoder
+            .pointers
+            .read(scanner, &mut fields)
+            .map_err(|error| out.here(error))?;
         out.message(value, |out| out.push_read(draft(value), &fields))
     })
 }

@@ -36,29 +36,74 @@ pub fn decode(text: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
 
 fn push(members: [Option<&[u8]>; 10], fields: &Found, out: &mut Assembler) -> Result<(), Refusal> {
     let value = members[2];
-    let [key, key_base64, _, text, base64, tombstone, headers, timestamp, partition, id] = members.map(present);
+    let [
+        key,
+        key_base64,
+        _,
+        text,
+        base64,
+        tombstone,
+        headers,
+        timestamp,
+        partition,
+        id,
+    ] = members.map(present);
     let key = match (key, key_base64) {
         (Some(_), Some(_)) => refuse!(Malformed, "give `key` or `key_base64`, not both"),
         (Some(raw), _) => Some(scalar_key(raw)?),
-        (_, raw) => raw.map(|raw| binary(raw, "key_base64").map(KeyText::bytes)).transpose()?,
+        (_, raw) => raw
+            .map(|raw| binary(raw, "key_base64").map(KeyText::bytes))
+            .transpose()?,
     };
     let tombstone = match tombstone {
         None | Some(b"false") => false,
         Some(b"true") => true,
-        Some(other) => refuse!(Malformed, "`tombstone` is {}; it must be true or false", json::kind(other)),
+        Some(other) => refuse!(
+            Malformed,
+            "`tombstone` is {}; it must be true or false",
+            json::kind(other)
+        ),
     };
-    let id = id.map(|raw| json::scalar(raw).map_or_else(|| string(raw, "id"), Ok)).transpose()?;
-    let id = id.as_deref().filter(|id| !id.is_empty()).map(|id| [id, b""]);
-    let headers =
-        header_list(headers, &["name", "value", "value_base64"], |name, [_, text, base64]| match (text, base64) {
-            (Some(_), Some(_)) => refuse!(Malformed, "the header {} has both `value` and `value_base64`", quote(name)),
+    let id = id
+        .map(|raw| json::scalar(raw).map_or_else(|| string(raw, "id"), Ok))
+        .transpose()?;
+    let id = id
+        .as_deref()
+        .filter(|id| !id.is_empty())
+        .map(|id| [id, b""]);
+    let headers = header_list(
+        headers,
+        &["name", "value", "value_base64"],
+        |name, [_, text, base64]| match (text, base64) {
+            (Some(_), Some(_)) => refuse!(
+                Malformed,
+                "the header {} has both `value` and `value_base64`",
+                quote(name)
+            ),
             (Some(text), _) => string(text, "headers.value").map(Some),
-            (_, base64) => base64.map(|raw| binary(raw, "headers.value_base64").map(Cow::Owned)).transpose(),
-        })?;
-    let (timestamp, partition) = (number(timestamp, "timestamp")?, number(partition, "partition")?);
-    let draft = Draft { key, id, headers: &headers, timestamp, partition, ..Draft::default() };
+            (_, base64) => base64
+                .map(|raw| binary(raw, "headers.value_base64").map(Cow::Owned))
+                .transpose(),
+        },
+    )?;
+    let (timestamp, partition) = (
+        number(timestamp, "timestamp")?,
+        number(partition, "partition")?,
+    );
+    let draft = Draft {
+        key,
+        id,
+        headers: &headers,
+        timestamp,
+        partition,
+        ..Draft::default()
+    };
     // Generated Java clients write `"value":null` beside whichever other member is set.
-    let value = if text.or(base64).is_some() || tombstone { present(value) } else { value };
+    let value = if text.or(base64).is_some() || tombstone {
+        present(value)
+    } else {
+        value
+    };
     let bytes = match (value, text, base64, tombstone) {
         (Some(_), None, None, false) | (None, None, None, true) => {
             return out.push_read(Draft { value, ..draft }, fields);
@@ -70,7 +115,13 @@ fn push(members: [Option<&[u8]>; 10], fields: &Found, out: &mut Assembler) -> Re
             "a record has exactly one of `value`, `value_text`, `value_base64` and `\"tombstone\":true`"
         ),
     };
-    out.push_unread(Draft { value: Some(&bytes), ..draft }, Some(&bytes))
+    out.push_unread(
+        Draft {
+            value: Some(&bytes),
+            ..draft
+        },
+        Some(&bytes),
+    )
 }
 
 /// Calls `read` at each element of the body's `records`. Members in `ignored` may stand beside it.
@@ -82,10 +133,18 @@ pub fn each_record<'t>(
 ) -> Result<(), Refusal> {
     let (mut scanner, mut seen) = (out.scanner(text), false);
     scanner.members(|scanner, name| match &*name {
-        b"records" if std::mem::replace(&mut seen, true) => refuse!(Malformed, "the member `records` is named twice"),
+        b"records" if std::mem::replace(&mut seen, true) => {
+            refuse!(Malformed, "the member `records` is named twice")
+        }
         b"records" => scanner.elements(|scanner| read(scanner, out)),
-        name if ignored.iter().any(|ignored| ignored.as_bytes() == name) => Ok(scanner.value().map(drop)?),
-        name => refuse!(Malformed, "unknown member {}; the body is {{\"records\":[...]}}", quote(name)),
+        name if ignored.iter().any(|ignored| ignored.as_bytes() == name) => {
+            Ok(scanner.value().map(drop)?)
+        }
+        name => refuse!(
+            Malformed,
+            "unknown member {}; the body is {{\"records\":[...]}}",
+            quote(name)
+        ),
     })?;
     scanner.finish()?;
     if !seen {
@@ -108,7 +167,11 @@ pub fn read_members<'t, const N: usize>(
     fields.clear();
     let original = scanner.capture(|scanner| {
         scanner.members(|scanner, name| {
-            let raw = if *name == *b"value" { out.decoder.pointers.read(scanner, fields) } else { scanner.value() }?;
+            let raw = if *name == *b"value" {
+                out.decoder.pointers.read(scanner, fields)
+            } else {
+                scanner.value()
+            }?;
             note(&mut members, known, &name, raw);
             Ok::<_, json::Error>(())
         })
@@ -116,12 +179,21 @@ pub fn read_members<'t, const N: usize>(
     Ok((original.map_err(|error| out.here(error))?, members))
 }
 
-fn note<'t, const N: usize>(members: &mut Members<'t, N>, known: &[&str; N], name: &[u8], raw: &'t [u8]) {
+fn note<'t, const N: usize>(
+    members: &mut Members<'t, N>,
+    known: &[&str; N],
+    name: &[u8],
+    raw: &'t [u8],
+) {
     let Ok(values) = members else { return };
     let fault = match known.iter().position(|known| known.as_bytes() == name) {
         Some(index) if values[index].replace(raw).is_none() => return,
         Some(index) => format!("the member `{}` is named twice", known[index]),
-        None => format!("unknown member {}; {}", quote(name), suggest(&String::from_utf8_lossy(name), known)),
+        None => format!(
+            "unknown member {}; {}",
+            quote(name),
+            suggest(&String::from_utf8_lossy(name), known)
+        ),
     };
     *members = Err(Refusal::new(crate::refusal::Code::Malformed, fault));
 }
@@ -132,18 +204,34 @@ pub fn header_list<'t, const N: usize>(
     known: &[&str; N],
     value: impl Fn(&[u8], [Option<&'t [u8]>; N]) -> Result<Option<Cow<'t, [u8]>>, Refusal>,
 ) -> Result<Vec<Named<'t>>, Refusal> {
-    let Some(list) = list else { return Ok(Vec::new()) };
+    let Some(list) = list else {
+        return Ok(Vec::new());
+    };
     let Some(items) = json::elements(list) else {
-        refuse!(Malformed, "`headers` is {}; it must be a list", json::kind(list))
+        refuse!(
+            Malformed,
+            "`headers` is {}; it must be a list",
+            json::kind(list)
+        )
     };
     let header = |(index, raw)| {
         if index == MAX_HEADERS {
-            refuse!(EventTooLarge, "`headers` has more than the limit of {MAX_HEADERS}");
+            refuse!(
+                EventTooLarge,
+                "`headers` has more than the limit of {MAX_HEADERS}"
+            );
         }
-        let Some(object) = json::Object::parse(raw) else { refuse!(Malformed, "header {index} must be an object") };
+        let Some(object) = json::Object::parse(raw) else {
+            refuse!(Malformed, "header {index} must be an object")
+        };
         let mut members = Ok([None; N]);
-        object.0.iter().for_each(|(name, raw)| note(&mut members, known, name, raw));
-        let members = members.map_err(|refusal| refusal.within(format_args!("header {index}")))?.map(present);
+        object
+            .0
+            .iter()
+            .for_each(|(name, raw)| note(&mut members, known, name, raw));
+        let members = members
+            .map_err(|refusal| refusal.within(format_args!("header {index}")))?
+            .map(present);
         let Some(name) = members[0].and_then(json::string) else {
             refuse!(Malformed, "header {index} needs `{}` as a string", known[0])
         };
@@ -159,14 +247,22 @@ pub fn present(raw: Option<&[u8]>) -> Option<&[u8]> {
 
 pub fn scalar_key(raw: &[u8]) -> Result<KeyText<'_>, Refusal> {
     let Some(key) = KeyText::from_json(raw) else {
-        refuse!(InvalidKey, "`key` is {}; it must be a string, number or boolean", json::kind(raw))
+        refuse!(
+            InvalidKey,
+            "`key` is {}; it must be a string, number or boolean",
+            json::kind(raw)
+        )
     };
     Ok(key)
 }
 
 pub fn string<'t>(raw: &'t [u8], member: &str) -> Result<Cow<'t, [u8]>, Refusal> {
     let Some(text) = json::string(raw) else {
-        refuse!(Malformed, "`{member}` is {}; it must be a string", json::kind(raw))
+        refuse!(
+            Malformed,
+            "`{member}` is {}; it must be a string",
+            json::kind(raw)
+        )
     };
     Ok(text)
 }
@@ -178,10 +274,20 @@ pub fn binary(raw: &[u8], member: &str) -> Result<Vec<u8>, Refusal> {
     Ok(bytes)
 }
 
-pub fn number<T: std::str::FromStr>(raw: Option<&[u8]>, member: &str) -> Result<Option<T>, Refusal> {
+pub fn number<T: std::str::FromStr>(
+    raw: Option<&[u8]>,
+    member: &str,
+) -> Result<Option<T>, Refusal> {
     let Some(raw) = raw else { return Ok(None) };
-    match std::str::from_utf8(raw).ok().and_then(|text| text.parse().ok()) {
-        None => refuse!(Malformed, "`{member}` is {}; it must be a whole number in its range", quote(raw)),
+    match std::str::from_utf8(raw)
+        .ok()
+        .and_then(|text| text.parse().ok())
+    {
+        None => refuse!(
+            Malformed,
+            "`{member}` is {}; it must be a whole number in its range",
+            quote(raw)
+        ),
         number => Ok(number),
     }
 }

@@ -18,7 +18,12 @@ use crate::{
 const MEMBERS: [&str; 5] = ["key", "value", "partition", "headers", "timestamp"];
 /// `\u0041` is one byte of a key.
 const LONGEST_ESCAPE: usize = 6;
-const SCHEMA_MEMBERS: [&str; 4] = ["key_schema", "value_schema", "key_schema_id", "value_schema_id"];
+const SCHEMA_MEMBERS: [&str; 4] = [
+    "key_schema",
+    "value_schema",
+    "key_schema_id",
+    "value_schema_id",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Encoding {
@@ -30,7 +35,10 @@ pub enum Encoding {
 impl Encoding {
     pub fn of(headers: &HeaderMap) -> Result<Self, Refusal> {
         let media = Media::of(headers).essence().to_ascii_lowercase();
-        match media.strip_prefix("application/vnd.kafka.").and_then(|rest| rest.strip_suffix(".v2+json")) {
+        match media
+            .strip_prefix("application/vnd.kafka.")
+            .and_then(|rest| rest.strip_suffix(".v2+json"))
+        {
             Some("json") => Ok(Self::Json),
             Some("binary") => Ok(Self::Binary),
             Some("text") => Ok(Self::Text),
@@ -62,7 +70,9 @@ pub(super) fn decode(
         out.message(original, |out| {
             let [key, value, partition, headers, timestamp] = members?.map(present);
             let headers = header_list(headers, &["key", "value"], |_, [_, value]| {
-                value.map(|raw| binary(raw, "headers.value").map(Cow::Owned)).transpose()
+                value
+                    .map(|raw| binary(raw, "headers.value").map(Cow::Owned))
+                    .transpose()
             })?;
             let draft = Draft {
                 key: key.map(|raw| record_key(raw, encoding, out)).transpose()?,
@@ -74,7 +84,13 @@ pub(super) fn decode(
             match value {
                 Some(raw) if encoding != Encoding::Json => {
                     let bytes = embedded(raw, encoding, "value")?;
-                    out.push_unread(Draft { value: Some(&bytes), ..draft }, Some(&bytes))
+                    out.push_unread(
+                        Draft {
+                            value: Some(&bytes),
+                            ..draft
+                        },
+                        Some(&bytes),
+                    )
                 }
                 _ => out.push_read(Draft { value, ..draft }, &fields),
             }
@@ -87,17 +103,29 @@ pub(super) fn decode(
 }
 
 fn embedded<'t>(raw: &'t [u8], encoding: Encoding, member: &str) -> Result<Cow<'t, [u8]>, Refusal> {
-    if encoding == Encoding::Binary { binary(raw, member).map(Cow::Owned) } else { string(raw, member) }
+    if encoding == Encoding::Binary {
+        binary(raw, member).map(Cow::Owned)
+    } else {
+        string(raw, member)
+    }
 }
 
-fn record_key<'t>(raw: &'t [u8], encoding: Encoding, out: &Assembler) -> Result<KeyText<'t>, Refusal> {
+fn record_key<'t>(
+    raw: &'t [u8],
+    encoding: Encoding,
+    out: &Assembler,
+) -> Result<KeyText<'t>, Refusal> {
     if encoding != Encoding::Json {
         return embedded(raw, encoding, "key").map(KeyText::bytes);
     }
     // Rewriting reads a nested key once for each level, so a hopeless one is refused first.
     let limit = out.context.limits.key.0;
     if raw.len() / LONGEST_ESCAPE > limit {
-        refuse!(KeyTooLarge, "`key` has {} bytes, over limits.key of {limit}", raw.len());
+        refuse!(
+            KeyTooLarge,
+            "`key` has {} bytes, over limits.key of {limit}",
+            raw.len()
+        );
     }
     match out.decoder.key_encoding {
         None => refuse!(
@@ -105,7 +133,9 @@ fn record_key<'t>(raw: &'t [u8], encoding: Encoding, out: &Assembler) -> Result<
             "the topic must state its `key_encoding` before it takes keys in the json format: `json` keeps a \
              string's quotes and so REST Proxy's partitions, and `text` drops them"
         ),
-        Some(crate::config::KeyEncoding::Text) if let Some(key) = KeyText::from_json(raw) => Ok(key),
+        Some(crate::config::KeyEncoding::Text) if let Some(key) = KeyText::from_json(raw) => {
+            Ok(key)
+        }
         _ => {
             let mut key = Vec::with_capacity(raw.len());
             rewrite(raw, &mut key)?;
@@ -139,7 +169,11 @@ fn rewrite(raw: &[u8], out: &mut Vec<u8>) -> Result<(), Refusal> {
     } else if matches!(raw[0], b'-' | b'0'..=b'9') && raw.iter().any(|byte| b".eE".contains(byte)) {
         match String::from_utf8_lossy(raw).parse::<f64>() {
             Ok(fraction) if fraction.is_finite() => out.extend(java_double(fraction).bytes()),
-            _ => refuse!(InvalidKey, "the number {} in `key` is out of range", quote(raw)),
+            _ => refuse!(
+                InvalidKey,
+                "the number {} in `key` is out of range",
+                quote(raw)
+            ),
         }
     } else {
         out.extend_from_slice(raw);
@@ -149,7 +183,13 @@ fn rewrite(raw: &[u8], out: &mut Vec<u8>) -> Result<(), Refusal> {
 
 /// Java's `Double.toString`.
 fn java_double(number: f64) -> String {
-    let with_point = |digits: &str| if digits.contains('.') { digits.to_owned() } else { format!("{digits}.0") };
+    let with_point = |digits: &str| {
+        if digits.contains('.') {
+            digits.to_owned()
+        } else {
+            format!("{digits}.0")
+        }
+    };
     if number == 0.0 || (1e-3..1e7).contains(&number.abs()) {
         return with_point(&number.to_string());
     }

@@ -10,23 +10,40 @@ use crate::{
 const ORDERS: &str = r#"{partitions: 12, key: "{/id}"}"#;
 const PINNED: &str = "{routing: {policy: pinned, partition: 0}}";
 const JSON: Headers = &[("content-type", "application/json")];
-const PROXY: Form = Form::RestProxy { encoding: rest_proxy::Encoding::Json, partition: None };
+const PROXY: Form = Form::RestProxy {
+    encoding: rest_proxy::Encoding::Json,
+    partition: None,
+};
 
 type Headers<'a> = &'a [(&'static str, &'a str)];
 
 pub fn decoder(settings: &str) -> Decoder {
     let mut faults = Faults::default();
-    let parsed = config::parse(format!("topics: {{t: {settings}}}").as_bytes(), &mut faults).unwrap();
+    let parsed =
+        config::parse(format!("topics: {{t: {settings}}}").as_bytes(), &mut faults).unwrap();
     let decoder = Decoder::build(&parsed.config.topics["t"], &At::topic("t"), &mut faults);
     assert!(faults.is_empty(), "{faults}");
     decoder
 }
 
-pub fn decode(decoder: &Decoder, form: Form, headers: Headers, body: impl AsRef<[u8]>) -> Result<Batch, Refusal> {
-    let headers =
-        headers.iter().map(|&(name, value)| (HeaderName::from_static(name), value.parse().unwrap())).collect();
+pub fn decode(
+    decoder: &Decoder,
+    form: Form,
+    headers: Headers,
+    body: impl AsRef<[u8]>,
+) -> Result<Batch, Refusal> {
+    let headers = headers
+        .iter()
+        .map(|&(name, value)| (HeaderName::from_static(name), value.parse().unwrap()))
+        .collect();
     let writable = [true, false, true];
-    let context = Context { form, headers: &headers, key: None, limits: &Limits::default(), writable: &writable };
+    let context = Context {
+        form,
+        headers: &headers,
+        key: None,
+        limits: &Limits::default(),
+        writable: &writable,
+    };
     decoder.decode(&Bytes::copy_from_slice(body.as_ref()), &context)
 }
 
@@ -35,24 +52,42 @@ fn events(settings: &str, headers: Headers, body: impl AsRef<[u8]>) -> Result<Ba
 }
 
 fn records(settings: &str, list: &str) -> Result<Batch, Refusal> {
-    decode(&decoder(settings), Form::Records, JSON, format!(r#"{{"records":[{list}]}}"#))
+    decode(
+        &decoder(settings),
+        Form::Records,
+        JSON,
+        format!(r#"{{"records":[{list}]}}"#),
+    )
 }
 
 pub fn texts<'a>(batch: &'a Batch, part: fn(&'a Batch, &Event) -> Option<&'a [u8]>) -> Vec<String> {
     batch
         .events
         .iter()
-        .map(|event| part(batch, event).map_or("<null>".into(), |bytes| String::from_utf8_lossy(bytes).into()))
+        .map(|event| {
+            part(batch, event).map_or("<null>".into(), |bytes| {
+                String::from_utf8_lossy(bytes).into()
+            })
+        })
         .collect()
 }
 
 fn partitions(batch: Result<Batch, Refusal>) -> Vec<u32> {
-    batch.unwrap().events.iter().map(|event| event.partition).collect()
+    batch
+        .unwrap()
+        .events
+        .iter()
+        .map(|event| event.partition)
+        .collect()
 }
 
 fn header_texts(batch: &Batch) -> Vec<String> {
     let show = |(name, value): (&[u8], Option<&[u8]>)| {
-        format!("{}={}", name.escape_ascii(), value.unwrap_or(b"<null>").escape_ascii())
+        format!(
+            "{}={}",
+            name.escape_ascii(),
+            value.unwrap_or(b"<null>").escape_ascii()
+        )
     };
     batch.headers(&batch.events[0]).map(show).collect()
 }
@@ -60,7 +95,10 @@ fn header_texts(batch: &Batch) -> Vec<String> {
 #[track_caller]
 pub fn assert_refused(result: Result<Batch, Refusal>, code: Code, detail: &str) {
     let refusal = result.expect_err(detail);
-    assert!(refusal.code == code && refusal.detail.contains(detail), "{refusal:?}");
+    assert!(
+        refusal.code == code && refusal.detail.contains(detail),
+        "{refusal:?}"
+    );
 }
 
 #[test]
@@ -71,11 +109,21 @@ fn a_key_is_its_text_however_it_is_written() {
         r#"[{"id":"order-1"},{"\u0069d":"order\u002d1"},{"id":9007199254740993,"price":10.50},{"id":true}]"#,
     )
     .unwrap();
-    assert_eq!(texts(&batch, Batch::key), ["order-1", "order-1", "9007199254740993", "true"]);
-    assert_eq!(texts(&batch, Batch::value)[2], r#"{"id":9007199254740993,"price":10.50}"#);
+    assert_eq!(
+        texts(&batch, Batch::key),
+        ["order-1", "order-1", "9007199254740993", "true"]
+    );
+    assert_eq!(
+        texts(&batch, Batch::value)[2],
+        r#"{"id":9007199254740993,"price":10.50}"#
+    );
     assert_eq!(partitions(Ok(batch))[..2], [10, 10]);
     assert_eq!(
-        partitions(events(r#"{partitions: 12, key: "{/id}", key_encoding: json}"#, JSON, r#"{"id":"order-1"}"#)),
+        partitions(events(
+            r#"{partitions: 12, key: "{/id}", key_encoding: json}"#,
+            JSON,
+            r#"{"id":"order-1"}"#
+        )),
         [8]
     );
     let parts = events(
@@ -89,27 +137,63 @@ fn a_key_is_its_text_however_it_is_written() {
 #[test]
 fn an_unusable_key_names_the_event_and_the_field() {
     for (event, code, detail) in [
-        ("{}", Code::MissingKey, "event 1: no key: /id is missing or null"),
+        (
+            "{}",
+            Code::MissingKey,
+            "event 1: no key: /id is missing or null",
+        ),
         (r#"{"id":null}"#, Code::MissingKey, "/id is missing or null"),
         (r#"{"id":""}"#, Code::MissingKey, "/id is empty"),
         (r#"{"id":{}}"#, Code::InvalidKey, "/id is an object"),
         (r#"{"id":"\ud800"}"#, Code::InvalidKey, "not valid Unicode"),
-        (r#"{"id":1,"id":2}"#, Code::InvalidKey, "event 1: the member /id is named twice"),
-        (r#"{"id":1,}"#, Code::Malformed, "event 1: invalid JSON at byte"),
-        (&format!(r#"{{"id":"{}"}}"#, "k".repeat(65_537)), Code::KeyTooLarge, "65537 bytes, over limits.key of 65536"),
+        (
+            r#"{"id":1,"id":2}"#,
+            Code::InvalidKey,
+            "event 1: the member /id is named twice",
+        ),
+        (
+            r#"{"id":1,}"#,
+            Code::Malformed,
+            "event 1: invalid JSON at byte",
+        ),
+        (
+            &format!(r#"{{"id":"{}"}}"#, "k".repeat(65_537)),
+            Code::KeyTooLarge,
+            "65537 bytes, over limits.key of 65536",
+        ),
         (&"[".repeat(100_000), Code::TooDeep, "limits.depth of 512"),
     ] {
-        assert_refused(events(ORDERS, JSON, format!(r#"[{{"id":1}},{event}]"#)), code, detail);
+        assert_refused(
+            events(ORDERS, JSON, format!(r#"[{{"id":1}},{event}]"#)),
+            code,
+            detail,
+        );
     }
-    assert_refused(events(ORDERS, &[("content-type", "text/plain")], "hello"), Code::MissingKey, "not JSON");
-    assert_refused(records(ORDERS, r#"{"key":"a","value":{"id":"b"}}"#), Code::KeyMismatch, "\"a\" differs from \"b\"");
-    assert_refused(records("{partitions: 3}", r#"{"key":"","value":1}"#), Code::MissingKey, "must give one");
+    assert_refused(
+        events(ORDERS, &[("content-type", "text/plain")], "hello"),
+        Code::MissingKey,
+        "not JSON",
+    );
+    assert_refused(
+        records(ORDERS, r#"{"key":"a","value":{"id":"b"}}"#),
+        Code::KeyMismatch,
+        "\"a\" differs from \"b\"",
+    );
+    assert_refused(
+        records("{partitions: 3}", r#"{"key":"","value":1}"#),
+        Code::MissingKey,
+        "must give one",
+    );
 }
 
 #[test]
 fn keyless_events_have_a_null_key_and_skip_partitions_without_a_leader() {
-    let batch =
-        events(r#"{partitions: 3, key: "{/id}", keyless: round_robin}"#, JSON, r#"{}{"id":null}{"id":""}{}"#).unwrap();
+    let batch = events(
+        r#"{partitions: 3, key: "{/id}", keyless: round_robin}"#,
+        JSON,
+        r#"{}{"id":null}{"id":""}{}"#,
+    )
+    .unwrap();
     assert_eq!(texts(&batch, Batch::key), ["<null>"; 4]);
     assert_eq!(partitions(Ok(batch)), [0, 2, 0, 2]);
 }
@@ -118,25 +202,49 @@ fn keyless_events_have_a_null_key_and_skip_partitions_without_a_leader() {
 fn json_as_people_send_it_reads_as_the_clean_form() {
     let [a, b] = [r#"{"id":"a"}"#, r#"{"id": "é"}"#];
     for (content_type, body) in [
-        ("application/json", format!("\u{feff} [\r\n{a} ,\r\n {b}\r\n]\r\n")),
+        (
+            "application/json",
+            format!("\u{feff} [\r\n{a} ,\r\n {b}\r\n]\r\n"),
+        ),
         ("APPLICATION/JSON; Charset=\"UTF-8\"", format!("{a}{b}")),
         ("application/vnd.shop+json", format!("{a}\n{b}\n")),
-        ("application/x-ndjson", format!("\u{feff}{a}\r\n\r\n  \n{b}")),
+        (
+            "application/x-ndjson",
+            format!("\u{feff}{a}\r\n\r\n  \n{b}"),
+        ),
         ("application/jsonl", format!("{a}\r{b}\r")),
         ("application/x-www-form-urlencoded", format!("[{a},{b}]")),
         ("", format!("{a}\n{b}")),
     ] {
         assert_eq!(
-            texts(&events(ORDERS, &[("content-type", content_type)], body).unwrap(), Batch::value),
+            texts(
+                &events(ORDERS, &[("content-type", content_type)], body).unwrap(),
+                Batch::value
+            ),
             [a, b],
             "{content_type}"
         );
     }
-    let utf16: Vec<u8> = "\u{feff}{}".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    assert_refused(events(PINNED, &[], utf16), Code::UnsupportedEncoding, "UTF-16");
-    assert_refused(events(ORDERS, JSON, b"{\"id\":\"\xe9\"}"), Code::UnsupportedEncoding, "not UTF-8 at byte 7");
+    let utf16: Vec<u8> = "\u{feff}{}"
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     assert_refused(
-        events(ORDERS, &[("content-type", "application/json; charset=latin1")], b),
+        events(PINNED, &[], utf16),
+        Code::UnsupportedEncoding,
+        "UTF-16",
+    );
+    assert_refused(
+        events(ORDERS, JSON, b"{\"id\":\"\xe9\"}"),
+        Code::UnsupportedEncoding,
+        "not UTF-8 at byte 7",
+    );
+    assert_refused(
+        events(
+            ORDERS,
+            &[("content-type", "application/json; charset=latin1")],
+            b,
+        ),
         Code::UnsupportedEncoding,
         "latin1",
     );
@@ -147,15 +255,38 @@ fn json_as_people_send_it_reads_as_the_clean_form() {
 
 #[test]
 fn other_bodies_are_one_event_unless_the_topic_splits_them() {
-    let values = |settings, headers, body| texts(&events(settings, headers, body).unwrap(), Batch::value);
-    assert_eq!(values(PINNED, &[], "[warn] disk\nfull"), ["[warn] disk\nfull"]);
-    assert_eq!(values(PINNED, &[("content-type", "text/plain")], "[1,2]"), ["[1,2]"]);
-    assert_eq!(values("{split: none, routing: {policy: round_robin}}", JSON, "[1, 2]\n"), ["[1, 2]\n"]);
-    let settings = r#"{partitions: 4, split: lines, key_regex: 'user=(\w+)', copy_headers: [X-Syslog-Host]}"#;
-    let batch = events(settings, &[("x-syslog-host", "web")], "in user=ann\r\n\nout user=bo").unwrap();
+    let values =
+        |settings, headers, body| texts(&events(settings, headers, body).unwrap(), Batch::value);
+    assert_eq!(
+        values(PINNED, &[], "[warn] disk\nfull"),
+        ["[warn] disk\nfull"]
+    );
+    assert_eq!(
+        values(PINNED, &[("content-type", "text/plain")], "[1,2]"),
+        ["[1,2]"]
+    );
+    assert_eq!(
+        values(
+            "{split: none, routing: {policy: round_robin}}",
+            JSON,
+            "[1, 2]\n"
+        ),
+        ["[1, 2]\n"]
+    );
+    let settings =
+        r#"{partitions: 4, split: lines, key_regex: 'user=(\w+)', copy_headers: [X-Syslog-Host]}"#;
+    let batch = events(
+        settings,
+        &[("x-syslog-host", "web")],
+        "in user=ann\r\n\nout user=bo",
+    )
+    .unwrap();
     assert_eq!(
         (texts(&batch, Batch::key), texts(&batch, Batch::value)),
-        (vec!["ann".into(), "bo".into()], vec!["in user=ann".into(), "out user=bo".into()])
+        (
+            vec!["ann".into(), "bo".into()],
+            vec!["in user=ann".into(), "out user=bo".into()]
+        )
     );
     assert_eq!(header_texts(&batch), ["X-Syslog-Host=web"]);
 }
@@ -163,34 +294,66 @@ fn other_bodies_are_one_event_unless_the_topic_splits_them() {
 #[test]
 fn a_timestamp_comes_from_a_field_without_a_float() {
     let settings = "{routing: {policy: round_robin}, timestamp: {field: /date, unit: s}}";
-    let batch =
-        events(settings, JSON, r#"[{"date":1700000000.123456},{"date":"2023-11-14T23:13:20+01:00"},{}]"#).unwrap();
+    let batch = events(
+        settings,
+        JSON,
+        r#"[{"date":1700000000.123456},{"date":"2023-11-14T23:13:20+01:00"},{}]"#,
+    )
+    .unwrap();
     assert_eq!(
-        batch.events.iter().map(|event| event.timestamp).collect::<Vec<_>>(),
+        batch
+            .events
+            .iter()
+            .map(|event| event.timestamp)
+            .collect::<Vec<_>>(),
         [1_700_000_000_123, 1_700_000_000_000, 0]
     );
-    assert_refused(events(settings, JSON, r#"{"date":"01/02/2024"}"#), Code::InvalidTimestamp, "/date");
+    assert_refused(
+        events(settings, JSON, r#"{"date":"01/02/2024"}"#),
+        Code::InvalidTimestamp,
+        "/date",
+    );
 }
 
 #[test]
 fn a_forgotten_value_never_deletes() {
-    let batch =
-        records(PINNED, r#"{"tombstone":true},{"value_text":""},{"value":null},{"value_base64":"aGk"}"#).unwrap();
+    let batch = records(
+        PINNED,
+        r#"{"tombstone":true},{"value_text":""},{"value":null},{"value_base64":"aGk"}"#,
+    )
+    .unwrap();
     assert_eq!(texts(&batch, Batch::value), ["<null>", "", "null", "hi"]);
-    let beside_null = records(PINNED, r#"{"value":null,"tombstone":true},{"value":null,"value_text":"a"}"#).unwrap();
+    let beside_null = records(
+        PINNED,
+        r#"{"value":null,"tombstone":true},{"value":null,"value_text":"a"}"#,
+    )
+    .unwrap();
     assert_eq!(texts(&beside_null, Batch::value), ["<null>", "a"]);
     for (record, detail) in [
         (r#"{"key":"a"}"#, "exactly one of"),
         (r#"{"value":1,"tombstone":true}"#, "exactly one of"),
-        (r#"{"vaule":1}"#, "event 0: unknown member \"vaule\"; did you mean `value`?"),
+        (
+            r#"{"vaule":1}"#,
+            "event 0: unknown member \"vaule\"; did you mean `value`?",
+        ),
         (r#"{"value":1,"value":2}"#, "`value` is named twice"),
-        (r#"{"value_base64":"*"}"#, "`value_base64` is not standard base64"),
+        (
+            r#"{"value_base64":"*"}"#,
+            "`value_base64` is not standard base64",
+        ),
         (r#"{"value":1,"partition":-1}"#, "`partition`"),
-        (r#"{"value":1,"headers":[{"key":"a"}]}"#, "header 0: unknown member"),
+        (
+            r#"{"value":1,"headers":[{"key":"a"}]}"#,
+            "header 0: unknown member",
+        ),
     ] {
         assert_refused(records(PINNED, record), Code::Malformed, detail);
     }
-    assert_refused(records(PINNED, r#"{"value":1,"partition":0}"#), Code::InvalidPartition, "allow_partition");
+    assert_refused(
+        records(PINNED, r#"{"value":1,"partition":0}"#),
+        Code::InvalidPartition,
+        "allow_partition",
+    );
 }
 
 #[test]
@@ -199,10 +362,25 @@ fn headers_arrive_in_order_with_a_valid_trace_context() {
     let body = r#"{"records":[{"value":1,"headers":[{"name":"a","value":"1"},{"name":"a","value_base64":"/w=="},{"name":"b"}]}]}"#;
     let traced = |parent| {
         header_texts(
-            &decode(&decoder(PINNED), Form::Records, &[("traceparent", parent), ("tracestate", "k=v")], body).unwrap(),
+            &decode(
+                &decoder(PINNED),
+                Form::Records,
+                &[("traceparent", parent), ("tracestate", "k=v")],
+                body,
+            )
+            .unwrap(),
         )
     };
-    assert_eq!(traced(parent), ["a=1", "a=\\xff", "b=<null>", &format!("traceparent={parent}"), "tracestate=k=v"]);
+    assert_eq!(
+        traced(parent),
+        [
+            "a=1",
+            "a=\\xff",
+            "b=<null>",
+            &format!("traceparent={parent}"),
+            "tracestate=k=v"
+        ]
+    );
     assert_eq!(traced("00-nonsense").len(), 3);
 }
 
@@ -218,10 +396,24 @@ fn the_first_matching_rule_wins_with_every_condition() {
     let body = r#"{"m":"007","n":1}{"m":7,"n":9007199254740993}{"m":"eu-1","n":1}{"m":"xx","n":10.01}{"m":"a","n":1,"vip":true}{"m":"xx","n":"10"}"#;
     assert_eq!(
         partitions(events(settings, JSON, body)),
-        [0, 1, 2, 3, 4, [7, 5][crate::routing::hash::place(config::Hash::Murmur2, b"xx.10", 2) as usize]]
+        [
+            0,
+            1,
+            2,
+            3,
+            4,
+            [7, 5][crate::routing::hash::place(config::Hash::Murmur2, b"xx.10", 2) as usize]
+        ]
     );
-    assert_eq!(partitions(events(settings, &[("urgent", "1")], r#"{"m":"a","n":99}"#)), [4]);
-    assert_refused(events(settings, JSON, r#"{"m":7,"n":9007199254740992}"#), Code::Unroutable, "no rule matches");
+    assert_eq!(
+        partitions(events(settings, &[("urgent", "1")], r#"{"m":"a","n":99}"#)),
+        [4]
+    );
+    assert_refused(
+        events(settings, JSON, r#"{"m":7,"n":9007199254740992}"#),
+        Code::Unroutable,
+        "no rule matches",
+    );
 }
 
 #[test]
@@ -232,11 +424,17 @@ fn a_tombstone_follows_its_key_or_is_refused() {
         )
     };
     assert_eq!(
-        partitions(records(&settings("{/m}"), r#"{"key":"big","tombstone":true},{"key":"small","tombstone":true}"#)),
+        partitions(records(
+            &settings("{/m}"),
+            r#"{"key":"big","tombstone":true},{"key":"small","tombstone":true}"#
+        )),
         [3, 1]
     );
     assert_refused(
-        records(&settings("{/m}.{/n}"), r#"{"key":"big.1","tombstone":true}"#),
+        records(
+            &settings("{/m}.{/n}"),
+            r#"{"key":"big.1","tombstone":true}"#,
+        ),
         Code::Unroutable,
         "reads /m",
     );
@@ -245,12 +443,27 @@ fn a_tombstone_follows_its_key_or_is_refused() {
 #[test]
 fn a_dead_letter_topic_takes_what_cannot_be_keyed() {
     let settings = r#"{partitions: 2, key: "{/id}", on_invalid: {dead_letter: bin}}"#;
-    let batch = events(settings, &[("content-type", "application/x-ndjson")], "{}\n{\"id\":1}\nbroken").unwrap();
+    let batch = events(
+        settings,
+        &[("content-type", "application/x-ndjson")],
+        "{}\n{\"id\":1}\nbroken",
+    )
+    .unwrap();
     assert_eq!(
-        batch.events.iter().map(|event| event.target).collect::<Vec<_>>(),
+        batch
+            .events
+            .iter()
+            .map(|event| event.target)
+            .collect::<Vec<_>>(),
         [Target::DeadLetter, Target::Own, Target::DeadLetter]
     );
-    assert_eq!(header_texts(&batch), ["keyway-error-code=missing_key", "keyway-error=no key: /id is missing or null"]);
+    assert_eq!(
+        header_texts(&batch),
+        [
+            "keyway-error-code=missing_key",
+            "keyway-error=no key: /id is missing or null"
+        ]
+    );
     assert_eq!(texts(&batch, Batch::value)[2], "broken");
 }
 
@@ -262,12 +475,14 @@ const BINARY_EVENT: Headers = &[
     ("ce-type", "paid"),
     ("ce-partitionkey", "\"a%20b\""),
 ];
-const STRUCTURED_EVENT: &str =
-    r#"{"specversion":"1.0","id":"1","source":"/shop","type":"paid","partitionkey":"a b","data":{"n":5}}"#;
+const STRUCTURED_EVENT: &str = r#"{"specversion":"1.0","id":"1","source":"/shop","type":"paid","partitionkey":"a b","data":{"n":5}}"#;
 
 #[test]
 fn cloudevents_have_one_key_in_every_mode() {
-    for (settings, key) in [("{partitions: 4}", "a b"), (r#"{partitions: 4, key: "{ce:type}/{/n}"}"#, "paid/5")] {
+    for (settings, key) in [
+        ("{partitions: 4}", "a b"),
+        (r#"{partitions: 4, key: "{ce:type}/{/n}"}"#, "paid/5"),
+    ] {
         let binary = events(settings, BINARY_EVENT, r#"{"n":5}"#).unwrap();
         let batch = events(
             settings,
@@ -275,26 +490,71 @@ fn cloudevents_have_one_key_in_every_mode() {
             format!("[{STRUCTURED_EVENT}]"),
         )
         .unwrap();
-        assert_eq!([texts(&binary, Batch::key), texts(&batch, Batch::key)], [[key]; 2]);
-        assert_eq!(header_texts(&binary)[4..], ["ce_partitionkey=a b", "content-type=application/json"]);
+        assert_eq!(
+            [texts(&binary, Batch::key), texts(&batch, Batch::key)],
+            [[key]; 2]
+        );
+        assert_eq!(
+            header_texts(&binary)[4..],
+            ["ce_partitionkey=a b", "content-type=application/json"]
+        );
         assert_eq!(texts(&batch, Batch::value), [STRUCTURED_EVENT]);
-        assert_eq!(header_texts(&batch), ["content-type=application/cloudevents+json; charset=UTF-8"]);
+        assert_eq!(
+            header_texts(&batch),
+            ["content-type=application/cloudevents+json; charset=UTF-8"]
+        );
     }
-    assert_eq!(texts(&events(PINNED, BINARY_EVENT, "").unwrap(), Batch::value), [""]);
-    assert_refused(events(PINNED, &BINARY_EVENT[..3], "1"), Code::InvalidEvent, "`source`");
+    assert_eq!(
+        texts(&events(PINNED, BINARY_EVENT, "").unwrap(), Batch::value),
+        [""]
+    );
+    assert_refused(
+        events(PINNED, &BINARY_EVENT[..3], "1"),
+        Code::InvalidEvent,
+        "`source`",
+    );
 }
 
 #[test]
 fn rest_proxy_keys_are_confluents_bytes_once_the_topic_says_so() {
     let body = r#"{"value_schema":null,"records":[{"key":"order\u002d1","value":{"a": 1.50}},{"key":{ "b":[1.50,1e3,1e-4,"\u001f"] }},{"key":7,"value":null}]}"#;
-    let batch = decode(&decoder("{partitions: 12, key_encoding: json}"), PROXY, &[], body).unwrap();
-    assert_eq!(texts(&batch, Batch::key), [r#""order-1""#, r#"{"b":[1.5,1000.0,1.0E-4,"\u001F"]}"#, "7"]);
-    assert_eq!(texts(&batch, Batch::value), [r#"{"a": 1.50}"#, "<null>", "<null>"]);
-    assert_eq!(partitions(decode(&decoder("{partitions: 12, key_encoding: text}"), PROXY, &[], body))[0], 10);
-    assert_refused(decode(&decoder("{partitions: 12}"), PROXY, &[], body), Code::InvalidKey, "`key_encoding`");
+    let batch = decode(
+        &decoder("{partitions: 12, key_encoding: json}"),
+        PROXY,
+        &[],
+        body,
+    )
+    .unwrap();
+    assert_eq!(
+        texts(&batch, Batch::key),
+        [r#""order-1""#, r#"{"b":[1.5,1000.0,1.0E-4,"\u001F"]}"#, "7"]
+    );
+    assert_eq!(
+        texts(&batch, Batch::value),
+        [r#"{"a": 1.50}"#, "<null>", "<null>"]
+    );
+    assert_eq!(
+        partitions(decode(
+            &decoder("{partitions: 12, key_encoding: text}"),
+            PROXY,
+            &[],
+            body
+        ))[0],
+        10
+    );
+    assert_refused(
+        decode(&decoder("{partitions: 12}"), PROXY, &[], body),
+        Code::InvalidKey,
+        "`key_encoding`",
+    );
     let huge = format!(r#"{{"records":[{{"key":["{}"]}}]}}"#, "k".repeat(1 << 20));
     assert_refused(
-        decode(&decoder("{partitions: 12, key_encoding: json}"), PROXY, &[], huge),
+        decode(
+            &decoder("{partitions: 12, key_encoding: json}"),
+            PROXY,
+            &[],
+            huge,
+        ),
         Code::KeyTooLarge,
         "`key` has",
     );
@@ -307,10 +567,17 @@ fn fingerprints_never_change_and_follow_only_the_routing() {
     let canal = "{partitions: 12, format: canal, cdc: {tables: {a.b: {columns: [id]}}}}";
     assert_eq!(
         [ORDERS, PINNED, rules, canal].map(print),
-        ["68f28b7871b7a8c6", "f14cb7fecead5afa", "7180dceb366856a9", "960a043d5e58ca7e"]
+        [
+            "68f28b7871b7a8c6",
+            "f14cb7fecead5afa",
+            "7180dceb366856a9",
+            "960a043d5e58ca7e"
+        ]
     );
     assert_eq!(
-        print(r#"{partitions: 12, key: "{/id}", key_encoding: text, paused: true, routing: {hash: murmur2}}"#),
+        print(
+            r#"{partitions: 12, key: "{/id}", key_encoding: text, paused: true, routing: {hash: murmur2}}"#
+        ),
         print(ORDERS)
     );
     assert_ne!(print(r#"{partitions: 16, key: "{/id}"}"#), print(ORDERS));

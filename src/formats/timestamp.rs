@@ -10,10 +10,15 @@ use crate::{
 
 /// Epoch milliseconds, or 0 where there is none.
 pub fn read(decoder: &Decoder, given: Option<i64>, fields: &Found) -> Result<i64, Refusal> {
-    let field = decoder.timestamp.and_then(|(slot, unit)| Some((slot, unit, fields.get(slot)?)));
+    let field = decoder
+        .timestamp
+        .and_then(|(slot, unit)| Some((slot, unit, fields.get(slot)?)));
     match (given, field) {
         (Some(millis @ 1..), _) => Ok(millis),
-        (Some(other), _) => refuse!(InvalidTimestamp, "`timestamp` is {other}; it must be epoch milliseconds above 0"),
+        (Some(other), _) => refuse!(
+            InvalidTimestamp,
+            "`timestamp` is {other}; it must be epoch milliseconds above 0"
+        ),
         (None, Some((slot, unit, raw))) if !json::is_null(raw) => match epoch_millis(raw, unit) {
             Some(millis @ 1..) => Ok(millis),
             _ => refuse!(

@@ -24,14 +24,28 @@ pub struct Rejected {
 }
 
 /// Owners whose promises are unchanged are taken over from `old`, with their windows.
-pub(super) fn snapshot(setup: Setup, old: Option<&Snapshot>, ingest: &Ingest, metrics: &Metrics) -> Snapshot {
+pub(super) fn snapshot(
+    setup: Setup,
+    old: Option<&Snapshot>,
+    ingest: &Ingest,
+    metrics: &Metrics,
+) -> Snapshot {
     let mut topics = BTreeMap::new();
     for (name, config) in &setup.config.topics {
         let mut served = Served::new(name, config, setup.decoders[name].clone(), ingest, metrics);
         served.once = Promises::of(config).map(|promises| {
-            let running =
-                old.and_then(|old| old.topics.get(name)?.once.clone()).filter(|once| once.promises == promises);
-            running.unwrap_or_else(|| Once::start(promises, served.topic().clone(), &setup.config, ingest, metrics))
+            let running = old
+                .and_then(|old| old.topics.get(name)?.once.clone())
+                .filter(|once| once.promises == promises);
+            running.unwrap_or_else(|| {
+                Once::start(
+                    promises,
+                    served.topic().clone(),
+                    &setup.config,
+                    ingest,
+                    metrics,
+                )
+            })
         });
         topics.insert(name.clone(), served);
     }
@@ -44,7 +58,11 @@ impl Gateway {
         let current = self.current.load_full();
         let mut faults = current.setup.faults.clone();
         self.compare_with_cluster(&current.setup, current.topics.keys().collect(), &mut faults);
-        if faults.is_empty() { Ok(()) } else { Err(Box::new(faults)) }
+        if faults.is_empty() {
+            Ok(())
+        } else {
+            Err(Box::new(faults))
+        }
     }
 
     pub fn reload(&self, setup: Setup) -> Result<(), Box<Rejected>> {
@@ -52,19 +70,29 @@ impl Gateway {
         refuse_restart_settings(&old.setup.config, &setup.config, &mut faults);
         // Changing who writes a partition can reorder keys just as moving them does.
         let placing = |setup: &Setup, name: &String| {
-            Some((setup.decoders.get(name)?.fingerprint.clone(), Promises::of(&setup.config.topics[name])))
+            Some((
+                setup.decoders.get(name)?.fingerprint.clone(),
+                Promises::of(&setup.config.topics[name]),
+            ))
         };
         let changed = |name: &&String| placing(&old.setup, name) != placing(&setup, name);
         let changed: Vec<_> = setup.decoders.keys().filter(changed).collect();
         // Holding the states keeps what is learnt of new topics until the snapshot takes them over.
-        let states: Vec<_> = setup.topic_names().iter().map(|name| self.ingest.topic(name)).collect();
+        let states: Vec<_> = setup
+            .topic_names()
+            .iter()
+            .map(|name| self.ingest.topic(name))
+            .collect();
         self.compare_with_cluster(&setup, changed.clone(), &mut faults);
 
-        let rerouted: Vec<_> =
-            changed.into_iter().filter_map(|name| Some((name, old.topics.get(name)?.topic()))).collect();
+        let rerouted: Vec<_> = changed
+            .into_iter()
+            .filter_map(|name| Some((name, old.topics.get(name)?.topic())))
+            .collect();
         for (name, topic) in &rerouted {
             if !topic.paused.load(SeqCst) && !setup.config.topics[*name].paused {
-                let way_out = "set `paused: true` on every replica first, and let consumers catch up";
+                let way_out =
+                    "set `paused: true` on every replica first, and let consumers catch up";
                 faults.add(
                     &At::topic(name),
                     format!("this changes the routing or the delivery, which could reorder keys; {way_out}"),
@@ -72,19 +100,44 @@ impl Gateway {
             }
         }
         if !faults.is_empty() {
-            return Err(Box::new(Rejected { faults, is_temporary: false }));
+            return Err(Box::new(Rejected {
+                faults,
+                is_temporary: false,
+            }));
         }
-        rerouted.iter().for_each(|(_, topic)| topic.paused.store(true, SeqCst));
-        for (name, _) in rerouted.iter().filter(|(_, topic)| !topic.is_paused_and_drained()) {
-            faults.add(&At::topic(name), "the new routing waits until the paused topic has drained");
+        rerouted
+            .iter()
+            .for_each(|(_, topic)| topic.paused.store(true, SeqCst));
+        for (name, _) in rerouted
+            .iter()
+            .filter(|(_, topic)| !topic.is_paused_and_drained())
+        {
+            faults.add(
+                &At::topic(name),
+                "the new routing waits until the paused topic has drained",
+            );
         }
         if !faults.is_empty() {
-            return Err(Box::new(Rejected { faults, is_temporary: true }));
+            return Err(Box::new(Rejected {
+                faults,
+                is_temporary: true,
+            }));
         }
-        rerouted.iter().for_each(|(_, topic)| *topic.skew.lock() = Default::default());
+        rerouted
+            .iter()
+            .for_each(|(_, topic)| *topic.skew.lock() = Default::default());
 
-        setup.auth.iter().zip(&old.setup.auth).for_each(|(auth, earlier)| auth.inherit(earlier));
-        self.current.store(Arc::new(snapshot(setup, Some(&old), &self.ingest, &self.metrics)));
+        setup
+            .auth
+            .iter()
+            .zip(&old.setup.auth)
+            .for_each(|(auth, earlier)| auth.inherit(earlier));
+        self.current.store(Arc::new(snapshot(
+            setup,
+            Some(&old),
+            &self.ingest,
+            &self.metrics,
+        )));
         self.configure();
         drop(states);
         Ok(())
@@ -96,12 +149,21 @@ impl Gateway {
         let config = &current.setup.config;
         self.ingest.configure(config, &current.setup.connection);
         for (name, served) in &current.topics {
-            let partitions = served.decoder.router.highest.as_ref().map_or(0, |(highest, _)| highest + 1);
+            let partitions = served
+                .decoder
+                .router
+                .highest
+                .as_ref()
+                .map_or(0, |(highest, _)| highest + 1);
+            served.topic().update(|view| {
+                (view.assumed, view.configured_partitions) =
+                    (config.topics[name].assume, partitions)
+            });
+            // Resuming comes after the new snapshot, so that no request pairs it with the old routing.
             served
                 .topic()
-                .update(|view| (view.assumed, view.configured_partitions) = (config.topics[name].assume, partitions));
-            // Resuming comes after the new snapshot, so that no request pairs it with the old routing.
-            served.topic().paused.store(config.topics[name].paused, SeqCst);
+                .paused
+                .store(config.topics[name].paused, SeqCst);
         }
     }
 
@@ -111,7 +173,9 @@ impl Gateway {
         }
         for name in names {
             let view = self.ingest.topic(name).view.load();
-            view.actual_partitions().into_iter().for_each(|actual| setup.compare(name, actual, &view.limits, faults));
+            view.actual_partitions()
+                .into_iter()
+                .for_each(|actual| setup.compare(name, actual, &view.limits, faults));
         }
     }
 }
@@ -119,11 +183,20 @@ impl Gateway {
 fn refuse_restart_settings(old: &Config, new: &Config, faults: &mut Faults) {
     for (at, differs) in [
         (At::top("listen"), old.listen != new.listen),
-        (At::top("admin_listen"), old.admin_listen != new.admin_listen),
+        (
+            At::top("admin_listen"),
+            old.admin_listen != new.admin_listen,
+        ),
         (At::top("peers"), old.peers != new.peers),
         (At::top("log"), old.log != new.log),
-        (At::top("cors_origins"), old.cors_origins != new.cors_origins),
-        (At::top("kafka").to("producers"), old.kafka.producers != new.kafka.producers),
+        (
+            At::top("cors_origins"),
+            old.cors_origins != new.cors_origins,
+        ),
+        (
+            At::top("kafka").to("producers"),
+            old.kafka.producers != new.kafka.producers,
+        ),
     ] {
         if differs {
             faults.add(&at, "a change of this setting needs a restart");

@@ -45,7 +45,10 @@ pub struct Gateway {
 impl Gateway {
     pub fn start(setup: Setup) -> anyhow::Result<Arc<Self>> {
         let metrics = Arc::<Metrics>::default();
-        metrics.build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1.0);
+        metrics
+            .build
+            .with_label_values(&[env!("CARGO_PKG_VERSION")])
+            .set(1.0);
         served::start_rejections("", &metrics);
         let ingest = Ingest::start(&setup.config, setup.connection.clone(), metrics.clone())?;
         let current = ArcSwap::from_pointee(apply::snapshot(setup, None, &ingest, &metrics));

@@ -25,7 +25,13 @@ pub struct Served {
 }
 
 impl Served {
-    pub fn new(name: &str, config: &config::Topic, decoder: Arc<Decoder>, ingest: &Ingest, metrics: &Metrics) -> Self {
+    pub fn new(
+        name: &str,
+        config: &config::Topic,
+        decoder: Arc<Decoder>,
+        ingest: &Ingest,
+        metrics: &Metrics,
+    ) -> Self {
         let targets = Targets {
             own: ingest.topic(name),
             dead_letter: config.dead_letter_topic().map(|name| ingest.topic(name)),
@@ -53,22 +59,39 @@ impl Served {
 
     /// Counts an admitted batch towards rules, skipped messages and skew.
     pub fn observe(&self, batch: &Batch, second: u64) {
-        for run in batch.events.chunk_by(|a, b| (a.via, a.target) == (b.via, b.target)) {
+        for run in batch
+            .events
+            .chunk_by(|a, b| (a.via, a.target) == (b.via, b.target))
+        {
             match (run[0].via, run[0].target) {
-                (Via::Rule(rule), _) => self.rule_matches[usize::from(rule)].inc_by(run.len() as u64),
-                (_, Target::DeadLetter) => self.skipped[Skip::DeadLettered as usize].inc_by(run.len() as u64),
+                (Via::Rule(rule), _) => {
+                    self.rule_matches[usize::from(rule)].inc_by(run.len() as u64)
+                }
+                (_, Target::DeadLetter) => {
+                    self.skipped[Skip::DeadLettered as usize].inc_by(run.len() as u64)
+                }
                 _ => {}
             }
         }
-        batch.skipped.iter().for_each(|(_, why)| self.skipped[*why as usize].inc());
-        let own = batch.events.iter().filter(|event| event.target == Target::Own);
+        batch
+            .skipped
+            .iter()
+            .for_each(|(_, why)| self.skipped[*why as usize].inc());
+        let own = batch
+            .events
+            .iter()
+            .filter(|event| event.target == Target::Own);
         let samples = own.map(|event| Sample {
             key: batch.key(event),
             partition: event.partition,
             bytes: event.size,
             via: event.via,
         });
-        let splits = self.topic().skew.lock().record(second, self.decoder.router.may_split_keys, samples);
+        let splits =
+            self.topic()
+                .skew
+                .lock()
+                .record(second, self.decoder.router.may_split_keys, samples);
         if splits > 0 {
             self.split_keys.inc_by(splits);
         }
@@ -78,7 +101,11 @@ impl Served {
         let (router, view) = (&self.decoder.router, self.topic().view.load());
         let actual = view.actual_partitions().unwrap_or(0);
         let partitions = actual.max(view.configured_partitions);
-        let shape = Shape { partitions, reach_by_rule: router.reach_by_rule(actual), rule_names: &router.rule_names };
+        let shape = Shape {
+            partitions,
+            reach_by_rule: router.reach_by_rule(actual),
+            rule_names: &router.rule_names,
+        };
         self.topic().skew.lock().report(second, &shape)
     }
 }

@@ -29,7 +29,10 @@ pub type Adjust = dyn Fn(&mut Config) + Send + Sync;
 impl Setup {
     pub fn load(path: &Path, adjust: &Adjust) -> Result<Self, Box<Faults>> {
         let mut faults = Faults::new(path);
-        match faults.ok(&At::default(), std::fs::read(path).map_err(|error| format!("cannot read the file: {error}"))) {
+        match faults.ok(
+            &At::default(),
+            std::fs::read(path).map_err(|error| format!("cannot read the file: {error}")),
+        ) {
             Some(content) => Self::build(&content, faults, adjust),
             None => Err(Box::new(faults)),
         }
@@ -43,13 +46,20 @@ impl Setup {
         config::validate(&config, &mut faults);
         let mut decoders = BTreeMap::new();
         for (name, topic) in &config.topics {
-            decoders.insert(name.clone(), Arc::new(Decoder::build(topic, &At::topic(name), &mut faults)));
+            decoders.insert(
+                name.clone(),
+                Arc::new(Decoder::build(topic, &At::topic(name), &mut faults)),
+            );
         }
         // A faulty routing has no meaningful fingerprint.
         if faults.is_empty() {
             for (name, topic) in &config.topics {
                 let actual = &decoders[name].fingerprint;
-                if topic.fingerprint.as_ref().is_some_and(|pinned| pinned.0 != *actual) {
+                if topic
+                    .fingerprint
+                    .as_ref()
+                    .is_some_and(|pinned| pinned.0 != *actual)
+                {
                     let way_out = "keys may move, so see `keyway plan` and pause the topic before you pin the new one";
                     faults.add(
                         &At::topic(name).to("fingerprint"),
@@ -69,13 +79,28 @@ impl Setup {
         if !faults.is_empty() {
             return Err(Box::new(faults));
         }
-        Ok(Self { config, shown, decoders, auth, tls, admin_tls, connection, faults })
+        Ok(Self {
+            config,
+            shown,
+            decoders,
+            auth,
+            tls,
+            admin_tls,
+            connection,
+            faults,
+        })
     }
 
     /// Every topic that the gateway writes to, served or not.
     pub fn topic_names(&self) -> Vec<String> {
-        let side = self.config.topics.values().flat_map(config::Topic::side_topics).map(|(_, name)| name.to_owned());
-        let names: std::collections::BTreeSet<_> = self.config.topics.keys().cloned().chain(side).collect();
+        let side = self
+            .config
+            .topics
+            .values()
+            .flat_map(config::Topic::side_topics)
+            .map(|(_, name)| name.to_owned());
+        let names: std::collections::BTreeSet<_> =
+            self.config.topics.keys().cloned().chain(side).collect();
         names.into_iter().collect()
     }
 
@@ -84,7 +109,10 @@ impl Setup {
         if let Some(promises) = self.config.topics.get(name).and_then(Promises::of) {
             faults.ok(&At::topic(name).to("window"), promises.fit(limits));
         }
-        let highest = self.decoders.get(name).and_then(|decoder| decoder.router.highest.as_ref());
+        let highest = self
+            .decoders
+            .get(name)
+            .and_then(|decoder| decoder.router.highest.as_ref());
         if let Some((partition, at)) = highest.filter(|(partition, _)| *partition >= actual) {
             faults.add(
                 at,

@@ -15,7 +15,8 @@ pub fn build(tls: &Tls, at: &At, faults: &mut Faults) -> Option<Arc<ServerConfig
     let key = faults.read(&at.to("key"), &tls.key).and_then(|pem| {
         faults.ok(
             &at.to("key"),
-            PrivateKeyDer::from_pem_slice(&pem).map_err(|_| "the file has no unencrypted private key in PEM"),
+            PrivateKeyDer::from_pem_slice(&pem)
+                .map_err(|_| "the file has no unencrypted private key in PEM"),
         )
     });
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
@@ -31,15 +32,28 @@ pub fn build(tls: &Tls, at: &At, faults: &mut Faults) -> Option<Arc<ServerConfig
         }
     };
     let built = faults
-        .ok(at, ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions())?
+        .ok(
+            at,
+            ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions(),
+        )?
         .with_client_cert_verifier(verifier)
         .with_single_cert(chain?, key?);
-    let mut config = faults.ok(at, built.map_err(|error| format!("`cert` and `key` do not make a pair: {error}")))?;
+    let mut config = faults.ok(
+        at,
+        built.map_err(|error| format!("`cert` and `key` do not make a pair: {error}")),
+    )?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Some(Arc::new(config))
 }
 
 fn certificates(path: &Path, at: &At, faults: &mut Faults) -> Option<Vec<CertificateDer<'static>>> {
-    let parsed: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&faults.read(at, path)?).collect();
-    faults.ok(at, parsed.ok().filter(|list| !list.is_empty()).ok_or("the file has no certificate in PEM"))
+    let parsed: Result<Vec<_>, _> =
+        CertificateDer::pem_slice_iter(&faults.read(at, path)?).collect();
+    faults.ok(
+        at,
+        parsed
+            .ok()
+            .filter(|list| !list.is_empty())
+            .ok_or("the file has no certificate in PEM"),
+    )
 }

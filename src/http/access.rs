@@ -39,7 +39,11 @@ impl Access {
     pub async fn admin(snapshot: &Snapshot, headers: &HeaderMap) -> Result<(), Refusal> {
         match Self::of(snapshot, headers).await?.0 {
             Some(caller) if !caller.is_admin => {
-                refuse!(Forbidden, "the caller {} lacks the admin right", quote(&caller.name))
+                refuse!(
+                    Forbidden,
+                    "the caller {} lacks the admin right",
+                    quote(&caller.name)
+                )
             }
             _ => Ok(()),
         }
@@ -48,7 +52,12 @@ impl Access {
     /// The right comes before the lookup, so that a caller cannot tell which other topics exist.
     pub fn topic<'a>(&self, snapshot: &'a Snapshot, name: &str) -> Result<&'a Served, Refusal> {
         if let Some(caller) = self.0.as_ref().filter(|caller| !caller.may_use(name)) {
-            refuse!(Forbidden, "the caller {} may not use the topic {}", quote(&caller.name), quote(name));
+            refuse!(
+                Forbidden,
+                "the caller {} may not use the topic {}",
+                quote(&caller.name),
+                quote(name)
+            );
         }
         let Some(served) = snapshot.topics.get(name) else {
             refuse!(UnknownTopic, "the topic {} is not configured", quote(name))
@@ -57,16 +66,25 @@ impl Access {
     }
 
     pub fn topics<'a>(&self, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a Served> {
-        snapshot
-            .topics
-            .values()
-            .filter(|served| self.0.as_ref().is_none_or(|caller| caller.may_use(&served.topic().name)))
+        snapshot.topics.values().filter(|served| {
+            self.0
+                .as_ref()
+                .is_none_or(|caller| caller.may_use(&served.topic().name))
+        })
     }
 }
 
 /// A query string's names and values as bytes, since a key need not be UTF-8.
 pub fn query(uri: &http::Uri) -> impl Iterator<Item = (Vec<u8>, Vec<u8>)> {
-    let decode = |text: &str| percent_encoding::percent_decode_str(&text.replace('+', " ")).collect::<Vec<u8>>();
-    let pairs = uri.query().unwrap_or_default().split('&').filter(|pair| !pair.is_empty());
-    pairs.map(|pair| pair.split_once('=').unwrap_or((pair, ""))).map(move |(name, value)| (decode(name), decode(value)))
+    let decode = |text: &str| {
+        percent_encoding::percent_decode_str(&text.replace('+', " ")).collect::<Vec<u8>>()
+    };
+    let pairs = uri
+        .query()
+        .unwrap_or_default()
+        .split('&')
+        .filter(|pair| !pair.is_empty());
+    pairs
+        .map(|pair| pair.split_once('=').unwrap_or((pair, "")))
+        .map(move |(name, value)| (decode(name), decode(value)))
 }

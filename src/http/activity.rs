@@ -26,15 +26,25 @@ impl Activity {
     /// A new connection is waiting for its first headers.
     pub fn new() -> Arc<Mutex<Self>> {
         let now = Instant::now();
-        Arc::new(Mutex::new(Self { requests: 0, idle_since: now, headers_since: Some(now), is_http2: false }))
+        Arc::new(Mutex::new(Self {
+            requests: 0,
+            idle_since: now,
+            headers_since: Some(now),
+            is_http2: false,
+        }))
     }
 
     pub fn idle_for(&self) -> Duration {
-        if self.requests == 0 { self.idle_since.elapsed() } else { Duration::ZERO }
+        if self.requests == 0 {
+            self.idle_since.elapsed()
+        } else {
+            Duration::ZERO
+        }
     }
 
     pub fn awaiting_headers_for(&self) -> Duration {
-        self.headers_since.map_or(Duration::ZERO, |since| since.elapsed())
+        self.headers_since
+            .map_or(Duration::ZERO, |since| since.elapsed())
     }
 }
 
@@ -44,7 +54,8 @@ pub struct Running(Arc<Mutex<Activity>>);
 impl Running {
     pub fn start(activity: &Arc<Mutex<Activity>>, version: Version) -> Self {
         let mut state = activity.lock();
-        (state.requests, state.headers_since, state.is_http2) = (state.requests + 1, None, version == Version::HTTP_2);
+        (state.requests, state.headers_since, state.is_http2) =
+            (state.requests + 1, None, version == Version::HTTP_2);
         Self(activity.clone())
     }
 }
@@ -81,7 +92,11 @@ impl<Io: AsyncRead + Unpin> AsyncRead for Watched<Io> {
 }
 
 impl<Io: AsyncWrite + Unpin> AsyncWrite for Watched<Io> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.io).poll_write(context, bytes)
     }
 

@@ -91,29 +91,49 @@ impl<'a> Results<'a> {
                 return Err(*why);
             }
             let start = next;
-            next += self.batch.events[start..].iter().take_while(|event| event.message == message).count();
+            next += self.batch.events[start..]
+                .iter()
+                .take_while(|event| event.message == message)
+                .count();
             Ok(start..next)
         })
     }
 
     /// Of a message's events, the first that fared worst. A failure that a retry can mend ranks above a final one.
     pub fn worst(self, events: Range<usize>) -> usize {
-        let badness = |outcome: Outcome| (outcome.rank(), outcome.failure().is_some_and(Code::retryable));
+        let badness = |outcome: Outcome| {
+            (
+                outcome.rank(),
+                outcome.failure().is_some_and(Code::retryable),
+            )
+        };
         let start = events.start;
-        self.outcomes.and_then(|outcomes| events.rev().max_by_key(|&index| badness(outcomes[index]))).unwrap_or(start)
+        self.outcomes
+            .and_then(|outcomes| events.rev().max_by_key(|&index| badness(outcomes[index])))
+            .unwrap_or(start)
     }
 
     pub fn event(self, index: usize) -> EventResult<'a> {
         let event = &self.batch.events[index];
-        let topic = (event.target != Target::Own).then(|| self.served.targets.get(event.target).name.as_str());
-        let mut result = EventResult { partition: Some(event.partition), topic, ..EventResult::default() };
+        let topic = (event.target != Target::Own)
+            .then(|| self.served.targets.get(event.target).name.as_str());
+        let mut result = EventResult {
+            partition: Some(event.partition),
+            topic,
+            ..EventResult::default()
+        };
         match self.outcomes.map(|outcomes| outcomes[index]) {
             Some(Outcome::Written { offset, duplicate }) => {
-                (result.status, result.offset, result.duplicate) = ("written", Some(offset), duplicate.then_some(true));
+                (result.status, result.offset, result.duplicate) =
+                    ("written", Some(offset), duplicate.then_some(true));
             }
             Some(failed) => {
                 let (status, code) = (Outcome::STATUSES[failed.rank()], failed.failure());
-                let missing = if let Outcome::Early { missing } = failed { Some(missing) } else { None };
+                let missing = if let Outcome::Early { missing } = failed {
+                    Some(missing)
+                } else {
+                    None
+                };
                 return EventResult {
                     status,
                     missing,
@@ -126,7 +146,9 @@ impl<'a> Results<'a> {
                 let (router, key) = (&self.served.decoder.router, self.batch.key(event));
                 result.status = "routed";
                 result.key = key.and_then(|key| std::str::from_utf8(key).ok());
-                result.key_base64 = key.filter(|_| result.key.is_none()).map(|key| STANDARD.encode(key));
+                result.key_base64 = key
+                    .filter(|_| result.key.is_none())
+                    .map(|key| STANDARD.encode(key));
                 result.rule = topic.is_none().then(|| match event.via {
                     Via::Rule(rule) => router.rule_names[usize::from(rule)].as_str().into(),
                     Via::Policy => crate::config::word(router.policy).into(),
@@ -135,13 +157,20 @@ impl<'a> Results<'a> {
                 });
             }
         }
-        if event.target == Target::DeadLetter { skipped(Skip::DeadLettered, result) } else { result }
+        if event.target == Target::DeadLetter {
+            skipped(Skip::DeadLettered, result)
+        } else {
+            result
+        }
     }
 
     /// What the request as a whole is answered with, unless that is 200.
     pub fn failure(self) -> Option<Refusal> {
         let outcomes = self.outcomes?;
-        let failed = outcomes.iter().filter(|outcome| outcome.failure().is_some()).count();
+        let failed = outcomes
+            .iter()
+            .filter(|outcome| outcome.failure().is_some())
+            .count();
         let worst = (failed > 0).then(|| self.worst(0..outcomes.len()))?;
         let (code, message) = (outcomes[worst].failure()?, self.batch.events[worst].message);
         let (status, total) = (Outcome::STATUSES[outcomes[worst].rank()], outcomes.len());
@@ -149,17 +178,27 @@ impl<'a> Results<'a> {
             "{failed} of {total} events are not known to be written; event {message} is {status}: {}",
             code.meaning()
         );
-        let number = self.event(worst).missing.map(|missing| format!("; number {missing} is missing"));
+        let number = self
+            .event(worst)
+            .missing
+            .map(|missing| format!("; number {missing} is missing"));
         Some(Refusal::new(code, detail + &number.unwrap_or_default()))
     }
 
     pub fn answer(self) -> (&'static str, Vec<u8>, Option<Refusal>) {
-        let (mut body, failure) = (Vec::with_capacity(16 + 56 * self.batch.messages as usize), self.failure());
+        let (mut body, failure) = (
+            Vec::with_capacity(16 + 56 * self.batch.messages as usize),
+            self.failure(),
+        );
         let (media_type, written) = match &failure {
-            Some(refusal) => {
-                (problem::MEDIA_TYPE, serde_json::to_writer(&mut body, &Problem::new(refusal, Some(self))))
-            }
-            None => ("application/json", serde_json::to_writer(&mut body, &Answer { results: self })),
+            Some(refusal) => (
+                problem::MEDIA_TYPE,
+                serde_json::to_writer(&mut body, &Problem::new(refusal, Some(self))),
+            ),
+            None => (
+                "application/json",
+                serde_json::to_writer(&mut body, &Answer { results: self }),
+            ),
         };
         written.expect("results are plain data");
         (media_type, body, failure)
@@ -167,7 +206,12 @@ impl<'a> Results<'a> {
 }
 
 fn skipped(why: Skip, result: EventResult) -> EventResult {
-    EventResult { status: "skipped", code: Some(why.as_str()), retryable: Some(false), ..result }
+    EventResult {
+        status: "skipped",
+        code: Some(why.as_str()),
+        retryable: Some(false),
+        ..result
+    }
 }
 
 impl Serialize for Results<'_> {
@@ -176,9 +220,20 @@ impl Serialize for Results<'_> {
             Err(why) => skipped(why, EventResult::default()),
             Ok(events) if events.len() == 1 => self.event(events.start),
             Ok(events) => {
-                let EventResult { status, code, retryable, .. } = self.event(self.worst(events.clone()));
+                let EventResult {
+                    status,
+                    code,
+                    retryable,
+                    ..
+                } = self.event(self.worst(events.clone()));
                 let records = Some(events.map(|index| self.event(index)).collect());
-                EventResult { status, code, retryable, records, ..EventResult::default() }
+                EventResult {
+                    status,
+                    code,
+                    retryable,
+                    records,
+                    ..EventResult::default()
+                }
             }
         }))
     }
@@ -196,7 +251,11 @@ pub fn respond(render: Render, results: Results, held: impl Send + 'static) -> R
         }
     }
     let (media_type, body, failure) = render(results);
-    let body = if body.len() > 16 << 10 { bytes::Bytes::from_owner(Budgeted(body, held)) } else { body.into() };
+    let body = if body.len() > 16 << 10 {
+        bytes::Bytes::from_owner(Budgeted(body, held))
+    } else {
+        body.into()
+    };
     let response = problem::json(media_type, body);
     match failure {
         Some(refusal) => problem::mark(response, refusal),

@@ -25,30 +25,54 @@ pub struct Incoming {
 
 impl Incoming {
     pub fn new(body: Body, headers: &HeaderMap) -> Self {
-        Self { body: Some(body), is_waiting: headers.contains_key(header::EXPECT) }
+        Self {
+            body: Some(body),
+            is_waiting: headers.contains_key(header::EXPECT),
+        }
     }
 
     /// The length that the caller announced, or 0.
     pub fn announced(&self, limit: usize) -> Result<usize, Refusal> {
-        match self.body.as_ref().map_or(0, |body| body.size_hint().lower()) {
+        match self
+            .body
+            .as_ref()
+            .map_or(0, |body| body.size_hint().lower())
+        {
             length if length > limit as u64 => {
-                refuse!(BodyTooLarge, "the body has {length} bytes, over limits.body of {limit}")
+                refuse!(
+                    BodyTooLarge,
+                    "the body has {length} bytes, over limits.body of {limit}"
+                )
             }
             length => Ok(length as usize),
         }
     }
 
-    pub async fn read(&mut self, limit: usize, timeout: Duration, permit: &mut Permit) -> Result<Bytes, Refusal> {
+    pub async fn read(
+        &mut self,
+        limit: usize,
+        timeout: Duration,
+        permit: &mut Permit,
+    ) -> Result<Bytes, Refusal> {
         // Copying lets the connection reuse its buffer, which a slice would pin beyond the budget.
         let mut bytes = Vec::with_capacity(self.announced(limit)?);
-        let Some(body) = &mut self.body else { return Ok(Bytes::new()) };
+        let Some(body) = &mut self.body else {
+            return Ok(Bytes::new());
+        };
         self.is_waiting = false;
         let collect = async {
             while let Some(frame) = body.frame().await {
-                let Ok(frame) = frame else { refuse!(Malformed, "the body broke off after {} bytes", bytes.len()) };
-                let Some(data) = frame.data_ref() else { continue };
+                let Ok(frame) = frame else {
+                    refuse!(Malformed, "the body broke off after {} bytes", bytes.len())
+                };
+                let Some(data) = frame.data_ref() else {
+                    continue;
+                };
                 if bytes.len() + data.len() > limit {
-                    refuse!(BodyTooLarge, "the body is over limits.body of {limit} bytes");
+                    refuse!(
+                        BodyTooLarge,
+                        "the body is over limits.body of {limit} bytes"
+                    );
                 }
                 permit.cover_body(bytes.len() + data.len())?;
                 bytes.extend_from_slice(data);
@@ -57,7 +81,11 @@ impl Incoming {
         };
         let Ok(collected) = tokio::time::timeout(timeout, collect).await else {
             self.body = None;
-            refuse!(SlowBody, "only {} bytes arrived within body_timeout of {timeout:?}", bytes.len())
+            refuse!(
+                SlowBody,
+                "only {} bytes arrived within body_timeout of {timeout:?}",
+                bytes.len()
+            )
         };
         collected?;
         self.body = None;
@@ -68,11 +96,14 @@ impl Incoming {
 
 impl Drop for Incoming {
     fn drop(&mut self) {
-        if let Some(mut body) = self.body.take().filter(|body| !self.is_waiting && !body.is_end_stream()) {
-            tokio::spawn(tokio::time::timeout(
-                DISCARD_TIME,
-                async move { while let Some(Ok(_)) = body.frame().await {} },
-            ));
+        if let Some(mut body) = self
+            .body
+            .take()
+            .filter(|body| !self.is_waiting && !body.is_end_stream())
+        {
+            tokio::spawn(tokio::time::timeout(DISCARD_TIME, async move {
+                while let Some(Ok(_)) = body.frame().await {}
+            }));
         }
     }
 }

@@ -33,7 +33,11 @@ impl Compression {
             b"gzip" | b"x-gzip" => Ok(Self::Gzip),
             b"zstd" => Ok(Self::Zstd),
             other => {
-                refuse!(UnsupportedEncoding, "`Content-Encoding` is {}; gzip and zstd are supported", quote(other))
+                refuse!(
+                    UnsupportedEncoding,
+                    "`Content-Encoding` is {}; gzip and zstd are supported",
+                    quote(other)
+                )
             }
         }
     }
@@ -41,16 +45,31 @@ impl Compression {
     pub fn undo(self, sent: Bytes, limit: usize, permit: &mut Permit) -> Result<Bytes, Refusal> {
         let (name, reader): (_, io::Result<Box<dyn Read>>) = match self {
             Self::None => return Ok(sent),
-            Self::Gzip => ("gzip", Ok(Box::new(flate2::bufread::MultiGzDecoder::new(&sent[..])))),
+            Self::Gzip => (
+                "gzip",
+                Ok(Box::new(flate2::bufread::MultiGzDecoder::new(&sent[..]))),
+            ),
             Self::Zstd => ("zstd", zstd_reader(&sent)),
         };
-        let broken = |error| Refusal::new(Code::Malformed, format!("the body is not valid {name}: {error}"));
+        let broken = |error| {
+            Refusal::new(
+                Code::Malformed,
+                format!("the body is not valid {name}: {error}"),
+            )
+        };
         let (mut reader, mut body) = (reader.map_err(broken)?, Vec::new());
         loop {
             permit.cover_body(body.len() + INFLATE_STEP)?;
-            let read = reader.by_ref().take(INFLATE_STEP as u64).read_to_end(&mut body).map_err(broken)?;
+            let read = reader
+                .by_ref()
+                .take(INFLATE_STEP as u64)
+                .read_to_end(&mut body)
+                .map_err(broken)?;
             if body.len() > limit {
-                refuse!(BodyTooLarge, "after decompression the body is over limits.body of {limit} bytes");
+                refuse!(
+                    BodyTooLarge,
+                    "after decompression the body is over limits.body of {limit} bytes"
+                );
             }
             if read < INFLATE_STEP {
                 body.shrink_to_fit();

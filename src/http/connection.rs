@@ -39,13 +39,19 @@ where
         (config.header_timeout.0, config.idle_timeout.0)
     };
     let activity = Activity::new();
-    let io = TokioIo::new(Watched { io, activity: activity.clone() });
+    let io = TokioIo::new(Watched {
+        io,
+        activity: activity.clone(),
+    });
     let service = hyper::service::service_fn({
         let activity = activity.clone();
         move |request| answer(request, router.clone(), gateway.clone(), &activity)
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().max_buf_size(BUFFER_BYTES as usize).header_read_timeout(None);
+    builder
+        .http1()
+        .max_buf_size(BUFFER_BYTES as usize)
+        .header_read_timeout(None);
     builder
         .http2()
         .max_header_list_size(BUFFER_BYTES)
@@ -53,7 +59,9 @@ where
         .initial_stream_window_size(HTTP2_WINDOW_BYTES);
 
     let mut connection = pin!(builder.serve_connection(io, service));
-    let mut checks = tokio::time::interval((header_timeout.min(idle_timeout) / 8).max(Duration::from_millis(10)));
+    let mut checks = tokio::time::interval(
+        (header_timeout.min(idle_timeout) / 8).max(Duration::from_millis(10)),
+    );
     let mut stop = pin!(closing.wait_for(|closing| *closing));
     let mut is_closing = false;
     loop {
@@ -83,7 +91,10 @@ fn answer(
     gateway: Shared,
     activity: &Arc<Mutex<Activity>>,
 ) -> impl Future<Output = Result<axum::response::Response, Infallible>> + use<> {
-    let (running, is_http1) = (Running::start(activity, request.version()), request.version() < Version::HTTP_2);
+    let (running, is_http1) = (
+        Running::start(activity, request.version()),
+        request.version() < Version::HTTP_2,
+    );
     let id = request_id(request.headers().get(REQUEST_ID));
     request.headers_mut().insert(REQUEST_ID, id.clone());
     async move {
@@ -91,7 +102,9 @@ fn answer(
         response.headers_mut().insert(REQUEST_ID, id);
         // Callers then reconnect elsewhere by themselves, and none has a request cut by the close.
         if is_http1 && gateway.stopping.load(Relaxed) {
-            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            response
+                .headers_mut()
+                .insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         drop(running);
         Ok(response)
@@ -102,8 +115,16 @@ fn answer(
 fn request_id(given: Option<&HeaderValue>) -> HeaderValue {
     let is_plain = |id: &[u8]| {
         (1..=128).contains(&id.len())
-            && id.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/+=@".contains(byte))
+            && id
+                .iter()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/+=@".contains(byte))
     };
-    let new = || HeaderValue::try_from(format!("{:016x}", fastrand::u64(..))).expect("hex is a valid header value");
-    given.filter(|id| is_plain(id.as_bytes())).cloned().unwrap_or_else(new)
+    let new = || {
+        HeaderValue::try_from(format!("{:016x}", fastrand::u64(..)))
+            .expect("hex is a valid header value")
+    };
+    given
+        .filter(|id| is_plain(id.as_bytes()))
+        .cloned()
+        .unwrap_or_else(new)
 }

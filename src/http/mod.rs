@@ -51,16 +51,30 @@ pub fn router(gateway: Shared) -> Router {
     let page = utoipa_swagger_ui::Config::from("../openapi.json").validator_url("none");
     let routes = Router::from(documented())
         .merge(rest_proxy::routes())
-        .route("/openapi.json", axum::routing::get(async || ([(header::CONTENT_TYPE, "application/json")], document)))
+        .route(
+            "/openapi.json",
+            axum::routing::get(async || ([(header::CONTENT_TYPE, "application/json")], document)),
+        )
         .merge(SwaggerUi::new("/docs").config(page));
-    let routes = with_problems(routes)
-        .layer(axum::middleware::from_fn_with_state(Arc::new(observe::Observer::new(&gateway)), observe::observe));
-    let origins: Vec<HeaderValue> =
-        gateway.current.load().setup.config.cors_origins.iter().filter_map(|origin| origin.parse().ok()).collect();
+    let routes = with_problems(routes).layer(axum::middleware::from_fn_with_state(
+        Arc::new(observe::Observer::new(&gateway)),
+        observe::observe,
+    ));
+    let origins: Vec<HeaderValue> = gateway
+        .current
+        .load()
+        .setup
+        .config
+        .cors_origins
+        .iter()
+        .filter_map(|origin| origin.parse().ok())
+        .collect();
     if origins.is_empty() {
         return routes.with_state(gateway);
     }
-    let cors = CorsLayer::new().allow_origin(origins).allow_methods([Method::GET, Method::POST]);
+    let cors = CorsLayer::new()
+        .allow_origin(origins)
+        .allow_methods([Method::GET, Method::POST]);
     let cors = cors
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers([header::RETRY_AFTER, connection::REQUEST_ID]);
@@ -71,7 +85,14 @@ pub fn router(gateway: Shared) -> Router {
 fn with_problems(routes: Router<Shared>) -> Router<Shared> {
     let plain = |code: Code| Refusal::new(code, code.meaning());
     routes
-        .fallback(async || Refusal::new(Code::NotFound, "there is no such route; /docs on the events port lists them"))
+        .fallback(async || {
+            Refusal::new(
+                Code::NotFound,
+                "there is no such route; /docs on the events port lists them",
+            )
+        })
         .method_not_allowed_fallback(async move || plain(Code::MethodNotAllowed))
-        .layer(CatchPanicLayer::custom(move |_| plain(Code::Internal).into_response()))
+        .layer(CatchPanicLayer::custom(move |_| {
+            plain(Code::Internal).into_response()
+        }))
 }

@@ -25,7 +25,10 @@ impl Observer {
         for route in ROUTES {
             gateway.metrics.request_seconds.with_label_values(&[route]);
             for status in Code::ALL.iter().map(|code| code.status()).chain([200]) {
-                gateway.metrics.requests.with_label_values(&[route, &status.to_string()]);
+                gateway
+                    .metrics
+                    .requests
+                    .with_label_values(&[route, &status.to_string()]);
             }
         }
         Self(gateway.metrics.clone())
@@ -33,7 +36,11 @@ impl Observer {
 }
 
 fn route(request: &Request) -> &'static str {
-    match request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str) {
+    match request
+        .extensions()
+        .get::<MatchedPath>()
+        .map_or("", MatchedPath::as_str)
+    {
         path if path.ends_with("/events") => "events",
         path if path.ends_with("/records") => "records",
         path if path.starts_with("/v1/") => "topics",
@@ -42,18 +49,45 @@ fn route(request: &Request) -> &'static str {
     }
 }
 
-pub async fn observe(State(observer): State<Arc<Observer>>, request: Request, next: Next) -> Response {
-    let (started, route, uri, id) =
-        (Instant::now(), route(&request), request.uri().clone(), request.headers().get(REQUEST_ID).cloned());
+pub async fn observe(
+    State(observer): State<Arc<Observer>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let (started, route, uri, id) = (
+        Instant::now(),
+        route(&request),
+        request.uri().clone(),
+        request.headers().get(REQUEST_ID).cloned(),
+    );
     let response = next.run(request).await;
     let (status, seconds) = (response.status(), started.elapsed().as_secs_f64());
-    observer.0.requests.with_label_values(&[route, status.as_str()]).inc();
-    observer.0.request_seconds.with_label_values(&[route]).observe(seconds);
+    observer
+        .0
+        .requests
+        .with_label_values(&[route, status.as_str()])
+        .inc();
+    observer
+        .0
+        .request_seconds
+        .with_label_values(&[route])
+        .observe(seconds);
     // The query and a refusal's detail can hold keys and values, which stay out of the log.
-    let (request_id, path, status) = (id.as_ref().and_then(|id| id.to_str().ok()), uri.path(), status.as_u16());
+    let (request_id, path, status) = (
+        id.as_ref().and_then(|id| id.to_str().ok()),
+        uri.path(),
+        status.as_u16(),
+    );
     match response.extensions().get::<Refusal>() {
         Some(refusal) => {
-            tracing::info!(request_id, path, status, code = refusal.code.as_str(), seconds, "request failed")
+            tracing::info!(
+                request_id,
+                path,
+                status,
+                code = refusal.code.as_str(),
+                seconds,
+                "request failed"
+            )
         }
         None => tracing::debug!(request_id, path, status, seconds, "request"),
     }

@@ -65,11 +65,20 @@ fn add_problems(path: &str, method: &str, responses: &mut Value) {
     };
     let codes: Vec<_> = Code::ALL.iter().filter(applies).collect();
     for codes in codes.chunk_by(|a, b| a.status() == b.status()) {
-        let lines: Vec<_> = codes.iter().map(|code| format!("- `{}`: {}", code.as_str(), code.meaning())).collect();
-        let mut example = json!(Problem::new(&Refusal::new(*codes[0], codes[0].meaning()), None));
+        let lines: Vec<_> = codes
+            .iter()
+            .map(|code| format!("- `{}`: {}", code.as_str(), code.meaning()))
+            .collect();
+        let mut example = json!(Problem::new(
+            &Refusal::new(*codes[0], codes[0].meaning()),
+            None
+        ));
         if codes.contains(&&Code::DeadlineExceeded) {
             example = json!(Problem::new(
-                &Refusal::new(Code::DeadlineExceeded, "1 of 2 events are not known to be written"),
+                &Refusal::new(
+                    Code::DeadlineExceeded,
+                    "1 of 2 events are not known to be written"
+                ),
                 None
             ));
             example["results"] = json!([
@@ -77,13 +86,11 @@ fn add_problems(path: &str, method: &str, responses: &mut Value) {
                 {"status": "unknown", "partition": 3, "code": "deadline_exceeded", "retryable": true},
             ]);
         }
-        let content =
-            json!({problem::MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}, "example": example}});
+        let content = json!({problem::MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}, "example": example}});
         let response = &mut responses[codes[0].status().to_string()];
         *response = json!({"description": lines.join("\n"), "content": content});
         if codes[0].retryable() {
-            response["headers"] =
-                json!({"Retry-After": {"description": "Seconds to wait.", "schema": {"type": "integer"}}});
+            response["headers"] = json!({"Retry-After": {"description": "Seconds to wait.", "schema": {"type": "integer"}}});
         }
     }
 }
@@ -91,7 +98,11 @@ fn add_problems(path: &str, method: &str, responses: &mut Value) {
 /// The document has no null unions, so only a schema's list of examples needs rewriting.
 fn downgrade(value: &mut Value) {
     let list_to_one = |object: &mut Map<String, Value>| {
-        if let Some(first) = object.get("examples").and_then(|examples| examples.get(0)).cloned() {
+        if let Some(first) = object
+            .get("examples")
+            .and_then(|examples| examples.get(0))
+            .cloned()
+        {
             object.shift_remove("examples");
             object.insert("example".into(), first);
         }

@@ -13,7 +13,8 @@ use crate::refusal::{Refusal, refuse};
 const GROWTH: usize = 5;
 
 pub fn router(gateway: Shared) -> Router {
-    super::with_problems(Router::new().route("/v1/forward/{topic}", post(receive))).with_state(gateway)
+    super::with_problems(Router::new().route("/v1/forward/{topic}", post(receive)))
+        .with_state(gateway)
 }
 
 async fn receive(
@@ -23,13 +24,20 @@ async fn receive(
 ) -> Result<Vec<u8>, Refusal> {
     let ((parts, body), snapshot) = (request.into_parts(), gateway.current.load_full());
     let (mut incoming, config) = (Incoming::new(body, &parts.headers), &snapshot.setup.config);
-    let greeted =
-        snapshot.topics.get(&topic).and_then(|served| Some((served, served.once.as_ref()?.greet(&parts.headers)?)));
+    let greeted = snapshot
+        .topics
+        .get(&topic)
+        .and_then(|served| Some((served, served.once.as_ref()?.greet(&parts.headers)?)));
     let Some((served, visit)) = greeted else {
-        refuse!(Unauthenticated, "this port is for replicas with the same `peers.secret` and topic")
+        refuse!(
+            Unauthenticated,
+            "this port is for replicas with the same `peers.secret` and topic"
+        )
     };
     let limit = GROWTH * config.limits.body.0;
     let mut permit = served.topic().account.take(incoming.announced(limit)?)?;
-    let body = incoming.read(limit, config.body_timeout.0, &mut permit).await?;
+    let body = incoming
+        .read(limit, config.body_timeout.0, &mut permit)
+        .await?;
     visit.answer(body, permit).await
 }

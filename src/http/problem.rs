@@ -53,11 +53,16 @@ pub fn status(code: Code) -> StatusCode {
 pub fn mark(mut response: Response, refusal: Refusal) -> Response {
     *response.status_mut() = status(refusal.code);
     if refusal.code.retryable() {
-        response.headers_mut().insert(header::RETRY_AFTER, refusal.retry_after.unwrap_or(1).into());
+        response
+            .headers_mut()
+            .insert(header::RETRY_AFTER, refusal.retry_after.unwrap_or(1).into());
     }
     if refusal.code == Code::Unauthenticated {
         for challenge in [r#"Bearer realm="keyway""#, r#"Basic realm="keyway""#] {
-            response.headers_mut().append(header::WWW_AUTHENTICATE, HeaderValue::from_static(challenge));
+            response.headers_mut().append(
+                header::WWW_AUTHENTICATE,
+                HeaderValue::from_static(challenge),
+            );
         }
     }
     response.extensions_mut().insert(refusal);
@@ -65,7 +70,11 @@ pub fn mark(mut response: Response, refusal: Refusal) -> Response {
 }
 
 pub fn json(media_type: &'static str, body: impl Into<axum::body::Body>) -> Response {
-    ([(header::CONTENT_TYPE, HeaderValue::from_static(media_type))], body.into()).into_response()
+    (
+        [(header::CONTENT_TYPE, HeaderValue::from_static(media_type))],
+        body.into(),
+    )
+        .into_response()
 }
 
 impl IntoResponse for Refusal {

@@ -42,25 +42,41 @@ pub struct Write<'a, F> {
 impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
     pub async fn run(self, request: Request) -> Result<Response, Refusal> {
         let (parts, body) = request.into_parts();
-        self.admit(&parts, Incoming::new(body, &parts.headers)).await.inspect_err(|refusal| {
-            let topic = if self.gateway.current.load().topics.contains_key(self.topic) { self.topic } else { "" };
-            self.gateway.metrics.rejected.with_label_values(&[topic, refusal.code.as_str()]).inc();
-        })
+        self.admit(&parts, Incoming::new(body, &parts.headers))
+            .await
+            .inspect_err(|refusal| {
+                let topic = if self.gateway.current.load().topics.contains_key(self.topic) {
+                    self.topic
+                } else {
+                    ""
+                };
+                self.gateway
+                    .metrics
+                    .rejected
+                    .with_label_values(&[topic, refusal.code.as_str()])
+                    .inc();
+            })
     }
 
     async fn admit(&self, parts: &Parts, mut incoming: Incoming) -> Result<Response, Refusal> {
         let (gateway, headers, arrived) = (self.gateway, &parts.headers, Instant::now());
         let first = gateway.current.load_full();
         let auth = first.setup.auth.as_ref().filter(|_| !self.as_admin);
-        let signature = auth.and_then(|auth| auth.signature(headers, self.topic)).transpose()?;
+        let signature = auth
+            .and_then(|auth| auth.signature(headers, self.topic))
+            .transpose()?;
         let mut access = match &signature {
-            Some(_) if !first.topics.contains_key(self.topic) => return Err(auth::signature_mismatch()),
+            Some(_) if !first.topics.contains_key(self.topic) => {
+                return Err(auth::signature_mismatch());
+            }
             None if auth.is_some() => Access::of(&first, headers).await?,
             _ => Access(None),
         };
         let topic = access.topic(&first, self.topic)?.topic();
         let (options, compression) = ((self.options)(parts)?, Compression::of(headers)?);
-        let mut permit = topic.account.take(incoming.announced(first.setup.config.limits.body.0)?)?;
+        let mut permit = topic
+            .account
+            .take(incoming.announced(first.setup.config.limits.body.0)?)?;
 
         // In this order, a reload cannot change the routing under the request: see `is_paused_and_drained`.
         if topic.paused.load(SeqCst) && !options.is_dry_run {
@@ -69,41 +85,81 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
         let snapshot = gateway.current.load_full();
         let (served, config) = (access.topic(&snapshot, self.topic)?, &snapshot.setup.config);
 
-        let sent = incoming.read(config.limits.body.0, config.body_timeout.0, &mut permit).await?;
+        let sent = incoming
+            .read(config.limits.body.0, config.body_timeout.0, &mut permit)
+            .await?;
         if let Some(signature) = signature {
             access = Access(Some(signature.verify(&sent)?));
         }
         let body = compression.undo(sent, config.limits.body.0, &mut permit)?;
         let batch = {
             let (key, writable) = (options.key.as_deref(), &topic.view.load().writable);
-            served
-                .decoder
-                .decode(&body, &Context { form: options.form, headers, key, limits: &config.limits, writable })?
+            served.decoder.decode(
+                &body,
+                &Context {
+                    form: options.form,
+                    headers,
+                    key,
+                    limits: &config.limits,
+                    writable,
+                },
+            )?
         };
         served.targets.check(&batch, options.is_dry_run)?;
         served.once.iter().try_for_each(|once| once.check(&batch))?;
         permit.cover_batch(&batch)?;
-        access.0.map_or(Ok(()), |caller| caller.spend(batch.events.len(), body.len()))?;
+        access.0.map_or(Ok(()), |caller| {
+            caller.spend(batch.events.len(), body.len())
+        })?;
         if options.is_dry_run {
-            return Ok(answer::respond(self.render, Results { served, batch: &batch, outcomes: None }, permit));
+            return Ok(answer::respond(
+                self.render,
+                Results {
+                    served,
+                    batch: &batch,
+                    outcomes: None,
+                },
+                permit,
+            ));
         }
 
         // A slow upload must leave Kafka some time, or it could never succeed.
-        let timeout = config.request_timeout.0.saturating_sub(arrived.elapsed()).max(config.request_timeout.0 / 10);
+        let timeout = config
+            .request_timeout
+            .0
+            .saturating_sub(arrived.elapsed())
+            .max(config.request_timeout.0 / 10);
         if let Some(once) = &served.once {
             served.observe(&batch, gateway.second());
-            let work = Arc::new(Work { batch, _permit: permit });
+            let work = Arc::new(Work {
+                batch,
+                _permit: permit,
+            });
             let outcomes = once.publish(work.clone(), timeout).await;
             return Ok(answer::respond(
                 self.render,
-                Results { served, batch: &work.batch, outcomes: Some(&outcomes) },
+                Results {
+                    served,
+                    batch: &work.batch,
+                    outcomes: Some(&outcomes),
+                },
                 work.clone(),
             ));
         }
-        let mut queued = gateway.ingest.queue(&served.targets, batch, permit, timeout)?;
+        let mut queued = gateway
+            .ingest
+            .queue(&served.targets, batch, permit, timeout)?;
         served.observe(&queued.request.batch, gateway.second());
         let outcomes = queued.outcomes().await;
-        let results = Results { served, batch: &queued.request.batch, outcomes: Some(&outcomes) };
-        Ok(answer::respond(self.render, results, queued.request.clone()))
+        let results = Results {
+            served,
+            batch: &queued.request.batch,
+            outcomes: Some(&outcomes),
+        };
+        Ok(answer::respond(
+            self.render,
+            results,
+            queued.request.clone(),
+        ))
     }
 }

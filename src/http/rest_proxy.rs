@@ -44,12 +44,17 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let (code, status) = (self.0.code, self.0.code.status());
         let error_code = match code {
-            Code::UnknownTopic | Code::Unauthenticated | Code::Forbidden => u32::from(status) * 100 + 1,
+            Code::UnknownTopic | Code::Unauthenticated | Code::Forbidden => {
+                u32::from(status) * 100 + 1
+            }
             Code::NotFound => 40402,
             Code::EmptyBody => 422,
             _ => status.into(),
         };
-        let mut response = problem::mark(reply(json!({"error_code": error_code, "message": self.0.detail})), self.0);
+        let mut response = problem::mark(
+            reply(json!({"error_code": error_code, "message": self.0.detail})),
+            self.0,
+        );
         if code == Code::EmptyBody {
             *response.status_mut() = StatusCode::UNPROCESSABLE_ENTITY;
         }
@@ -65,14 +70,19 @@ pub fn routes() -> Router<Shared> {
     let no_consuming = async || {
         (
             StatusCode::NOT_FOUND,
-            reply(json!({"error_code": 404, "message": "Keyway only produces; consuming is not offered"})),
+            reply(
+                json!({"error_code": 404, "message": "Keyway only produces; consuming is not offered"}),
+            ),
         )
     };
     Router::new()
         .route("/topics", get(list_topics))
         .route("/topics/{topic}", get(describe_topic).post(produce))
         .route("/topics/{topic}/partitions", get(describe_partitions))
-        .route("/topics/{topic}/partitions/{partition}", get(describe_partitions).post(produce))
+        .route(
+            "/topics/{topic}/partitions/{partition}",
+            get(describe_partitions).post(produce),
+        )
         .route("/brokers", get(list_brokers))
         .route("/consumers/{*rest}", any(no_consuming))
 }
@@ -83,21 +93,35 @@ async fn produce(
     request: Request,
 ) -> Result<Response, Failure> {
     let Params(Place { topic, partition }) = place?;
-    let is_async =
-        access::query(request.uri()).any(|(name, value)| name == b"async" && value.eq_ignore_ascii_case(b"true"));
+    let is_async = access::query(request.uri())
+        .any(|(name, value)| name == b"async" && value.eq_ignore_ascii_case(b"true"));
     let options = |parts: &Parts| {
         if access::query(&parts.uri).any(|(name, _)| name == b"dry_run") {
             refuse!(Malformed, "`dry_run` is offered on the /v1 routes only");
         }
         Ok(Options {
-            form: Form::RestProxy { encoding: Encoding::of(&parts.headers)?, partition },
+            form: Form::RestProxy {
+                encoding: Encoding::of(&parts.headers)?,
+                partition,
+            },
             key: None,
             is_dry_run: false,
         })
     };
-    let response =
-        Write { gateway: &gateway, topic: &topic, options, render: offsets, as_admin: false }.run(request).await?;
-    Ok(if is_async && response.status() == StatusCode::OK { StatusCode::NO_CONTENT.into_response() } else { response })
+    let response = Write {
+        gateway: &gateway,
+        topic: &topic,
+        options,
+        render: offsets,
+        as_admin: false,
+    }
+    .run(request)
+    .await?;
+    Ok(if is_async && response.status() == StatusCode::OK {
+        StatusCode::NO_CONTENT.into_response()
+    } else {
+        response
+    })
 }
 
 /// What became of one record. A skipped or dead-lettered one has only nulls.
@@ -112,15 +136,20 @@ struct Offset {
 impl Offset {
     fn of(results: Results, index: usize) -> Self {
         let result = results.event(index);
-        match results.outcomes.and_then(|outcomes| outcomes[index].failure()) {
+        match results
+            .outcomes
+            .and_then(|outcomes| outcomes[index].failure())
+        {
             Some(code) => Self {
                 error_code: Some(if code.retryable() { 50003 } else { 50002 }),
                 error: Some(format!("{}: {}", result.status, code.meaning())),
                 ..Self::default()
             },
-            None if result.topic.is_none() => {
-                Self { partition: result.partition, offset: result.offset, ..Self::default() }
-            }
+            None if result.topic.is_none() => Self {
+                partition: result.partition,
+                offset: result.offset,
+                ..Self::default()
+            },
             None => Self::default(),
         }
     }
@@ -131,21 +160,38 @@ fn offsets(results: Results) -> (&'static str, Vec<u8>, Option<Refusal>) {
     let mut body = Vec::with_capacity(64 * (1 + results.batch.messages as usize));
     body.extend(br#"{"offsets":"#);
     serde_json::Serializer::new(&mut body)
-        .collect_seq(results.messages().map(|message| message.map(offset).unwrap_or_default()))
+        .collect_seq(
+            results
+                .messages()
+                .map(|message| message.map(offset).unwrap_or_default()),
+        )
         .expect("offsets are plain data");
     body.extend(br#","key_schema_id":null,"value_schema_id":null}"#);
     (MEDIA_TYPE, body, results.failure())
 }
 
-async fn list_topics(State(gateway): State<Shared>, headers: HeaderMap) -> Result<Response, Failure> {
+async fn list_topics(
+    State(gateway): State<Shared>,
+    headers: HeaderMap,
+) -> Result<Response, Failure> {
     let snapshot = gateway.current.load_full();
     let access = Access::of(&snapshot, &headers).await?;
-    Ok(reply(access.topics(&snapshot).map(|served| served.topic().name.as_str()).collect()))
+    Ok(reply(
+        access
+            .topics(&snapshot)
+            .map(|served| served.topic().name.as_str())
+            .collect(),
+    ))
 }
 
-async fn list_brokers(State(gateway): State<Shared>, headers: HeaderMap) -> Result<Response, Failure> {
+async fn list_brokers(
+    State(gateway): State<Shared>,
+    headers: HeaderMap,
+) -> Result<Response, Failure> {
     Access::of(&gateway.current.load_full(), &headers).await?;
-    Ok(reply(json!({"brokers": gateway.ingest.observer.state.lock().brokers})))
+    Ok(reply(
+        json!({"brokers": gateway.ingest.observer.state.lock().brokers}),
+    ))
 }
 
 async fn describe_topic(
@@ -163,20 +209,41 @@ async fn describe_partitions(
 ) -> Result<Response, Failure> {
     let Params(Place { topic, partition }) = place?;
     let all = describe(&gateway, &topic, &headers).await?["partitions"].take();
-    let Some(partition) = partition else { return Ok(reply(all)) };
-    let missing = || Refusal::new(Code::NotFound, format!("the topic has no partition {partition}"));
-    Ok(reply(all.get(partition as usize).ok_or_else(missing)?.clone()))
+    let Some(partition) = partition else {
+        return Ok(reply(all));
+    };
+    let missing = || {
+        Refusal::new(
+            Code::NotFound,
+            format!("the topic has no partition {partition}"),
+        )
+    };
+    Ok(reply(
+        all.get(partition as usize).ok_or_else(missing)?.clone(),
+    ))
 }
 
 async fn describe(gateway: &Shared, name: &str, headers: &HeaderMap) -> Result<Value, Refusal> {
     let snapshot = gateway.current.load_full();
-    let view = Access::of(&snapshot, headers).await?.topic(&snapshot, name)?.topic().view.load_full();
+    let view = Access::of(&snapshot, headers)
+        .await?
+        .topic(&snapshot, name)?
+        .topic()
+        .view
+        .load_full();
     let described = |(index, partition): (usize, &Partition)| {
         let replica = |broker| json!({"broker": broker, "leader": partition.leader == Some(broker), "in_sync": partition.in_sync.contains(&broker)});
         let replicas: Value = partition.replicas.iter().copied().map(replica).collect();
         json!({"partition": index, "leader": partition.leader.unwrap_or(-1), "replicas": replicas})
     };
-    let partitions: Value =
-        view.facts.as_ref().map_err(Refusal::clone)?.partitions.iter().enumerate().map(described).collect();
+    let partitions: Value = view
+        .facts
+        .as_ref()
+        .map_err(Refusal::clone)?
+        .partitions
+        .iter()
+        .enumerate()
+        .map(described)
+        .collect();
     Ok(json!({"name": name, "configs": view.settings, "partitions": partitions}))
 }

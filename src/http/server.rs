@@ -27,7 +27,11 @@ pub enum Port {
 }
 
 pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
-    let socket = socket2::Socket::new(socket2::Domain::for_address(address), socket2::Type::STREAM, None)?;
+    let socket = socket2::Socket::new(
+        socket2::Domain::for_address(address),
+        socket2::Type::STREAM,
+        None,
+    )?;
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
@@ -71,9 +75,17 @@ pub async fn serve(
     Ok(())
 }
 
-async fn greet(stream: TcpStream, port: Port, router: Router, gateway: Shared, closing: watch::Receiver<bool>) {
+async fn greet(
+    stream: TcpStream,
+    port: Port,
+    router: Router,
+    gateway: Shared,
+    closing: watch::Receiver<bool>,
+) {
     stream.set_nodelay(true).ok();
-    socket2::SockRef::from(&stream).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE)).ok();
+    socket2::SockRef::from(&stream)
+        .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE))
+        .ok();
     let (tls, timeout) = {
         let setup = &gateway.current.load().setup;
         let tls = match port {
@@ -83,7 +95,9 @@ async fn greet(stream: TcpStream, port: Port, router: Router, gateway: Shared, c
         };
         (tls, setup.config.header_timeout.0)
     };
-    let Some(tls) = tls else { return connection::serve(stream, router, gateway, closing).await };
+    let Some(tls) = tls else {
+        return connection::serve(stream, router, gateway, closing).await;
+    };
     // Boxed, so that a plain connection's task does not carry room for TLS.
     let secured = Box::pin(async move {
         match tokio::time::timeout(timeout, TlsAcceptor::from(tls).accept(stream)).await {

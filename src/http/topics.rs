@@ -69,7 +69,11 @@ impl From<&Served> for Topic {
         let order = promises.and_then(|promises| promises.order.as_ref());
         Self {
             name: topic.name.clone(),
-            delivery: word(promises.map(|promises| promises.delivery).unwrap_or_default()),
+            delivery: word(
+                promises
+                    .map(|promises| promises.delivery)
+                    .unwrap_or_default(),
+            ),
             order_by: order.map(|order| order.field.clone()),
             order_start: order.and_then(|order| order.first()),
             policy: word(decoder.router.policy),
@@ -78,17 +82,26 @@ impl From<&Served> for Topic {
             actual_partitions: view.actual_partitions(),
             fingerprint: decoder.fingerprint.clone(),
             paused: topic.paused.load(Relaxed),
-            unavailable: view.facts.as_ref().err().map(|refusal| refusal.detail.clone()),
+            unavailable: view
+                .facts
+                .as_ref()
+                .err()
+                .map(|refusal| refusal.detail.clone()),
         }
     }
 }
 
 /// List the topics
 #[utoipa::path(get, path = "/v1/topics", tag = "topics", responses((status = 200, description = "The caller's topics.", body = TopicList)))]
-pub async fn list_topics(State(gateway): State<Shared>, headers: HeaderMap) -> Result<Json<TopicList>, Refusal> {
+pub async fn list_topics(
+    State(gateway): State<Shared>,
+    headers: HeaderMap,
+) -> Result<Json<TopicList>, Refusal> {
     let snapshot = gateway.current.load_full();
     let access = Access::of(&snapshot, &headers).await?;
-    Ok(Json(TopicList { topics: access.topics(&snapshot).map(Topic::from).collect() }))
+    Ok(Json(TopicList {
+        topics: access.topics(&snapshot).map(Topic::from).collect(),
+    }))
 }
 
 /// Describe a topic
@@ -103,5 +116,10 @@ pub async fn get_topic(
     headers: HeaderMap,
 ) -> Result<Json<Topic>, Refusal> {
     let snapshot = gateway.current.load_full();
-    Ok(Json(Access::of(&snapshot, &headers).await?.topic(&snapshot, &topic)?.into()))
+    Ok(Json(
+        Access::of(&snapshot, &headers)
+            .await?
+            .topic(&snapshot, &topic)?
+            .into(),
+    ))
 }

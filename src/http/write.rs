@@ -43,9 +43,15 @@ pub async fn send_events(
     request: Request,
 ) -> Result<Response, Refusal> {
     let options = |parts: &Parts| options(Form::Events, parts);
-    Write { gateway: &gateway, topic: &topic, options, render: |results| results.answer(), as_admin: false }
-        .run(request)
-        .await
+    Write {
+        gateway: &gateway,
+        topic: &topic,
+        options,
+        render: |results| results.answer(),
+        as_admin: false,
+    }
+    .run(request)
+    .await
 }
 
 /// Send records with keys, headers, timestamps or tombstones
@@ -69,21 +75,36 @@ pub async fn send_records(
     request: Request,
 ) -> Result<Response, Refusal> {
     let options = |parts: &Parts| options(Form::Records, parts);
-    Write { gateway: &gateway, topic: &topic, options, render: |results| results.answer(), as_admin: false }
-        .run(request)
-        .await
+    Write {
+        gateway: &gateway,
+        topic: &topic,
+        options,
+        render: |results| results.answer(),
+        as_admin: false,
+    }
+    .run(request)
+    .await
 }
 
 /// An unknown parameter is refused, since a misspelt `dry_run` would write.
 pub fn options(form: Form, parts: &Parts) -> Result<Options, Refusal> {
-    let mut keys: Vec<_> = parts.headers.get_all("keyway-key").iter().map(|value| value.as_bytes().to_vec()).collect();
+    let mut keys: Vec<_> = parts
+        .headers
+        .get_all("keyway-key")
+        .iter()
+        .map(|value| value.as_bytes().to_vec())
+        .collect();
     let mut is_dry_run = false;
     for (name, value) in access::query(&parts.uri) {
         match (&name[..], &value.to_ascii_lowercase()[..]) {
             (b"key", _) => keys.push(value),
             (b"dry_run", b"" | b"true" | b"1") => is_dry_run = true,
             (b"dry_run", b"false" | b"0") => {}
-            (b"dry_run", _) => refuse!(Malformed, "`dry_run` is {}; it must be true or false", quote(value)),
+            (b"dry_run", _) => refuse!(
+                Malformed,
+                "`dry_run` is {}; it must be true or false",
+                quote(value)
+            ),
             _ => refuse!(
                 Malformed,
                 "unknown parameter {}; {}",
@@ -95,7 +116,16 @@ pub fn options(form: Form, parts: &Parts) -> Result<Options, Refusal> {
     keys.retain(|key| !key.is_empty());
     keys.dedup();
     if let [first, second, ..] = &keys[..] {
-        refuse!(KeyMismatch, "the request gives two keys, {} and {}", quote(first), quote(second));
+        refuse!(
+            KeyMismatch,
+            "the request gives two keys, {} and {}",
+            quote(first),
+            quote(second)
+        );
     }
-    Ok(Options { form, key: keys.pop(), is_dry_run })
+    Ok(Options {
+        form,
+        key: keys.pop(),
+        is_dry_run,
+    })
 }

@@ -43,14 +43,20 @@ impl Targets {
                 return Err(refusal.clone());
             }
             run.iter().try_for_each(|event| {
-                check(event, topic, &view, now_ms).map_err(|refusal| refusal.at_event(event.message))
+                check(event, topic, &view, now_ms)
+                    .map_err(|refusal| refusal.at_event(event.message))
             })?;
         }
         Ok(())
     }
 
     /// Cuts a checked batch into one parcel for each lane, unless one of those lanes holds too much.
-    pub(super) fn pack(&self, batch: Batch, permit: Permit, times: Range<Instant>) -> Result<Packed, Refusal> {
+    pub(super) fn pack(
+        &self,
+        batch: Batch,
+        permit: Permit,
+        times: Range<Instant>,
+    ) -> Result<Packed, Refusal> {
         let (request, answered) = Request::new(self.own.clone(), batch, permit, times);
         let (request, free) = (Arc::new(request), self.own.account.budget.free());
         let lane_of = |index: &u32| {
@@ -65,12 +71,22 @@ impl Targets {
             // A lane may pin no more than is left free, so a dead partition leaves room for the others.
             let pinned = stats.pinned.load(Relaxed);
             if pinned > 0 && pinned + request.permit.bytes() > free {
-                refuse!(Overloaded, "partition {partition} has used its share of limits.memory; nothing was written");
+                refuse!(
+                    Overloaded,
+                    "partition {partition} has used its share of limits.memory; nothing was written"
+                );
             }
-            parcels.push((topic.clone(), Parcel::new(request.clone(), start..start + indexes.len(), stats)));
+            parcels.push((
+                topic.clone(),
+                Parcel::new(request.clone(), start..start + indexes.len(), stats),
+            ));
             start += indexes.len();
         }
-        Ok(Packed { request, parcels, answered })
+        Ok(Packed {
+            request,
+            parcels,
+            answered,
+        })
     }
 }
 
@@ -91,12 +107,20 @@ fn check(event: &Event, topic: &Topic, view: &View, now_ms: i64) -> Result<(), R
         );
     }
     if limits.compacted && event.key.is_none() {
-        refuse!(MissingKey, "it has no key, which the compacted topic `{name}` requires");
+        refuse!(
+            MissingKey,
+            "it has no key, which the compacted topic `{name}` requires"
+        );
     }
-    let ahead = if event.timestamp == 0 { 0 } else { event.timestamp - now_ms };
-    for (distance, side, limit) in
-        [(-ahead, "before", limits.timestamp_before_ms), (ahead, "after", limits.timestamp_after_ms)]
-    {
+    let ahead = if event.timestamp == 0 {
+        0
+    } else {
+        event.timestamp - now_ms
+    };
+    for (distance, side, limit) in [
+        (-ahead, "before", limits.timestamp_before_ms),
+        (ahead, "after", limits.timestamp_after_ms),
+    ] {
         if distance > limit {
             refuse!(
                 InvalidTimestamp,
@@ -106,11 +130,14 @@ fn check(event: &Event, topic: &Topic, view: &View, now_ms: i64) -> Result<(), R
     }
     match view.actual_partitions() {
         Some(count) if partition >= count && event.via == Via::Caller => {
-            refuse!(InvalidPartition, "`partition` is {partition}, but `{name}` has {count} partitions")
+            refuse!(
+                InvalidPartition,
+                "`partition` is {partition}, but `{name}` has {count} partitions"
+            )
         }
-        Some(count) if partition >= count => {
-            Err(topic.unavailable(&format!("it has {count} partitions, and the routing needs partition {partition}")))
-        }
+        Some(count) if partition >= count => Err(topic.unavailable(&format!(
+            "it has {count} partitions, and the routing needs partition {partition}"
+        ))),
         _ => Ok(()),
     }
 }

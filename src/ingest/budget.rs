@@ -52,7 +52,10 @@ pub struct Account {
 
 impl Account {
     pub fn new(budget: Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self { budget, held: AtomicUsize::new(0) })
+        Arc::new(Self {
+            budget,
+            held: AtomicUsize::new(0),
+        })
     }
 
     pub fn held(&self) -> usize {
@@ -61,7 +64,10 @@ impl Account {
 
     /// A permit for a body of this size.
     pub fn take(self: &Arc<Self>, body_bytes: usize) -> Result<Permit, Refusal> {
-        let mut permit = Permit { account: self.clone(), bytes: 0 };
+        let mut permit = Permit {
+            account: self.clone(),
+            bytes: 0,
+        };
         permit.cover_body(body_bytes).map(|()| permit)
     }
 }
@@ -81,10 +87,14 @@ impl Permit {
     }
 
     pub fn cover_batch(&mut self, batch: &Batch) -> Result<(), Refusal> {
-        let own =
-            batch.body.len() + batch.derived.len() + size_of_val(&batch.headers[..]) + size_of_val(&batch.marks[..]);
+        let own = batch.body.len()
+            + batch.derived.len()
+            + size_of_val(&batch.headers[..])
+            + size_of_val(&batch.marks[..]);
         let sent: usize = batch.events.iter().map(|event| event.size as usize).sum();
-        self.grow_to(REQUEST_COST + own + sent + EVENT_COST * (batch.events.len() + batch.skipped.len()))
+        self.grow_to(
+            REQUEST_COST + own + sent + EVENT_COST * (batch.events.len() + batch.skipped.len()),
+        )
     }
 
     fn grow_to(&mut self, bytes: usize) -> Result<(), Refusal> {
@@ -124,8 +134,10 @@ mod tests {
         let budget = Arc::new(Budget::default());
         budget.set_limit(32 << 20);
         let accounts = [(); 3].map(|()| Account::new(budget.clone()));
-        let greedy: Vec<_> =
-            accounts[..2].iter().flat_map(|account| std::iter::from_fn(|| account.take(100_000).ok())).collect();
+        let greedy: Vec<_> = accounts[..2]
+            .iter()
+            .flat_map(|account| std::iter::from_fn(|| account.take(100_000).ok()))
+            .collect();
         assert!(budget.used() > 24 << 20 && budget.used() < 32 << 20);
         assert!(accounts[2].take(100_000).is_ok());
         drop(greedy);

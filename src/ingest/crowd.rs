@@ -25,7 +25,12 @@ pub struct Crowd {
 impl Crowd {
     pub fn answered(&mut self, callers: usize, round: Range<Instant>) {
         if callers > 0 {
-            self.away = callers + if self.until.is_some_and(|until| round.end < until) { self.away } else { 0 };
+            self.away = callers
+                + if self.until.is_some_and(|until| round.end < until) {
+                    self.away
+                } else {
+                    0
+                };
             self.until = Some(round.end + (round.end - round.start).min(MAX_WAIT));
         }
     }
@@ -36,7 +41,9 @@ impl Crowd {
 
     /// Until when this many waiting waves should be held back. `None` lets them go.
     pub fn hold(&mut self, waves: usize, now: Instant) -> Option<Instant> {
-        let until = self.until.filter(|&until| self.away > 0 && now < until && self.bytes < waves * ENOUGH_BYTES);
+        let until = self
+            .until
+            .filter(|&until| self.away > 0 && now < until && self.bytes < waves * ENOUGH_BYTES);
         if until.is_none() {
             self.bytes = 0;
         }
@@ -54,9 +61,15 @@ mod tests {
         let at = |ms| start + Duration::from_millis(ms);
         crowd.answered(3, at(0)..at(3));
         crowd.arrived(ENOUGH_BYTES);
-        assert_eq!([crowd.hold(2, at(4)), crowd.hold(1, at(4))], [Some(at(6)), None]);
+        assert_eq!(
+            [crowd.hold(2, at(4)), crowd.hold(1, at(4))],
+            [Some(at(6)), None]
+        );
         crowd.arrived(10);
-        assert_eq!([crowd.hold(1, at(5)), crowd.hold(1, at(6))], [Some(at(6)), None]);
+        assert_eq!(
+            [crowd.hold(1, at(5)), crowd.hold(1, at(6))],
+            [Some(at(6)), None]
+        );
         // The caller that stayed away is forgotten, so the one that is answered now is alone.
         crowd.answered(1, at(6)..at(100));
         assert_eq!(crowd.hold(1, at(100)), Some(at(105)));

@@ -37,7 +37,12 @@ pub struct Parcel {
 impl Parcel {
     pub fn new(request: Arc<Request>, rest: Range<usize>, stats: Arc<LaneStats>) -> Self {
         stats.pinned.fetch_add(request.permit.bytes(), Relaxed);
-        Self { request, rest, alone: None, stats }
+        Self {
+            request,
+            rest,
+            alone: None,
+            stats,
+        }
     }
 
     fn indexes(&self) -> &[u32] {
@@ -48,10 +53,16 @@ impl Parcel {
     fn fail(&self, progress: &mut Progress, failed: &[u32], outcome: Outcome) {
         let batch = &self.request.batch;
         let key = |index: u32| batch.key(&batch.events[index as usize]);
-        failed.iter().for_each(|&index| progress.decide(index, outcome));
+        failed
+            .iter()
+            .for_each(|&index| progress.decide(index, outcome));
         let keys: HashSet<_> = failed.iter().map(|&index| key(index)).collect();
         let is_final = outcome.failure().is_some_and(|code| !code.retryable());
-        let code = if is_final { Code::EarlierEventRefused } else { Code::EarlierEventFailed };
+        let code = if is_final {
+            Code::EarlierEventRefused
+        } else {
+            Code::EarlierEventFailed
+        };
         for &index in self.indexes() {
             if progress.stage(index) == Stage::Queued && keys.contains(&key(index)) {
                 progress.decide(index, Outcome::NotWritten(code));
@@ -61,14 +72,19 @@ impl Parcel {
 
     fn skip_decided(&mut self, now: Instant) {
         let progress = self.request.progress(now);
-        let decided = self.indexes().iter().take_while(|&&index| matches!(progress.stage(index), Stage::Decided(_)));
+        let decided = self
+            .indexes()
+            .iter()
+            .take_while(|&&index| matches!(progress.stage(index), Stage::Decided(_)));
         self.rest.start += decided.count();
     }
 }
 
 impl Drop for Parcel {
     fn drop(&mut self) {
-        self.stats.pinned.fetch_sub(self.request.permit.bytes(), Relaxed);
+        self.stats
+            .pinned
+            .fetch_sub(self.request.permit.bytes(), Relaxed);
     }
 }
 
@@ -106,7 +122,11 @@ impl Lane {
                 let size = parcel.request.batch.events[index as usize].wire_size();
                 // The topic's limit has been lowered since the event was admitted.
                 if BATCH_OVERHEAD + size > max_message_bytes {
-                    parcel.fail(&mut progress, &[index], Outcome::NotWritten(Code::EventTooLarge));
+                    parcel.fail(
+                        &mut progress,
+                        &[index],
+                        Outcome::NotWritten(Code::EventTooLarge),
+                    );
                     continue;
                 }
                 let is_full = bytes + size > max_message_bytes.min(WAVE_BYTES)
@@ -131,17 +151,25 @@ impl Lane {
     pub fn wave(&self) -> impl ExactSizeIterator<Item = Record<'_>> + Clone {
         self.wave.iter().map(|&(place, index)| {
             let batch = &self.queue[place].request.batch;
-            Record { batch, event: &batch.events[index as usize], added: &[] }
+            Record {
+                batch,
+                event: &batch.events[index as usize],
+                added: &[],
+            }
         })
     }
 
     /// Returns how many requests it has answered.
     pub fn end_wave(&mut self, now: Instant, report: Report) -> usize {
-        let (Some(&(first, _)), Some(&(last, _))) = (self.wave.first(), self.wave.last()) else { return 0 };
+        let (Some(&(first, _)), Some(&(last, _))) = (self.wave.first(), self.wave.last()) else {
+            return 0;
+        };
         if matches!(report, Report::Written(_)) {
             let stats = &self.queue[first].stats;
             stats.events.inc_by(self.wave.len() as u64);
-            stats.bytes.inc_by(self.wave().map(|record| u64::from(record.event.size)).sum());
+            stats
+                .bytes
+                .inc_by(self.wave().map(|record| u64::from(record.event.size)).sum());
         }
         let (mut position, mut answered) = (0, 0);
         for part in self.wave.chunk_by(|a, b| a.0 == b.0) {
@@ -151,7 +179,13 @@ impl Lane {
             let failure = match report {
                 Report::Written(first) => {
                     for (index, offset) in indexes.zip(first + position..) {
-                        progress.decide(index, Outcome::Written { offset, duplicate: false });
+                        progress.decide(
+                            index,
+                            Outcome::Written {
+                                offset,
+                                duplicate: false,
+                            },
+                        );
                     }
                     position += part.len() as i64;
                     answered += usize::from(progress.is_complete());
@@ -177,7 +211,9 @@ impl Lane {
             }
         }
         self.wave.clear();
-        self.queue.range_mut(..=last).for_each(|parcel| parcel.skip_decided(now));
+        self.queue
+            .range_mut(..=last)
+            .for_each(|parcel| parcel.skip_decided(now));
         self.queue.retain(|parcel| !parcel.rest.is_empty());
         answered
     }
@@ -185,8 +221,14 @@ impl Lane {
     /// Ends the waiting parcels whose deadline has passed, so that a stalled lane lets go of their memory.
     pub fn expire(&mut self, now: Instant) {
         let start = self.wave.last().map_or(0, |&(place, _)| place + 1);
-        let count = self.queue.range(start..).take_while(|parcel| now >= parcel.request.deadline).count();
-        self.queue.drain(start..start + count).for_each(|parcel| drop(parcel.request.progress(now)));
+        let count = self
+            .queue
+            .range(start..)
+            .take_while(|parcel| now >= parcel.request.deadline)
+            .count();
+        self.queue
+            .drain(start..start + count)
+            .for_each(|parcel| drop(parcel.request.progress(now)));
         // A request that still has events with the producer is answered too, in case its caller has hung up.
         self.queue
             .range(..start)

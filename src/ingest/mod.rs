@@ -55,7 +55,11 @@ pub struct Queued {
 }
 
 impl Ingest {
-    pub fn start(config: &Config, connection: Connection, metrics: Arc<Metrics>) -> anyhow::Result<Self> {
+    pub fn start(
+        config: &Config,
+        connection: Connection,
+        metrics: Arc<Metrics>,
+    ) -> anyhow::Result<Self> {
         let observer = Observer::start(connection)?;
         let common = Arc::new(Common {
             observer: observer.clone(),
@@ -66,7 +70,13 @@ impl Ingest {
         let (arrivals, arrived) = mpsc::unbounded_channel();
         // Sharing the callers' threads spares each request two hand-offs.
         tokio::spawn(Worker::new(common.clone(), config.kafka.producers)?.run(arrived));
-        Ok(Self { observer, budget: Arc::default(), metrics, common, arrivals })
+        Ok(Self {
+            observer,
+            budget: Arc::default(),
+            metrics,
+            common,
+            arrivals,
+        })
     }
 
     pub fn configure(&self, config: &Config, connection: &Connection) {
@@ -89,9 +99,19 @@ impl Ingest {
     }
 
     /// Queues a batch that [`Targets::check`] has passed.
-    pub fn queue(&self, targets: &Targets, batch: Batch, permit: Permit, timeout: Duration) -> Result<Queued, Refusal> {
+    pub fn queue(
+        &self,
+        targets: &Targets,
+        batch: Batch,
+        permit: Permit,
+        timeout: Duration,
+    ) -> Result<Queued, Refusal> {
         let now = Instant::now();
-        let Packed { request, parcels, answered } = targets.pack(batch, permit, now..now + timeout)?;
+        let Packed {
+            request,
+            parcels,
+            answered,
+        } = targets.pack(batch, permit, now..now + timeout)?;
         if parcels.is_empty() {
             drop(request.progress(now));
         } else {
@@ -113,6 +133,8 @@ impl Queued {
                 self.answered.try_recv().ok()
             }
         };
-        answer.unwrap_or_else(|| vec![Outcome::Unknown(Code::DeliveryInterrupted); self.request.batch.events.len()])
+        answer.unwrap_or_else(|| {
+            vec![Outcome::Unknown(Code::DeliveryInterrupted); self.request.batch.events.len()]
+        })
     }
 }

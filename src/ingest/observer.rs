@@ -56,9 +56,18 @@ impl Observer {
         let admin = Admin::new(&connection, TIMEOUT)?;
         let (topics, state, schedule, changed) = Default::default();
         let [wanted, connection] = [connection.clone(), connection].map(ArcSwap::new);
-        let observer = Arc::new(Self { connection, wanted, topics, state, schedule, changed });
+        let observer = Arc::new(Self {
+            connection,
+            wanted,
+            topics,
+            state,
+            schedule,
+            changed,
+        });
         let shared = observer.clone();
-        std::thread::Builder::new().name("observer".into()).spawn(move || shared.run(admin))?;
+        std::thread::Builder::new()
+            .name("observer".into())
+            .spawn(move || shared.run(admin))?;
         Ok(observer)
     }
 
@@ -74,7 +83,11 @@ impl Observer {
     /// Waits for a refresh that begins after this call.
     pub fn refresh(&self, timeout: Duration) {
         let number = self.poke(true);
-        self.changed.wait_while_for(&mut self.schedule.lock(), |schedule| schedule.finished < number, timeout);
+        self.changed.wait_while_for(
+            &mut self.schedule.lock(),
+            |schedule| schedule.finished < number,
+            timeout,
+        );
     }
 
     pub fn stop(&self) {
@@ -86,7 +99,11 @@ impl Observer {
         let (mut interval, mut settings_due) = (CALM_INTERVAL, Instant::now());
         loop {
             let mut schedule = self.schedule.lock();
-            self.changed.wait_while_for(&mut schedule, |schedule| !schedule.wanted && !schedule.stopping, interval);
+            self.changed.wait_while_for(
+                &mut schedule,
+                |schedule| !schedule.wanted && !schedule.stopping,
+                interval,
+            );
             if schedule.stopping {
                 return;
             }
@@ -97,7 +114,11 @@ impl Observer {
             drop(schedule);
 
             admin = self.renewed().unwrap_or(admin);
-            interval = if self.observe(&admin, &mut settings_due) { CALM_INTERVAL } else { TROUBLED_INTERVAL };
+            interval = if self.observe(&admin, &mut settings_due) {
+                CALM_INTERVAL
+            } else {
+                TROUBLED_INTERVAL
+            };
             self.schedule.lock().finished += 1;
             self.changed.notify_all();
             std::thread::sleep(MIN_INTERVAL);
@@ -110,42 +131,72 @@ impl Observer {
             return None;
         }
         let admin = Admin::new(&wanted, TIMEOUT).and_then(|admin| wanted.dialer().map(|_| admin));
-        let complain =
-            |error: &_| old.health.note(format!("the new settings for Kafka cannot be used: {error:#}"), true);
-        admin.inspect(|_| self.connection.store(wanted)).inspect_err(complain).ok()
+        let complain = |error: &_| {
+            old.health.note(
+                format!("the new settings for Kafka cannot be used: {error:#}"),
+                true,
+            )
+        };
+        admin
+            .inspect(|_| self.connection.store(wanted))
+            .inspect_err(complain)
+            .ok()
     }
 
     /// Says whether every partition can be written to.
     fn observe(&self, admin: &Admin, settings_due: &mut Instant) -> bool {
-        self.topics.lock().retain(|_, topic| topic.strong_count() > 0);
-        let topics: Vec<_> = self.topics.lock().values().filter_map(Weak::upgrade).collect();
+        self.topics
+            .lock()
+            .retain(|_, topic| topic.strong_count() > 0);
+        let topics: Vec<_> = self
+            .topics
+            .lock()
+            .values()
+            .filter_map(Weak::upgrade)
+            .collect();
         let names: Vec<_> = topics.iter().map(|topic| topic.name.clone()).collect();
         let mut described = match admin.topics(&names, true) {
             Ok(described) => described,
             Err(cause) => return self.note_failure(&topics, &cause),
         };
         let is_new = |topic: &Arc<Topic>| {
-            let id = described.get(&topic.name).and_then(|facts| facts.as_ref().ok()).map(|facts| &facts.id);
+            let id = described
+                .get(&topic.name)
+                .and_then(|facts| facts.as_ref().ok())
+                .map(|facts| &facts.id);
             id.is_some() && id != topic.view.load().facts.as_ref().ok().map(|facts| &facts.id)
         };
         let mut settings = BTreeMap::new();
         if Instant::now() >= *settings_due || topics.iter().any(is_new) {
             let read = admin.settings(&names);
-            *settings_due = Instant::now() + if read.is_ok() { SETTINGS_INTERVAL } else { CALM_INTERVAL };
+            *settings_due = Instant::now()
+                + if read.is_ok() {
+                    SETTINGS_INTERVAL
+                } else {
+                    CALM_INTERVAL
+                };
             settings = read.unwrap_or_default();
             if let Ok(brokers) = admin.brokers() {
                 self.state.lock().brokers = brokers;
             }
         }
         for topic in &topics {
-            let Some(facts) = described.remove(&topic.name) else { continue };
-            let (facts, settings) = (facts.map_err(|cause| topic.unavailable(&cause)), settings.remove(&topic.name));
+            let Some(facts) = described.remove(&topic.name) else {
+                continue;
+            };
+            let (facts, settings) = (
+                facts.map_err(|cause| topic.unavailable(&cause)),
+                settings.remove(&topic.name),
+            );
             if facts == topic.view.load().facts && settings.is_none() {
                 continue;
             }
             topic.update(|view| {
                 if let Some(refusal) = facts.as_ref().err().filter(|_| facts != view.facts) {
-                    tracing::warn!(cause = refusal.detail, "a topic answers 503 until this is mended");
+                    tracing::warn!(
+                        cause = refusal.detail,
+                        "a topic answers 503 until this is mended"
+                    );
                 }
                 view.facts = facts;
                 view.settings = settings.unwrap_or(std::mem::take(&mut view.settings));
@@ -153,18 +204,29 @@ impl Observer {
         }
         let mut state = self.state.lock();
         (state.is_up, state.was_ever_up) = (true, true);
-        topics.iter().map(|topic| topic.view.load()).all(|view| view.facts.is_ok() && !view.writable.contains(&false))
+        topics
+            .iter()
+            .map(|topic| topic.view.load())
+            .all(|view| view.facts.is_ok() && !view.writable.contains(&false))
     }
 
     /// Views that exist are kept: an outage moves no key and takes no replica out of service.
     fn note_failure(&self, topics: &[Arc<Topic>], cause: &str) -> bool {
         self.state.lock().is_up = false;
         let unseen = |topic: &&Arc<Topic>| {
-            topic.view.load().facts.as_ref().is_err_and(|refusal| refusal.code == Code::KafkaUnavailable)
+            topic
+                .view
+                .load()
+                .facts
+                .as_ref()
+                .is_err_and(|refusal| refusal.code == Code::KafkaUnavailable)
         };
         for topic in topics.iter().filter(unseen) {
             topic.update(|view| {
-                view.facts = Err(Refusal::new(Code::KafkaUnavailable, format!("Kafka has not answered yet: {cause}")))
+                view.facts = Err(Refusal::new(
+                    Code::KafkaUnavailable,
+                    format!("Kafka has not answered yet: {cause}"),
+                ))
             });
         }
         false

@@ -56,20 +56,46 @@ impl Request {
         if count > 1 {
             // Sorting plain integers that end in the index is stable, and faster than sorting by a key.
             let lane = |index: &u32| {
-                (batch.events[*index as usize].target as u64) << 24 | u64::from(batch.events[*index as usize].partition)
+                (batch.events[*index as usize].target as u64) << 24
+                    | u64::from(batch.events[*index as usize].partition)
             };
-            let mut packed: Vec<u64> = by_lane.iter().map(|index| lane(index) << 32 | u64::from(*index)).collect();
+            let mut packed: Vec<u64> = by_lane
+                .iter()
+                .map(|index| lane(index) << 32 | u64::from(*index))
+                .collect();
             packed.sort_unstable();
-            by_lane.iter_mut().zip(packed).for_each(|(index, packed)| *index = packed as u32);
+            by_lane
+                .iter_mut()
+                .zip(packed)
+                .for_each(|(index, packed)| *index = packed as u32);
         }
         let (answer, answered) = oneshot::channel();
-        let ledger = Mutex::new(Ledger { stages: vec![Stage::Queued; count], undecided: count, answer: Some(answer) });
-        (Self { batch, by_lane, admitted: times.start, deadline: times.end, permit, topic, ledger }, answered)
+        let ledger = Mutex::new(Ledger {
+            stages: vec![Stage::Queued; count],
+            undecided: count,
+            answer: Some(answer),
+        });
+        (
+            Self {
+                batch,
+                by_lane,
+                admitted: times.start,
+                deadline: times.end,
+                permit,
+                topic,
+                ledger,
+            },
+            answered,
+        )
     }
 
     /// Past the deadline, whoever comes first ends the request: queued events are `not_written`.
     pub fn progress(&self, now: Instant) -> Progress<'_> {
-        let mut progress = Progress { request: self, ledger: self.ledger.lock(), now };
+        let mut progress = Progress {
+            request: self,
+            ledger: self.ledger.lock(),
+            now,
+        };
         if now >= self.deadline && progress.ledger.answer.is_some() {
             for index in 0..self.batch.events.len() as u32 {
                 if progress.stage(index) == Stage::Queued {
@@ -115,7 +141,10 @@ impl Progress<'_> {
 impl Drop for Progress<'_> {
     fn drop(&mut self) {
         let (ledger, request) = (&mut *self.ledger, self.request);
-        let Some(answer) = ledger.answer.take_if(|_| ledger.undecided == 0 || self.now >= request.deadline) else {
+        let Some(answer) = ledger
+            .answer
+            .take_if(|_| ledger.undecided == 0 || self.now >= request.deadline)
+        else {
             return;
         };
         let outcome = |stage: &Stage| match stage {
@@ -123,7 +152,10 @@ impl Drop for Progress<'_> {
             Stage::Queued | Stage::Handed => Outcome::Unknown(Code::DeadlineExceeded),
         };
         let outcomes: Vec<_> = ledger.stages.iter().map(outcome).collect();
-        request.topic.count(&outcomes, self.now.saturating_duration_since(request.admitted));
+        request.topic.count(
+            &outcomes,
+            self.now.saturating_duration_since(request.admitted),
+        );
         // The caller may have hung up, which changes nothing.
         answer.send(outcomes).ok();
     }

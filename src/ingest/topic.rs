@@ -66,7 +66,10 @@ impl Topic {
     pub fn new(name: &str, budget: Arc<Budget>, metrics: Arc<Metrics>) -> Self {
         let (settings, assumed) = (BTreeMap::new(), Assumed::default());
         let view = View {
-            facts: Err(Refusal::new(Code::KafkaUnavailable, "Kafka has not answered yet")),
+            facts: Err(Refusal::new(
+                Code::KafkaUnavailable,
+                "Kafka has not answered yet",
+            )),
             limits: TopicLimits::new(&settings, &assumed),
             settings,
             assumed,
@@ -80,8 +83,10 @@ impl Topic {
             view: ArcSwap::from_pointee(view),
             paused: AtomicBool::new(false),
             skew: Mutex::default(),
-            outcomes: Outcome::STATUSES.map(|status| metrics.events.with_label_values(&[name, status])),
-            late_outcomes: Outcome::STATUSES.map(|status| metrics.late_outcomes.with_label_values(&[name, status])),
+            outcomes: Outcome::STATUSES
+                .map(|status| metrics.events.with_label_values(&[name, status])),
+            late_outcomes: Outcome::STATUSES
+                .map(|status| metrics.late_outcomes.with_label_values(&[name, status])),
             waves: metrics.waves.with_label_values(&[name]),
             publish_seconds: metrics.publish_seconds.with_label_values(&[name]),
             metrics,
@@ -96,8 +101,12 @@ impl Topic {
         change(&mut view);
         view.limits = TopicLimits::new(&view.settings, &view.assumed);
         let partitions = view.facts.iter().flat_map(|facts| &facts.partitions);
-        view.writable = partitions.map(|partition| partition.is_writable(&view.limits)).collect();
-        for partition in view.lanes.len() as u32..view.configured_partitions.max(view.writable.len() as u32) {
+        view.writable = partitions
+            .map(|partition| partition.is_writable(&view.limits))
+            .collect();
+        for partition in
+            view.lanes.len() as u32..view.configured_partitions.max(view.writable.len() as u32)
+        {
             let labels = [self.name.as_str(), &partition.to_string()];
             view.lanes.push(Arc::new(LaneStats {
                 partition,
@@ -111,7 +120,10 @@ impl Topic {
     }
 
     pub fn unavailable(&self, cause: &str) -> Refusal {
-        Refusal::new(Code::TopicUnavailable, format!("the topic `{}` is unavailable: {cause}", self.name))
+        Refusal::new(
+            Code::TopicUnavailable,
+            format!("the topic `{}` is unavailable: {cause}", self.name),
+        )
     }
 
     /// A request looks at the pause only once it holds memory, so none can slip in after this says yes.
@@ -122,7 +134,9 @@ impl Topic {
     /// Counts what a caller is told.
     pub fn count(&self, outcomes: &[Outcome], elapsed: std::time::Duration) {
         let mut counts = [0; 3];
-        outcomes.iter().for_each(|outcome| counts[outcome.rank()] += 1);
+        outcomes
+            .iter()
+            .for_each(|outcome| counts[outcome.rank()] += 1);
         self.outcomes
             .iter()
             .zip(counts)
@@ -145,12 +159,21 @@ impl View {
 
     /// Where to write the partition, if it can be written and was seen by the settings that `source` stands for.
     pub fn leader(&self, partition: u32, source: u64) -> Option<&Address> {
-        let facts = self.facts.as_ref().ok().filter(|facts| facts.source == source && self.is_writable(partition))?;
-        facts.brokers.get(&facts.partitions[partition as usize].leader?)
+        let facts = self
+            .facts
+            .as_ref()
+            .ok()
+            .filter(|facts| facts.source == source && self.is_writable(partition))?;
+        facts
+            .brokers
+            .get(&facts.partitions[partition as usize].leader?)
     }
 
     /// The partition count in Kafka, if it is known.
     pub fn actual_partitions(&self) -> Option<u32> {
-        self.facts.as_ref().ok().map(|facts| facts.partitions.len() as u32)
+        self.facts
+            .as_ref()
+            .ok()
+            .map(|facts| facts.partitions.len() as u32)
     }
 }

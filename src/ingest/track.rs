@@ -89,7 +89,13 @@ impl Track {
     pub fn destination(&self, source: u64, now: Instant) -> Option<Address> {
         let is_due = self.place == Place::Parked && now >= self.not_before && !self.is_empty();
         let is_wanted = self.abandon_at.is_none_or(|abandon_at| now < abandon_at);
-        (is_due && is_wanted).then(|| self.topic.view.load().leader(self.stats.partition, source).cloned())?
+        (is_due && is_wanted).then(|| {
+            self.topic
+                .view
+                .load()
+                .leader(self.stats.partition, source)
+                .cloned()
+        })?
     }
 
     /// Adds its wave, which is a new one unless one is undecided. Says whether the shipment had room.
@@ -111,14 +117,27 @@ impl Track {
             return false;
         }
         let attempt = (self.sequence.attempt(identity), self.sequence.attempts());
-        shipment.add(id, (&self.topic.name, self.stats.partition), attempt, self.lane.wave());
+        shipment.add(
+            id,
+            (&self.topic.name, self.stats.partition),
+            attempt,
+            self.lane.wave(),
+        );
         true
     }
 
-    pub fn land(&mut self, verdict: Verdict, producer: &mut Producer, now: Instant, effects: &mut Effects) {
+    pub fn land(
+        &mut self,
+        verdict: Verdict,
+        producer: &mut Producer,
+        now: Instant,
+        effects: &mut Effects,
+    ) {
         self.place = Place::Parked;
         if verdict == Verdict::Refused(Code::TopicUnavailable) {
-            let refusal = self.topic.unavailable("the gateway's Kafka user lacks the Write right on it");
+            let refusal = self
+                .topic
+                .unavailable("the gateway's Kafka user lacks the Write right on it");
             self.topic.update(|view| view.facts = Err(refusal));
         }
         let events = self.lane.wave().len();
@@ -149,7 +168,11 @@ impl Track {
             effects.doubts_leaders = true;
             // The flight is left to itself. Its copy has the same numbers as the next attempt, or an older epoch.
             let view = self.topic.view.load();
-            if is_overdue || view.leader(self.stats.partition, producer.source()).is_some_and(|new| new != broker) {
+            if is_overdue
+                || view
+                    .leader(self.stats.partition, producer.source())
+                    .is_some_and(|new| new != broker)
+            {
                 self.place = Place::Parked;
             }
         }

@@ -65,8 +65,19 @@ pub struct Worker {
 impl Worker {
     pub fn new(common: Arc<Common>, max_links: usize) -> anyhow::Result<Self> {
         let (connection, now) = (common.observer.connection.load_full(), Instant::now());
-        let (producer, (tracks, watched, queues, crowd)) = (Producer::new(&connection, max_links)?, Default::default());
-        Ok(Self { common, producer, tracks, watched, queues, crowd, last_tick: now, last_tidied: now, last_doubt: now })
+        let (producer, (tracks, watched, queues, crowd)) =
+            (Producer::new(&connection, max_links)?, Default::default());
+        Ok(Self {
+            common,
+            producer,
+            tracks,
+            watched,
+            queues,
+            crowd,
+            last_tick: now,
+            last_tidied: now,
+            last_doubt: now,
+        })
     }
 
     /// Ends when nothing can arrive any more.
@@ -77,11 +88,16 @@ impl Worker {
             if now >= self.next_tick() {
                 self.tick(now);
             }
-            let held = self.crowd.hold(self.queues.values().map(|queue| queue.tracks.len()).sum(), now);
+            let held = self.crowd.hold(
+                self.queues.values().map(|queue| queue.tracks.len()).sum(),
+                now,
+            );
             if held.is_none() {
                 self.start_rounds(now);
             }
-            let due = held.map_or(self.next_tick(), |until| until.min(self.next_tick())).into();
+            let due = held
+                .map_or(self.next_tick(), |until| until.min(self.next_tick()))
+                .into();
             if alarm.deadline() != due {
                 alarm.as_mut().reset(due);
             }
@@ -104,14 +120,26 @@ impl Worker {
     }
 
     fn next_tick(&self) -> Instant {
-        self.last_tick + if self.watched.is_empty() { IDLE_TICK } else { TICK }
+        self.last_tick
+            + if self.watched.is_empty() {
+                IDLE_TICK
+            } else {
+                TICK
+            }
     }
 
     fn enqueue(&mut self, arrival: Arrival, now: Instant) {
-        self.crowd.arrived(arrival.first().map_or(0, |(_, parcel)| parcel.request.batch.body.len()));
+        self.crowd.arrived(
+            arrival
+                .first()
+                .map_or(0, |(_, parcel)| parcel.request.batch.body.len()),
+        );
         for (topic, parcel) in arrival {
             let id = Arc::as_ptr(&parcel.stats).addr();
-            let track = self.tracks.entry(id).or_insert_with(|| Track::new(topic, parcel.stats.clone(), now));
+            let track = self
+                .tracks
+                .entry(id)
+                .or_insert_with(|| Track::new(topic, parcel.stats.clone(), now));
             track.push(parcel, now);
             if !std::mem::replace(&mut track.is_watched, true) {
                 self.watched.push(id);
@@ -123,32 +151,57 @@ impl Worker {
     }
 
     fn line_up(&mut self, id: usize, now: Instant) {
-        let Some(track) = self.tracks.get_mut(&id) else { return };
+        let Some(track) = self.tracks.get_mut(&id) else {
+            return;
+        };
         if let Some(broker) = track.destination(self.producer.source(), now) {
             track.place = Place::Waiting;
-            self.queues.entry((broker, track.is_retry())).or_default().tracks.push_back(id);
+            self.queues
+                .entry((broker, track.is_retry()))
+                .or_default()
+                .tracks
+                .push_back(id);
         }
     }
 
     fn start_rounds(&mut self, now: Instant) {
         for ((broker, is_retry), queue) in &mut self.queues {
-            while !queue.tracks.is_empty() && queue.round.is_none_or(|(_, since)| now >= since + PATIENCE) {
+            while !queue.tracks.is_empty()
+                && queue.round.is_none_or(|(_, since)| now >= since + PATIENCE)
+            {
                 let abandon_at = now + *self.common.abandon_after.lock();
                 let first = queue.tracks.front().and_then(|id| self.tracks.get(id));
-                let Some(topic) = first.map(Track::topic) else { break };
+                let Some(topic) = first.map(Track::topic) else {
+                    break;
+                };
                 let load = |number, identity| {
                     let mut shipment = Shipment::default();
-                    while let Some((id, track)) =
-                        queue.tracks.front().and_then(|id| Some((*id, self.tracks.get_mut(id)?)))
+                    while let Some((id, track)) = queue
+                        .tracks
+                        .front()
+                        .and_then(|id| Some((*id, self.tracks.get_mut(id)?)))
                         && track.board(id, &mut shipment, identity, now..abandon_at)
                     {
-                        let flying = Place::Flying { number, since: now, broker: broker.clone() };
-                        track.place = if track.is_empty() { Place::Parked } else { flying };
+                        let flying = Place::Flying {
+                            number,
+                            since: now,
+                            broker: broker.clone(),
+                        };
+                        track.place = if track.is_empty() {
+                            Place::Parked
+                        } else {
+                            flying
+                        };
                         queue.tracks.pop_front();
                     }
                     shipment
                 };
-                let Some(number) = self.producer.send(broker, &topic.name, *is_retry, now, load) else { break };
+                let Some(number) = self
+                    .producer
+                    .send(broker, &topic.name, *is_retry, now, load)
+                else {
+                    break;
+                };
                 // What did not fit gains nothing by waiting.
                 queue.round = queue.tracks.is_empty().then_some((number, now));
             }
@@ -156,7 +209,9 @@ impl Worker {
     }
 
     fn land(&mut self, flight: u64, verdicts: Vec<(usize, Verdict)>, now: Instant) {
-        self.queues.values_mut().for_each(|queue| queue.round = queue.round.filter(|(number, _)| *number != flight));
+        self.queues
+            .values_mut()
+            .for_each(|queue| queue.round = queue.round.filter(|(number, _)| *number != flight));
         let (mut effects, mut began) = (Effects::default(), now);
         for (id, verdict) in verdicts {
             if let Some(track) = self.tracks.get_mut(&id)
@@ -173,13 +228,18 @@ impl Worker {
     }
 
     fn act_on(&mut self, effects: Effects, now: Instant) {
-        if effects.doubts_settings || (effects.doubts_leaders && now >= self.last_doubt + DOUBT_INTERVAL) {
+        if effects.doubts_settings
+            || (effects.doubts_leaders && now >= self.last_doubt + DOUBT_INTERVAL)
+        {
             self.last_doubt = now;
             self.common.observer.poke(effects.doubts_settings);
         }
         if effects.restarts > 0 {
             self.common.replacements.inc_by(effects.restarts);
-            tracing::warn!(waves = effects.restarts, "gave waves up; their lanes go on under a new epoch");
+            tracing::warn!(
+                waves = effects.restarts,
+                "gave waves up; their lanes go on under a new epoch"
+            );
         }
     }
 
@@ -187,10 +247,16 @@ impl Worker {
     fn tick(&mut self, now: Instant) {
         self.last_tick = now;
         self.follow_settings(now);
-        let waiting: Vec<_> = self.queues.values_mut().flat_map(|queue| queue.tracks.drain(..)).collect();
+        let waiting: Vec<_> = self
+            .queues
+            .values_mut()
+            .flat_map(|queue| queue.tracks.drain(..))
+            .collect();
         let (mut watched, mut effects) = (std::mem::take(&mut self.watched), Effects::default());
         watched.retain(|id| {
-            let Some(track) = self.tracks.get_mut(id) else { return false };
+            let Some(track) = self.tracks.get_mut(id) else {
+                return false;
+            };
             if track.place == Place::Waiting {
                 track.place = Place::Parked;
             }
@@ -198,7 +264,10 @@ impl Worker {
             track.is_watched = !track.is_empty();
             track.is_watched
         });
-        waiting.iter().chain(&watched).for_each(|&id| self.line_up(id, now));
+        waiting
+            .iter()
+            .chain(&watched)
+            .for_each(|&id| self.line_up(id, now));
         self.watched = watched;
         self.act_on(effects, now);
         if now >= self.last_tidied + IDLE_TICK {
@@ -207,8 +276,13 @@ impl Worker {
     }
 
     fn follow_settings(&mut self, now: Instant) {
-        if self.producer.follow(&self.common.observer.connection.load()) {
-            self.tracks.values_mut().for_each(|track| track.stop_retrying(now));
+        if self
+            .producer
+            .follow(&self.common.observer.connection.load())
+        {
+            self.tracks
+                .values_mut()
+                .for_each(|track| track.stop_retrying(now));
             self.common.replacements.inc();
         }
     }
@@ -225,9 +299,12 @@ impl Worker {
 
     fn tidy(&mut self, now: Instant) {
         self.last_tidied = now;
-        let unused = self.tracks.extract_if(|_, track| !track.is_watched && now >= track.last_used + FORGET_AFTER);
+        let unused = self
+            .tracks
+            .extract_if(|_, track| !track.is_watched && now >= track.last_used + FORGET_AFTER);
         unused.for_each(|(_, track)| track.forget(&mut self.producer));
-        self.queues.retain(|_, queue| queue.round.is_some() || !queue.tracks.is_empty());
+        self.queues
+            .retain(|_, queue| queue.round.is_some() || !queue.tracks.is_empty());
         self.producer.tidy(now);
     }
 }

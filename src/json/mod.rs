@@ -13,7 +13,9 @@ pub use scan::{Error, Scanner};
 pub fn scalar(raw: &[u8]) -> Option<Cow<'_, [u8]>> {
     match raw {
         [b'"', inner @ .., b'"'] if !inner.contains(&b'\\') => Some(Cow::Borrowed(inner)),
-        [b'"', ..] => serde_json::from_slice::<String>(raw).ok().map(|text| Cow::Owned(text.into_bytes())),
+        [b'"', ..] => serde_json::from_slice::<String>(raw)
+            .ok()
+            .map(|text| Cow::Owned(text.into_bytes())),
         [b'{' | b'[' | b'n', ..] => None,
         _ => Some(Cow::Borrowed(raw)),
     }
@@ -50,7 +52,11 @@ pub fn kind(raw: &[u8]) -> &'static str {
 /// Appends `text` as a JSON string, escaped as Jackson does: REST Proxy's keys must match byte for byte.
 pub fn write_string(out: &mut Vec<u8>, text: &[u8]) {
     out.push(b'"');
-    let (plain, rest) = text.split_at(text.iter().take_while(|byte| !matches!(byte, b'"' | b'\\' | 0..0x20)).count());
+    let (plain, rest) = text.split_at(
+        text.iter()
+            .take_while(|byte| !matches!(byte, b'"' | b'\\' | 0..0x20))
+            .count(),
+    );
     out.extend_from_slice(plain);
     for &byte in rest {
         match byte {
@@ -84,7 +90,10 @@ impl<'a> Object<'a> {
 
     /// The member's value, null included.
     pub fn raw(&self, name: &[u8]) -> Option<&'a [u8]> {
-        self.0.iter().find(|(member, _)| **member == *name).map(|(_, value)| *value)
+        self.0
+            .iter()
+            .find(|(member, _)| **member == *name)
+            .map(|(_, value)| *value)
     }
 
     /// The member's value, unless it is absent or null.
@@ -97,18 +106,38 @@ impl<'a> Object<'a> {
     }
 
     pub fn names_twice(&self, name: &[u8]) -> bool {
-        self.0.iter().filter(|(member, _)| **member == *name).count() > 1
+        self.0
+            .iter()
+            .filter(|(member, _)| **member == *name)
+            .count()
+            > 1
     }
 
     /// Writes the object with some members replaced or added; all other values keep their text.
     pub fn write_with(&self, changes: &[(&str, &[u8])]) -> Vec<u8> {
-        let changed = |name: &[u8]| changes.iter().find(|change| change.0.as_bytes() == name).map(|change| change.1);
-        let kept = self.0.iter().map(|(name, value)| (&**name, changed(name).unwrap_or(value)));
-        let added = changes.iter().map(|(name, value)| (name.as_bytes(), *value));
-        let size: usize = kept.clone().chain(added.clone()).map(|(name, value)| name.len() + value.len() + 4).sum();
+        let changed = |name: &[u8]| {
+            changes
+                .iter()
+                .find(|change| change.0.as_bytes() == name)
+                .map(|change| change.1)
+        };
+        let kept = self
+            .0
+            .iter()
+            .map(|(name, value)| (&**name, changed(name).unwrap_or(value)));
+        let added = changes
+            .iter()
+            .map(|(name, value)| (name.as_bytes(), *value));
+        let size: usize = kept
+            .clone()
+            .chain(added.clone())
+            .map(|(name, value)| name.len() + value.len() + 4)
+            .sum();
         let mut out = Vec::with_capacity(size + 2);
         out.push(b'{');
-        for (name, value) in kept.chain(added.filter(|(name, value)| self.raw(name).is_none() && !is_null(value))) {
+        for (name, value) in
+            kept.chain(added.filter(|(name, value)| self.raw(name).is_none() && !is_null(value)))
+        {
             if out.len() > 1 {
                 out.push(b',');
             }

@@ -50,19 +50,39 @@ impl<'a> Found<'a> {
 impl Pointers {
     pub fn add(&mut self, pointer: &str) -> Result<Slot, String> {
         let Some(path) = pointer.strip_prefix('/') else {
-            return Err(format!("`{pointer}` is not a JSON pointer, which starts with a slash: `/{pointer}`"));
+            return Err(format!(
+                "`{pointer}` is not a JSON pointer, which starts with a slash: `/{pointer}`"
+            ));
         };
         let mut node = 0;
         for token in path.split('/') {
-            if token.split('~').skip(1).any(|rest| !rest.starts_with(['0', '1'])) {
-                return Err(format!("in the pointer `{pointer}`, write `~` as `~0` and a `/` inside a name as `~1`"));
+            if token
+                .split('~')
+                .skip(1)
+                .any(|rest| !rest.starts_with(['0', '1']))
+            {
+                return Err(format!(
+                    "in the pointer `{pointer}`, write `~` as `~0` and a `/` inside a name as `~1`"
+                ));
             }
             let name = token.replace("~1", "/").replace("~0", "~");
-            let known = self.0[node].children.iter().copied().find(|&child| self.0[child].name == name.as_bytes());
+            let known = self.0[node]
+                .children
+                .iter()
+                .copied()
+                .find(|&child| self.0[child].name == name.as_bytes());
             node = known.unwrap_or_else(|| {
                 let (child, pointer) = (self.0.len(), format!("{}/{token}", self.0[node].pointer));
-                let index = name.parse().ok().filter(|index: &usize| index.to_string() == name);
-                self.0.push(Node { pointer, name: name.into_bytes(), index, children: Vec::new() });
+                let index = name
+                    .parse()
+                    .ok()
+                    .filter(|index: &usize| index.to_string() == name);
+                self.0.push(Node {
+                    pointer,
+                    name: name.into_bytes(),
+                    index,
+                    children: Vec::new(),
+                });
                 self.0[node].children.push(child);
                 child
             });
@@ -79,33 +99,57 @@ impl Pointers {
     }
 
     /// Reads the scanner's next value, fills `found` from it and returns its text.
-    pub fn read<'a>(&self, scanner: &mut Scanner<'a>, found: &mut Found<'a>) -> Result<&'a [u8], Error> {
+    pub fn read<'a>(
+        &self,
+        scanner: &mut Scanner<'a>,
+        found: &mut Found<'a>,
+    ) -> Result<&'a [u8], Error> {
         found.clear();
         found.values.resize(self.0.len(), None);
         self.visit(0, scanner, found).inspect_err(|_| found.clear())
     }
 
     /// Like [`Self::read`], for text that must be exactly one value.
-    pub fn read_whole<'a>(&self, text: &'a [u8], max_depth: usize, found: &mut Found<'a>) -> Result<&'a [u8], Error> {
+    pub fn read_whole<'a>(
+        &self,
+        text: &'a [u8],
+        max_depth: usize,
+        found: &mut Found<'a>,
+    ) -> Result<&'a [u8], Error> {
         let mut scanner = Scanner::new(text, max_depth);
         let value = self.read(&mut scanner, found)?;
-        scanner.finish().map(|()| value).inspect_err(|_| found.clear())
+        scanner
+            .finish()
+            .map(|()| value)
+            .inspect_err(|_| found.clear())
     }
 
-    fn visit<'a>(&self, node: usize, scanner: &mut Scanner<'a>, found: &mut Found<'a>) -> Result<&'a [u8], Error> {
+    fn visit<'a>(
+        &self,
+        node: usize,
+        scanner: &mut Scanner<'a>,
+        found: &mut Found<'a>,
+    ) -> Result<&'a [u8], Error> {
         let children = &self.0[node].children;
         let mut descend = |scanner: &mut Scanner<'a>, child: Option<&usize>| match child {
             Some(&child) => self.visit(child, scanner, found).map(drop),
             None => scanner.value().map(drop),
         };
         let value = scanner.capture(|scanner| match scanner.peek() {
-            Some(b'{') if !children.is_empty() => scanner
-                .members(|scanner, name| descend(scanner, children.iter().find(|&&child| self.0[child].name == *name))),
+            Some(b'{') if !children.is_empty() => scanner.members(|scanner, name| {
+                descend(
+                    scanner,
+                    children.iter().find(|&&child| self.0[child].name == *name),
+                )
+            }),
             Some(b'[') if !children.is_empty() => {
                 let mut indexes = 0..;
                 scanner.elements(|scanner| {
                     let index = indexes.next();
-                    descend(scanner, children.iter().find(|&&child| self.0[child].index == index))
+                    descend(
+                        scanner,
+                        children.iter().find(|&&child| self.0[child].index == index),
+                    )
                 })
             }
             _ => descend(scanner, None),

@@ -13,12 +13,14 @@ pub enum Error {
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         match error {
-            Error::Syntax { at, expected } => {
-                Refusal::new(Code::Malformed, format!("invalid JSON at byte {at}: expected {expected}"))
-            }
-            Error::TooDeep { limit } => {
-                Refusal::new(Code::TooDeep, format!("JSON is nested deeper than limits.depth of {limit}"))
-            }
+            Error::Syntax { at, expected } => Refusal::new(
+                Code::Malformed,
+                format!("invalid JSON at byte {at}: expected {expected}"),
+            ),
+            Error::TooDeep { limit } => Refusal::new(
+                Code::TooDeep,
+                format!("JSON is nested deeper than limits.depth of {limit}"),
+            ),
         }
     }
 }
@@ -33,7 +35,12 @@ pub struct Scanner<'a> {
 
 impl<'a> Scanner<'a> {
     pub fn new(text: &'a [u8], max_depth: usize) -> Self {
-        Self { text, at: 0, depth: 0, max_depth }
+        Self {
+            text,
+            at: 0,
+            depth: 0,
+            max_depth,
+        }
     }
 
     /// The next byte that is not white space.
@@ -56,12 +63,16 @@ impl<'a> Scanner<'a> {
     }
 
     pub fn finish(&mut self) -> Result<(), Error> {
-        self.peek().map_or(Ok(()), |_| Err(self.expected("the end of the value")))
+        self.peek()
+            .map_or(Ok(()), |_| Err(self.expected("the end of the value")))
     }
 
     /// Runs `read` and returns the text that it passed over.
     #[inline]
-    pub fn capture<E>(&mut self, read: impl FnOnce(&mut Self) -> Result<(), E>) -> Result<&'a [u8], E> {
+    pub fn capture<E>(
+        &mut self,
+        read: impl FnOnce(&mut Self) -> Result<(), E>,
+    ) -> Result<&'a [u8], E> {
         self.peek();
         let start = self.at;
         read(self)?;
@@ -92,7 +103,11 @@ impl<'a> Scanner<'a> {
             let escaped = scanner.string()?;
             let quoted = &scanner.text[start..scanner.at];
             let plain = Cow::Borrowed(&quoted[1..quoted.len() - 1]);
-            let name = if escaped { super::scalar(quoted).unwrap_or(plain) } else { plain };
+            let name = if escaped {
+                super::scalar(quoted).unwrap_or(plain)
+            } else {
+                plain
+            };
             if !scanner.eat(b':') {
                 return Err(scanner.expected("`:`").into());
             }
@@ -102,7 +117,10 @@ impl<'a> Scanner<'a> {
 
     /// Reads an array. `element` must read one value.
     #[inline]
-    pub fn elements<E: From<Error>>(&mut self, element: impl FnMut(&mut Self) -> Result<(), E>) -> Result<(), E> {
+    pub fn elements<E: From<Error>>(
+        &mut self,
+        element: impl FnMut(&mut Self) -> Result<(), E>,
+    ) -> Result<(), E> {
         self.nested(*b"[]", ["an array", "`,` or `]`"], element)
     }
 
@@ -118,7 +136,10 @@ impl<'a> Scanner<'a> {
         }
         self.depth += 1;
         if self.depth > self.max_depth {
-            return Err(Error::TooDeep { limit: self.max_depth }.into());
+            return Err(Error::TooDeep {
+                limit: self.max_depth,
+            }
+            .into());
         }
         if !self.eat(close) {
             item(self)?;
@@ -149,12 +170,20 @@ impl<'a> Scanner<'a> {
                     escaped = true;
                     self.at += match &self.text[self.at + 1..] {
                         [b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                        [b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()) => 6,
+                        [b'u', a, b, c, d, ..]
+                            if [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()) =>
+                        {
+                            6
+                        }
                         _ => return Err(self.expected("a valid escape")),
                     };
                 }
                 Some(0x20..) => self.at += 1,
-                _ => return Err(self.expected("a closing quote; line breaks and tabs must be escaped")),
+                _ => {
+                    return Err(
+                        self.expected("a closing quote; line breaks and tabs must be escaped")
+                    );
+                }
             }
         }
     }
@@ -192,24 +221,39 @@ impl<'a> Scanner<'a> {
 
     #[inline]
     fn one_of(&mut self, bytes: &[u8]) -> bool {
-        let present = self.text.get(self.at).is_some_and(|byte| bytes.contains(byte));
+        let present = self
+            .text
+            .get(self.at)
+            .is_some_and(|byte| bytes.contains(byte));
         self.at += usize::from(present);
         present
     }
 
     fn digits(&mut self) -> Result<(), Error> {
-        let count = self.text[self.at..].iter().take_while(|byte| byte.is_ascii_digit()).count();
+        let count = self.text[self.at..]
+            .iter()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
         self.at += count;
-        if count == 0 { Err(self.expected("a digit")) } else { Ok(()) }
+        if count == 0 {
+            Err(self.expected("a digit"))
+        } else {
+            Ok(())
+        }
     }
 
     fn word(&mut self) -> Result<(), Error> {
-        let word = ["true", "false", "null"].into_iter().find(|word| self.text[self.at..].starts_with(word.as_bytes()));
+        let word = ["true", "false", "null"]
+            .into_iter()
+            .find(|word| self.text[self.at..].starts_with(word.as_bytes()));
         self.at += word.ok_or_else(|| self.expected("a value"))?.len();
         Ok(())
     }
 
     pub fn expected(&self, expected: &'static str) -> Error {
-        Error::Syntax { at: self.at, expected }
+        Error::Syntax {
+            at: self.at,
+            expected,
+        }
     }
 }

@@ -26,7 +26,11 @@ pub struct Context<S> {
 
 impl<S> Context<S> {
     pub fn new(connection: &Connection, state: S) -> Self {
-        Self { health: connection.health.clone(), tokens: connection.tokens.clone(), state }
+        Self {
+            health: connection.health.clone(),
+            tokens: connection.tokens.clone(),
+            state,
+        }
     }
 
     fn report(&self, code: RDKafkaErrorCode, reason: &str) {
@@ -38,7 +42,9 @@ impl<S> Context<S> {
             RDKafkaErrorCode::SSL if reason.contains("certificate verify failed") => {
                 "the broker's certificate is not trusted; check ssl.ca.location"
             }
-            RDKafkaErrorCode::SSL if reason.contains("alert") => "the broker refused TLS; check the client certificate",
+            RDKafkaErrorCode::SSL if reason.contains("alert") => {
+                "the broker refused TLS; check the client certificate"
+            }
             RDKafkaErrorCode::ClusterAuthorizationFailed => "a right on the cluster is missing",
             _ => return self.health.note(reason.to_owned(), false),
         };
@@ -54,13 +60,28 @@ impl<S: Send + Sync> ClientContext for Context<S> {
     }
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.report(error.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Unknown), reason);
+        self.report(
+            error
+                .rdkafka_error_code()
+                .unwrap_or(RDKafkaErrorCode::Unknown),
+            reason,
+        );
     }
 
-    fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn std::error::Error>> {
-        let source = self.tokens.as_ref().ok_or("OAUTHBEARER needs `sasl.oauthbearer.method: oidc`")?;
+    fn generate_oauth_token(
+        &self,
+        _: Option<&str>,
+    ) -> Result<OAuthToken, Box<dyn std::error::Error>> {
+        let source = self
+            .tokens
+            .as_ref()
+            .ok_or("OAUTHBEARER needs `sasl.oauthbearer.method: oidc`")?;
         let token = source.token()?;
-        Ok(OAuthToken { token: token.value, principal_name: source.client_id.clone(), lifetime_ms: token.expires_ms })
+        Ok(OAuthToken {
+            token: token.value,
+            principal_name: source.client_id.clone(),
+            lifetime_ms: token.expires_ms,
+        })
     }
 }
 
@@ -79,11 +100,16 @@ pub fn open(connection: &Connection) -> anyhow::Result<Client<Context<()>>> {
         }
     }
     let context = Context::new(connection, ());
-    let client = Client::new(&settings, native, RDKafkaType::RD_KAFKA_PRODUCER, context).map_err(without_values)?;
+    let client = Client::new(&settings, native, RDKafkaType::RD_KAFKA_PRODUCER, context)
+        .map_err(without_values)?;
     if uses_tokens {
         // SAFETY: the client is live. Tokens are then renewed on a thread of librdkafka's, traffic or not.
-        unsafe { take_error(rd::rd_kafka_sasl_background_callbacks_enable(client.native_ptr())) }
-            .map_err(|why| anyhow!(why))?;
+        unsafe {
+            take_error(rd::rd_kafka_sasl_background_callbacks_enable(
+                client.native_ptr(),
+            ))
+        }
+        .map_err(|why| anyhow!(why))?;
     }
     Ok(client)
 }
@@ -91,7 +117,9 @@ pub fn open(connection: &Connection) -> anyhow::Result<Client<Context<()>>> {
 /// rdkafka's message for a bad setting repeats the value, which may be a secret.
 pub fn without_values(error: KafkaError) -> anyhow::Error {
     match error {
-        KafkaError::ClientConfig(_, _, name, _) => anyhow!("librdkafka refuses the setting `{name}`"),
+        KafkaError::ClientConfig(_, _, name, _) => {
+            anyhow!("librdkafka refuses the setting `{name}`")
+        }
         other => anyhow!(other),
     }
 }
@@ -106,7 +134,13 @@ pub fn poll(client: &Client<Context<()>>) {
 /// `text` is null or a C string.
 pub unsafe fn text(text: *const c_char) -> String {
     // SAFETY: as the caller promises.
-    if text.is_null() { String::new() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned() }
+    if text.is_null() {
+        String::new()
+    } else {
+        unsafe { CStr::from_ptr(text) }
+            .to_string_lossy()
+            .into_owned()
+    }
 }
 
 /// # Safety
@@ -144,35 +178,65 @@ pub fn property_names() -> Vec<String> {
         "ssl.key.location",
     ];
     let mut names = Vec::from(unset.map(String::from));
-    let Ok(native) = ClientConfig::new().create_native_config() else { return names };
+    let Ok(native) = ClientConfig::new().create_native_config() else {
+        return names;
+    };
     let mut count = 0;
     // SAFETY: the dump is `count` C strings, names and values in turn, and is freed after they are copied.
     unsafe {
         let dump = rd::rd_kafka_conf_dump(native.ptr(), &mut count);
-        names.extend(std::slice::from_raw_parts(dump, count).iter().step_by(2).map(|&name| text(name)));
+        names.extend(
+            std::slice::from_raw_parts(dump, count)
+                .iter()
+                .step_by(2)
+                .map(|&name| text(name)),
+        );
         rd::rd_kafka_conf_dump_free(dump, count);
     }
     names
 }
 
-unsafe extern "C" fn on_log(_: *const rd::rd_kafka_t, _: c_int, facility: *const c_char, message: *const c_char) {
+unsafe extern "C" fn on_log(
+    _: *const rd::rd_kafka_t,
+    _: c_int,
+    facility: *const c_char,
+    message: *const c_char,
+) {
     // SAFETY: librdkafka passes C strings.
     let (facility, message) = unsafe { (text(facility), text(message)) };
     tracing::debug!(facility, message, "librdkafka");
 }
 
-unsafe extern "C" fn on_error(_: *mut rd::rd_kafka_t, code: c_int, reason: *const c_char, opaque: *mut c_void) {
+unsafe extern "C" fn on_error(
+    _: *mut rd::rd_kafka_t,
+    code: c_int,
+    reason: *const c_char,
+    opaque: *mut c_void,
+) {
     // SAFETY: the opaque pointer is the client's context, which outlives the handle.
     let (context, reason) = unsafe { (&*opaque.cast::<Context<()>>(), text(reason)) };
-    context.report(ErrorCode::try_from(code).map_or(RDKafkaErrorCode::Unknown, Into::into), &reason);
+    context.report(
+        ErrorCode::try_from(code).map_or(RDKafkaErrorCode::Unknown, Into::into),
+        &reason,
+    );
 }
 
-unsafe extern "C" fn on_token_wanted(handle: *mut rd::rd_kafka_t, _: *const c_char, opaque: *mut c_void) {
+unsafe extern "C" fn on_token_wanted(
+    handle: *mut rd::rd_kafka_t,
+    _: *const c_char,
+    opaque: *mut c_void,
+) {
     // SAFETY: the opaque pointer is the client's context, which outlives the handle.
-    let Some(source) = &unsafe { &*opaque.cast::<Context<()>>() }.tokens else { return };
+    let Some(source) = &unsafe { &*opaque.cast::<Context<()>>() }.tokens else {
+        return;
+    };
     let outcome = source.token().and_then(|token| {
         let (value, principal) = (c_string(&token.value), c_string(&source.client_id));
-        let extensions: Vec<_> = source.extensions.iter().map(|part| c_string(part)).collect();
+        let extensions: Vec<_> = source
+            .extensions
+            .iter()
+            .map(|part| c_string(part))
+            .collect();
         let mut parts: Vec<_> = extensions.iter().map(|part| part.as_ptr()).collect();
         let mut why = [0; 512];
         // SAFETY: every pointer is to a live local, and librdkafka copies what it keeps.

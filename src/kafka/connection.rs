@@ -37,27 +37,41 @@ impl Connection {
     pub fn build(kafka: &config::Kafka, faults: &mut Faults) -> Self {
         let at = At::top("kafka");
         if kafka.brokers.is_empty() && !faults.is_incomplete(&at.to("brokers")) {
-            faults.add(&at.to("brokers"), "list at least one broker, as `host:port`");
+            faults.add(
+                &at.to("brokers"),
+                "list at least one broker, as `host:port`",
+            );
         }
         let at = at.to("properties");
-        let mut given: BTreeMap<_, _> =
-            kafka.properties.iter().map(|(name, value)| (name.clone(), value.0.clone())).collect();
+        let mut given: BTreeMap<_, _> = kafka
+            .properties
+            .iter()
+            .map(|(name, value)| (name.clone(), value.0.clone()))
+            .collect();
         let compression = config::word(kafka.compression);
         let mut identity = format!("{given:?}{:?}{compression}", kafka.brokers).into_bytes();
         let tokens = TokenSource::take_from(&mut given, &at, faults).map(Arc::new);
         given.retain(|name, value| faults.ok(&at.to(name), check(name, value)).unwrap_or(false));
-        for (name, path) in given.iter_mut().filter(|(name, _)| name.starts_with("ssl.") && name.ends_with(".location"))
+        for (name, path) in given
+            .iter_mut()
+            .filter(|(name, _)| name.starts_with("ssl.") && name.ends_with(".location"))
         {
             let resolved = faults.resolve(Path::new(path));
             if path != "probe" && !resolved.is_dir() {
-                identity.extend(faults.read(&at.to(name), Path::new(path)).unwrap_or_default());
+                identity.extend(
+                    faults
+                        .read(&at.to(name), Path::new(path))
+                        .unwrap_or_default(),
+                );
             }
             if path != "probe" {
                 *path = resolved.to_string_lossy().into_owned();
             }
         }
-        let mut properties: BTreeMap<_, _> =
-            DEFAULTS.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
+        let mut properties: BTreeMap<_, _> = DEFAULTS
+            .iter()
+            .map(|&(name, value)| (name.to_owned(), value.to_owned()))
+            .collect();
         properties.extend(given);
         properties.insert("bootstrap.servers".into(), kafka.brokers.join(","));
         Self {

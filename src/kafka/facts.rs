@@ -49,22 +49,53 @@ pub struct TopicLimits {
 impl TopicLimits {
     /// From the topic's settings in Kafka, and from `assumed` for each that could not be read.
     pub fn new(settings: &BTreeMap<String, String>, assumed: &Assumed) -> Self {
-        let number = |name: &str| settings.get(name).and_then(|value| value.parse::<i64>().ok());
-        let is_broker_time = settings.get("message.timestamp.type").is_some_and(|kind| kind == "LogAppendTime");
+        let number = |name: &str| {
+            settings
+                .get(name)
+                .and_then(|value| value.parse::<i64>().ok())
+        };
+        let is_broker_time = settings
+            .get("message.timestamp.type")
+            .is_some_and(|kind| kind == "LogAppendTime");
         let bound = |name, assumed: Option<crate::config::Time>| {
             let read = number(name).or(number("message.timestamp.difference.max.ms"));
-            read.or(assumed.map(|time| time.0.as_millis() as i64)).filter(|_| !is_broker_time).unwrap_or(i64::MAX)
+            read.or(assumed.map(|time| time.0.as_millis() as i64))
+                .filter(|_| !is_broker_time)
+                .unwrap_or(i64::MAX)
         };
-        let policy = |word| settings.get("cleanup.policy").map(|policy| policy.contains(word));
-        let (compacted, deletes) = (policy("compact").unwrap_or(assumed.compacted), policy("delete").unwrap_or(false));
+        let policy = |word| {
+            settings
+                .get("cleanup.policy")
+                .map(|policy| policy.contains(word))
+        };
+        let (compacted, deletes) = (
+            policy("compact").unwrap_or(assumed.compacted),
+            policy("delete").unwrap_or(false),
+        );
         let erasers = [
-            (number("retention.ms").filter(|&ms| deletes && ms >= 0), "retention.ms"),
-            (number("retention.bytes").filter(|&bytes| deletes && bytes >= 0).map(|_| 0), "retention.bytes"),
-            (compacted.then(|| number("min.compaction.lag.ms").unwrap_or(0)), "min.compaction.lag.ms"),
+            (
+                number("retention.ms").filter(|&ms| deletes && ms >= 0),
+                "retention.ms",
+            ),
+            (
+                number("retention.bytes")
+                    .filter(|&bytes| deletes && bytes >= 0)
+                    .map(|_| 0),
+                "retention.bytes",
+            ),
+            (
+                compacted.then(|| number("min.compaction.lag.ms").unwrap_or(0)),
+                "min.compaction.lag.ms",
+            ),
         ];
         Self {
-            keeps_ms: erasers.into_iter().filter_map(|(ms, name)| Some((ms?, name))).min().unwrap_or((i64::MAX, "")),
-            max_message_bytes: number("max.message.bytes").map_or(assumed.max_message_bytes.0, |bytes| bytes as usize),
+            keeps_ms: erasers
+                .into_iter()
+                .filter_map(|(ms, name)| Some((ms?, name)))
+                .min()
+                .unwrap_or((i64::MAX, "")),
+            max_message_bytes: number("max.message.bytes")
+                .map_or(assumed.max_message_bytes.0, |bytes| bytes as usize),
             compacted,
             timestamp_before_ms: bound("message.timestamp.before.max.ms", assumed.timestamp_before),
             timestamp_after_ms: bound("message.timestamp.after.max.ms", assumed.timestamp_after),

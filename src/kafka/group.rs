@@ -28,10 +28,19 @@ impl Assignment {
     fn new(consumer: &BaseConsumer<Context<News>>, given: &TopicPartitionList) -> Option<Self> {
         // SAFETY: the consumer is live, and its metadata is copied before it is freed.
         let assignment = unsafe {
-            let metadata = NonNull::new(rd::rd_kafka_consumer_group_metadata(consumer.client().native_ptr()))?.as_ptr();
-            let instance = text(rd::rd_kafka_consumer_group_metadata_group_instance_id(metadata));
+            let metadata = NonNull::new(rd::rd_kafka_consumer_group_metadata(
+                consumer.client().native_ptr(),
+            ))?
+            .as_ptr();
+            let instance = text(rd::rd_kafka_consumer_group_metadata_group_instance_id(
+                metadata,
+            ));
             let assignment = Self {
-                partitions: given.elements().iter().map(|entry| entry.partition() as u32).collect(),
+                partitions: given
+                    .elements()
+                    .iter()
+                    .map(|entry| entry.partition() as u32)
+                    .collect(),
                 generation: rd::rd_kafka_consumer_group_metadata_generation_id(metadata),
                 member: text(rd::rd_kafka_consumer_group_metadata_member_id(metadata)),
                 instance: Some(instance).filter(|instance| !instance.is_empty()),
@@ -48,11 +57,21 @@ impl Assignment {
 type News = Mutex<Option<Option<Assignment>>>;
 
 impl ConsumerContext for Context<News> {
-    fn rebalance(&self, consumer: &BaseConsumer<Self>, kind: RDKafkaRespErr, given: &mut TopicPartitionList) {
+    fn rebalance(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        kind: RDKafkaRespErr,
+        given: &mut TopicPartitionList,
+    ) {
         let is_assignment = kind == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS;
         // The consumer cannot join again before this callback answers, so its generation fits the partitions.
         *self.state.lock() = Some(Assignment::new(consumer, given).filter(|_| is_assignment));
-        if is_assignment { consumer.assign(&TopicPartitionList::new()) } else { consumer.unassign() }.ok();
+        if is_assignment {
+            consumer.assign(&TopicPartitionList::new())
+        } else {
+            consumer.unassign()
+        }
+        .ok();
     }
 }
 
@@ -61,7 +80,12 @@ pub struct Group(BaseConsumer<Context<News>>);
 
 impl Group {
     /// Members are sorted by `member`, so a replica that comes back gets the partitions that it had.
-    pub fn join(connection: &Connection, group: &str, topic: &str, member: &str) -> anyhow::Result<Self> {
+    pub fn join(
+        connection: &Connection,
+        group: &str,
+        topic: &str,
+        member: &str,
+    ) -> anyhow::Result<Self> {
         let mut settings = consumer_settings(connection, group, "read_committed");
         settings
             .set("client.id", member)
@@ -71,8 +95,9 @@ impl Group {
             .set("session.timeout.ms", "6000")
             .set("heartbeat.interval.ms", "250")
             .set("max.poll.interval.ms", "30000");
-        let consumer: BaseConsumer<_> =
-            settings.create_with_context(Context::new(connection, News::default())).map_err(without_values)?;
+        let consumer: BaseConsumer<_> = settings
+            .create_with_context(Context::new(connection, News::default()))
+            .map_err(without_values)?;
         consumer.subscribe(&[topic])?;
         Ok(Self(consumer))
     }
@@ -83,11 +108,14 @@ impl Group {
         for _ in 0..4 {
             match self.0.poll(Duration::ZERO) {
                 Some(Err(KafkaError::MessageConsumption(
-                    code @ (RDKafkaErrorCode::GroupAuthorizationFailed | RDKafkaErrorCode::InvalidSessionTimeout),
+                    code @ (RDKafkaErrorCode::GroupAuthorizationFailed
+                    | RDKafkaErrorCode::InvalidSessionTimeout),
                 ))) => {
                     anyhow::bail!("cannot join the group: {code}")
                 }
-                Some(Err(error @ KafkaError::MessageConsumptionFatal(_))) => return Err(error.into()),
+                Some(Err(error @ KafkaError::MessageConsumptionFatal(_))) => {
+                    return Err(error.into());
+                }
                 _ => {}
             }
         }

@@ -10,7 +10,9 @@ impl Health {
     /// A `telling` error, such as a wrong password, is not displaced by the timeouts that follow from it.
     pub fn note(&self, error: String, telling: bool) {
         let (mut last, now) = (self.0.lock(), jiff::Timestamp::now());
-        let recent = last.as_ref().filter(|(when, ..)| now.duration_since(*when).as_secs() < 30);
+        let recent = last
+            .as_ref()
+            .filter(|(when, ..)| now.duration_since(*when).as_secs() < 30);
         if !telling && recent.is_some_and(|(.., was_telling)| *was_telling) {
             return;
         }
@@ -24,6 +26,9 @@ impl Health {
     }
 
     pub fn last_error(&self) -> Option<(jiff::Timestamp, String)> {
-        self.0.lock().as_ref().map(|(when, error, _)| (*when, error.clone()))
+        self.0
+            .lock()
+            .as_ref()
+            .map(|(when, error, _)| (*when, error.clone()))
     }
 }

@@ -20,8 +20,12 @@ pub struct MockBroker {
 
 impl MockBroker {
     pub fn start() -> anyhow::Result<Self> {
-        let broker =
-            Self { host: ClientConfig::new().set("test.mock.num.brokers", "1").create()?, topics: HashSet::new() };
+        let broker = Self {
+            host: ClientConfig::new()
+                .set("test.mock.num.brokers", "1")
+                .create()?,
+            topics: HashSet::new(),
+        };
         // SAFETY: the cluster lives as long as its host. rdkafka does not wrap this call.
         unsafe { rd::rd_kafka_mock_group_initial_rebalance_delay_ms(broker.cluster(), 0) };
         Ok(broker)

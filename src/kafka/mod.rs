@@ -25,5 +25,7 @@ pub use health::Health;
 pub use mock::MockBroker;
 #[cfg(test)]
 pub use producer::Numbering;
-pub use producer::{Identity, Landing, Note, Producer, Record, Report, Sequence, Shipment, Transactions, Verdict};
+pub use producer::{
+    Identity, Landing, Note, Producer, Record, Report, Sequence, Shipment, Transactions, Verdict,
+};
 pub use reader::{Reader, Scan};

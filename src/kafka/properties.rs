@@ -9,18 +9,46 @@ const QUEUE: &str = "use `limits.memory`";
 
 /// Properties that are accepted with this one value, and why with no other.
 const FIXED: [(&str, &str, &str); 12] = [
-    ("enable.idempotence", "true", "a retry could write an event twice"),
-    ("acks", "all", "200 would no longer mean that all in-sync replicas have the event"),
-    ("enable.gapless.guarantee", "true", "a refused batch could leave a gap"),
-    ("message.timeout.ms", "0", "an event that times out alone leaves a gap; use `abandon_after`"),
+    (
+        "enable.idempotence",
+        "true",
+        "a retry could write an event twice",
+    ),
+    (
+        "acks",
+        "all",
+        "200 would no longer mean that all in-sync replicas have the event",
+    ),
+    (
+        "enable.gapless.guarantee",
+        "true",
+        "a refused batch could leave a gap",
+    ),
+    (
+        "message.timeout.ms",
+        "0",
+        "an event that times out alone leaves a gap; use `abandon_after`",
+    ),
     ("linger.ms", "60000", GATHERING),
     ("batch.size", "1000000000", GATHERING),
     ("batch.num.messages", "1000000", GATHERING),
-    ("message.max.bytes", "1000000000", "the limit is read from the topic, or set under `assume`"),
+    (
+        "message.max.bytes",
+        "1000000000",
+        "the limit is read from the topic, or set under `assume`",
+    ),
     ("queue.buffering.max.messages", "0", QUEUE),
     ("queue.buffering.max.kbytes", "2147483647", QUEUE),
-    ("enable.sparse.connections", "false", "the gateway connects to a broker when it needs to"),
-    ("allow.auto.create.topics", "false", "the gateway never creates a topic"),
+    (
+        "enable.sparse.connections",
+        "false",
+        "the gateway connects to a broker when it needs to",
+    ),
+    (
+        "allow.auto.create.topics",
+        "false",
+        "the gateway never creates a topic",
+    ),
 ];
 
 const ALIASES: [(&str, &str); 3] = [
@@ -30,13 +58,34 @@ const ALIASES: [(&str, &str); 3] = [
 ];
 
 const REFUSED: [(&[&str], &str); 7] = [
-    (&["retries", "message.send.max.retries"], "a retry that gives up early leaves a gap; use `abandon_after`"),
-    (&["partitioner", "sticky.partitioning.linger.ms"], "Keyway chooses the partition; use the topic's `routing.hash`"),
-    (&["transactional.id", "transaction.timeout.ms", "group.id"], "transactions belong to `delivery: exactly_once`"),
-    (&["delivery.report.only.error", "queuing.strategy"], "outcomes and their order could no longer be trusted"),
-    (&["bootstrap.servers", "metadata.broker.list"], "use `kafka.brokers`"),
-    (&["compression.codec", "compression.type"], "use `kafka.compression`"),
-    (&["test.mock.num.brokers"], "nothing would be kept; use `keyway dev`"),
+    (
+        &["retries", "message.send.max.retries"],
+        "a retry that gives up early leaves a gap; use `abandon_after`",
+    ),
+    (
+        &["partitioner", "sticky.partitioning.linger.ms"],
+        "Keyway chooses the partition; use the topic's `routing.hash`",
+    ),
+    (
+        &["transactional.id", "transaction.timeout.ms", "group.id"],
+        "transactions belong to `delivery: exactly_once`",
+    ),
+    (
+        &["delivery.report.only.error", "queuing.strategy"],
+        "outcomes and their order could no longer be trusted",
+    ),
+    (
+        &["bootstrap.servers", "metadata.broker.list"],
+        "use `kafka.brokers`",
+    ),
+    (
+        &["compression.codec", "compression.type"],
+        "use `kafka.compression`",
+    ),
+    (
+        &["test.mock.num.brokers"],
+        "nothing would be kept; use `keyway dev`",
+    ),
 ];
 
 /// Defaults that a user may change.
@@ -60,25 +109,38 @@ pub const DEFAULTS: [(&str, &str); 12] = [
 pub fn check(name: &str, value: &str) -> Result<bool, String> {
     // librdkafka also takes each topic setting with this prefix.
     let bare = name.strip_prefix("topic.").unwrap_or(name);
-    let canonical = ALIASES.iter().find(|(alias, _)| *alias == bare).map_or(bare, |(_, name)| name);
+    let canonical = ALIASES
+        .iter()
+        .find(|(alias, _)| *alias == bare)
+        .map_or(bare, |(_, name)| name);
     if let Some((_, fixed, why)) = FIXED.iter().find(|(name, ..)| *name == canonical) {
         let is_same = value == *fixed || (canonical == "acks" && value == "-1");
-        return if is_same { Ok(false) } else { Err(format!("`{name}` cannot be changed: {why}")) };
+        return if is_same {
+            Ok(false)
+        } else {
+            Err(format!("`{name}` cannot be changed: {why}"))
+        };
     }
     if let Some((_, why)) = REFUSED.iter().find(|(names, _)| names.contains(&canonical)) {
         return Err(format!("`{name}` is refused: {why}"));
     }
     if name.starts_with("max.in.flight") && !matches!(value.parse(), Ok(1..=5)) {
-        return Err(format!("`{name}` must be 1 to 5, since the broker remembers only five batches"));
+        return Err(format!(
+            "`{name}` must be 1 to 5, since the broker remembers only five batches"
+        ));
     }
     match ClientConfig::new().set(name, value).create_native_config() {
         Ok(_) => Ok(true),
-        Err(KafkaError::ClientConfig(_, why, ..)) if !config::is_sensitive(name) || !why.contains(value) => {
+        Err(KafkaError::ClientConfig(_, why, ..))
+            if !config::is_sensitive(name) || !why.contains(value) =>
+        {
             let names = super::client::property_names();
-            let hint = crate::refusal::closest(name, names.iter().map(String::as_str)).filter(|close| *close != name);
+            let hint = crate::refusal::closest(name, names.iter().map(String::as_str))
+                .filter(|close| *close != name);
             Err(format!(
                 "librdkafka refuses it: {why}{}",
-                hint.map(|close| format!("; did you mean `{close}`?")).unwrap_or_default()
+                hint.map(|close| format!("; did you mean `{close}`?"))
+                    .unwrap_or_default()
             ))
         }
         Err(_) => Err("librdkafka refuses its value".to_owned()),

@@ -62,15 +62,23 @@ impl Stored<'_> {
         // SAFETY: the headers belong to the message. rdkafka's own accessor panics on a name that is not UTF-8.
         unsafe {
             let is_found = rd::rd_kafka_message_headers(self.0.ptr(), &mut headers) as i32 == 0
-                && rd::rd_kafka_header_get_last(headers, name.as_ptr(), &mut value, &mut size) as i32 == 0;
+                && rd::rd_kafka_header_get_last(headers, name.as_ptr(), &mut value, &mut size)
+                    as i32
+                    == 0;
             (is_found && !value.is_null()).then(|| std::slice::from_raw_parts(value.cast(), size))
         }
     }
 }
 
-pub(super) fn consumer_settings(connection: &Connection, group: &str, isolation: &str) -> ClientConfig {
+pub(super) fn consumer_settings(
+    connection: &Connection,
+    group: &str,
+    isolation: &str,
+) -> ClientConfig {
     let mut settings = connection.settings();
-    settings.set("group.id", group).set("isolation.level", isolation);
+    settings
+        .set("group.id", group)
+        .set("isolation.level", isolation);
     for (name, value) in [
         ("enable.auto.commit", "false"),
         ("enable.auto.offset.store", "false"),
@@ -93,16 +101,24 @@ impl Reader {
     pub fn new(connection: &Connection, topic: &str, group: &str) -> anyhow::Result<Self> {
         let open = |isolation| {
             let settings = consumer_settings(connection, group, isolation);
-            let consumer: BaseConsumer<_> =
-                settings.create_with_context(Context::new(connection, ())).map_err(without_values)?;
+            let consumer: BaseConsumer<_> = settings
+                .create_with_context(Context::new(connection, ()))
+                .map_err(without_values)?;
             // The first poll fetches the OAuth token, where one is needed.
             consumer.poll(Duration::ZERO);
             anyhow::Ok(consumer)
         };
-        Ok(Self { consumer: open("read_committed")?, offsets: open("read_uncommitted")?, topic: topic.to_owned() })
+        Ok(Self {
+            consumer: open("read_committed")?,
+            offsets: open("read_uncommitted")?,
+            topic: topic.to_owned(),
+        })
     }
 
-    fn list(&self, offsets: impl IntoIterator<Item = (u32, Offset)>) -> anyhow::Result<TopicPartitionList> {
+    fn list(
+        &self,
+        offsets: impl IntoIterator<Item = (u32, Offset)>,
+    ) -> anyhow::Result<TopicPartitionList> {
         let mut list = TopicPartitionList::new();
         for (partition, offset) in offsets {
             list.add_partition_offset(&self.topic, partition as i32, offset)?;
@@ -111,12 +127,20 @@ impl Reader {
     }
 
     /// The offsets that each partition holds now.
-    pub fn extents(&self, partitions: impl IntoIterator<Item = u32>) -> anyhow::Result<BTreeMap<u32, Range<i64>>> {
+    pub fn extents(
+        &self,
+        partitions: impl IntoIterator<Item = u32>,
+    ) -> anyhow::Result<BTreeMap<u32, Range<i64>>> {
         self.offsets.poll(Duration::ZERO);
         let extent = |partition: u32| {
-            let ask = || self.offsets.fetch_watermarks(&self.topic, partition as i32, TIMEOUT);
+            let ask = || {
+                self.offsets
+                    .fetch_watermarks(&self.topic, partition as i32, TIMEOUT)
+            };
             // The first answer after a leader has moved only corrects the client's idea of where it is.
-            let is_stale = |error: &KafkaError| error.rdkafka_error_code() != Some(RDKafkaErrorCode::OperationTimedOut);
+            let is_stale = |error: &KafkaError| {
+                error.rdkafka_error_code() != Some(RDKafkaErrorCode::OperationTimedOut)
+            };
             let marks = (1..5).fold(ask(), |marks, attempt| match marks {
                 Err(error) if is_stale(&error) => {
                     std::thread::sleep(attempt * Duration::from_millis(50));
@@ -132,23 +156,38 @@ impl Reader {
     }
 
     /// The group's offset and its note, for each of the partitions where it has one.
-    pub fn committed(&self, partitions: Range<u32>, timeout: Duration) -> anyhow::Result<BTreeMap<u32, (i64, String)>> {
+    pub fn committed(
+        &self,
+        partitions: Range<u32>,
+        timeout: Duration,
+    ) -> anyhow::Result<BTreeMap<u32, (i64, String)>> {
         self.offsets.poll(Duration::ZERO);
-        let list = self
-            .offsets
-            .committed_offsets(self.list(partitions.map(|partition| (partition, Offset::Invalid)))?, timeout)?;
-        let entry = |entry: &rdkafka::topic_partition_list::TopicPartitionListElem| match entry.offset() {
-            Offset::Offset(offset) => Some((entry.partition() as u32, (offset, entry.metadata().to_owned()))),
-            _ => None,
-        };
+        let list = self.offsets.committed_offsets(
+            self.list(partitions.map(|partition| (partition, Offset::Invalid)))?,
+            timeout,
+        )?;
+        let entry =
+            |entry: &rdkafka::topic_partition_list::TopicPartitionListElem| match entry.offset() {
+                Offset::Offset(offset) => Some((
+                    entry.partition() as u32,
+                    (offset, entry.metadata().to_owned()),
+                )),
+                _ => None,
+            };
         Ok(list.elements().iter().filter_map(entry).collect())
     }
 
     /// Visits every committed record in the given ranges.
-    pub fn read(&self, ranges: &BTreeMap<u32, Range<i64>>, mut visit: impl FnMut(Stored)) -> anyhow::Result<()> {
+    pub fn read(
+        &self,
+        ranges: &BTreeMap<u32, Range<i64>>,
+        mut visit: impl FnMut(Stored),
+    ) -> anyhow::Result<()> {
         let mut scan = self.scan(ranges)?;
         while !scan.ends.is_empty() {
-            self.next(&mut scan, Duration::from_millis(100))?.into_iter().for_each(&mut visit);
+            self.next(&mut scan, Duration::from_millis(100))?
+                .into_iter()
+                .for_each(&mut visit);
         }
         Ok(())
     }
@@ -156,10 +195,17 @@ impl Reader {
     /// Starts reading the given ranges, in place of any earlier scan.
     pub fn scan(&self, ranges: &BTreeMap<u32, Range<i64>>) -> anyhow::Result<Scan> {
         let ranges = ranges.iter().filter(|(_, range)| !range.is_empty());
-        self.consumer
-            .assign(&self.list(ranges.clone().map(|(&partition, range)| (partition, Offset::Offset(range.start))))?)?;
+        self.consumer.assign(
+            &self.list(
+                ranges
+                    .clone()
+                    .map(|(&partition, range)| (partition, Offset::Offset(range.start))),
+            )?,
+        )?;
         Ok(Scan {
-            ends: ranges.map(|(&partition, range)| (partition, range.end)).collect(),
+            ends: ranges
+                .map(|(&partition, range)| (partition, range.end))
+                .collect(),
             progressed: Instant::now(),
         })
     }
@@ -170,19 +216,34 @@ impl Reader {
             Some(Ok(message)) => (message.partition(), message.offset() + 1, Some(message)),
             // Transaction markers leave offsets that no record has.
             Some(Err(KafkaError::PartitionEOF(partition))) => {
-                let position =
-                    self.consumer.position()?.find_partition(&self.topic, partition).map(|entry| entry.offset());
-                (partition, position.and_then(Offset::to_raw).unwrap_or(-1), None)
+                let position = self
+                    .consumer
+                    .position()?
+                    .find_partition(&self.topic, partition)
+                    .map(|entry| entry.offset());
+                (
+                    partition,
+                    position.and_then(Offset::to_raw).unwrap_or(-1),
+                    None,
+                )
             }
-            Some(Err(KafkaError::MessageConsumption(RDKafkaErrorCode::TopicAuthorizationFailed))) => {
+            Some(Err(KafkaError::MessageConsumption(
+                RDKafkaErrorCode::TopicAuthorizationFailed,
+            ))) => {
                 bail!("the Kafka user lacks the Read right on `{}`", self.topic)
             }
             _ if scan.progressed.elapsed() > SILENCE => {
-                bail!("partitions {:?} of `{}` gave nothing for a minute", scan.ends.keys(), self.topic)
+                bail!(
+                    "partitions {:?} of `{}` gave nothing for a minute",
+                    scan.ends.keys(),
+                    self.topic
+                )
             }
             _ => return Ok(None),
         };
-        let Some(&end) = scan.ends.get(&(partition as u32)) else { return Ok(None) };
+        let Some(&end) = scan.ends.get(&(partition as u32)) else {
+            return Ok(None);
+        };
         scan.progressed = Instant::now();
         if next >= end {
             scan.ends.remove(&(partition as u32));

@@ -41,14 +41,21 @@ impl Directory {
     /// A failure leaves the old entries, which a wrong guess only bounces off.
     pub async fn refresh(&self, partitions: u32) {
         let mut refreshed = self.refreshed.lock().await;
-        let Some(reader) =
-            self.reader.load_full().filter(|_| refreshed.is_none_or(|last| last.elapsed() >= MIN_INTERVAL))
+        let Some(reader) = self
+            .reader
+            .load_full()
+            .filter(|_| refreshed.is_none_or(|last| last.elapsed() >= MIN_INTERVAL))
         else {
             return;
         };
-        if let Ok(Ok(notes)) = tokio::task::spawn_blocking(move || reader.committed(0..partitions, TIMEOUT)).await {
-            let owner = |(&partition, (_, note)): (&u32, &(i64, String))| Some((partition, read_note(note)?.1.into()));
-            self.owners.store(Arc::new(notes.iter().filter_map(owner).collect()));
+        if let Ok(Ok(notes)) =
+            tokio::task::spawn_blocking(move || reader.committed(0..partitions, TIMEOUT)).await
+        {
+            let owner = |(&partition, (_, note)): (&u32, &(i64, String))| {
+                Some((partition, read_note(note)?.1.into()))
+            };
+            self.owners
+                .store(Arc::new(notes.iter().filter_map(owner).collect()));
         }
         *refreshed = Some(Instant::now());
     }

@@ -27,7 +27,11 @@ pub async fn deliver(shared: &Shared, work: &Arc<Work>, deadline: Instant) -> Ve
     let count = work.batch.events.len();
     let mut outcomes = vec![Outcome::NotWritten(Code::NoOwner); count];
     // Only an id makes it safe to send again what may have been written.
-    let may_repeat = work.batch.marks.first().is_some_and(|mark| mark.id.is_some());
+    let may_repeat = work
+        .batch
+        .marks
+        .first()
+        .is_some_and(|mark| mark.id.is_some());
     let mut attempts = FuturesUnordered::new();
     let attempt = |(way, indexes)| attempt(shared, work, way, indexes, deadline);
     attempts.extend(ways(shared, work, 0..count as u32).map(attempt));
@@ -52,7 +56,11 @@ pub async fn deliver(shared: &Shared, work: &Arc<Work>, deadline: Instant) -> Ve
     outcomes
 }
 
-fn ways(shared: &Shared, work: &Work, indexes: impl IntoIterator<Item = u32>) -> impl Iterator<Item = (Way, Vec<u32>)> {
+fn ways(
+    shared: &Shared,
+    work: &Work,
+    indexes: impl IntoIterator<Item = u32>,
+) -> impl Iterator<Item = (Way, Vec<u32>)> {
     let mut ways = BTreeMap::<_, Vec<_>>::new();
     for (partition, indexes) in by_partition(work, indexes) {
         let way = match shared.directory.owner(partition) {
@@ -67,9 +75,12 @@ fn ways(shared: &Shared, work: &Work, indexes: impl IntoIterator<Item = u32>) ->
 
 fn by_partition(work: &Work, indexes: impl IntoIterator<Item = u32>) -> BTreeMap<u32, Vec<u32>> {
     let mut partitions = BTreeMap::<_, Vec<_>>::new();
-    indexes
-        .into_iter()
-        .for_each(|index| partitions.entry(work.batch.events[index as usize].partition).or_default().push(index));
+    indexes.into_iter().for_each(|index| {
+        partitions
+            .entry(work.batch.events[index as usize].partition)
+            .or_default()
+            .push(index)
+    });
     partitions
 }
 
@@ -86,7 +97,16 @@ async fn attempt(
             Way::Here => submit(shared, work, &indexes, owners_deadline).await,
             Way::To(address) => {
                 shared.meters.forwarded.inc_by(indexes.len() as u64);
-                shared.peers.forward(address, &shared.topic.name, &work.batch, &indexes, owners_deadline).await
+                shared
+                    .peers
+                    .forward(
+                        address,
+                        &shared.topic.name,
+                        &work.batch,
+                        &indexes,
+                        owners_deadline,
+                    )
+                    .await
             }
             Way::Nowhere => vec![None; indexes.len()],
         }
@@ -94,9 +114,17 @@ async fn attempt(
     let fates = timeout_at(deadline.into(), fates)
         .await
         .unwrap_or_else(|_| vec![Some(Outcome::Unknown(Code::DeadlineExceeded)); indexes.len()]);
-    if fates.iter().any(|fate| matches!(fate, None | Some(Outcome::Unknown(_)))) {
+    if fates
+        .iter()
+        .any(|fate| matches!(fate, None | Some(Outcome::Unknown(_))))
+    {
         let partitions = shared.topic.view.load().actual_partitions().unwrap_or(0);
-        let regroup = async { tokio::join!(tokio::time::sleep(RETRY_PAUSE), shared.directory.refresh(partitions)) };
+        let regroup = async {
+            tokio::join!(
+                tokio::time::sleep(RETRY_PAUSE),
+                shared.directory.refresh(partitions)
+            )
+        };
         timeout_at(owners_deadline.into(), regroup).await.ok();
     }
     (indexes, fates)
@@ -104,16 +132,30 @@ async fn attempt(
 
 /// Gives events to this replica's owner, which hands back those of partitions that are not its own.
 /// `indexes` are grouped by partition.
-pub async fn submit(shared: &Shared, work: &Arc<Work>, indexes: &[u32], deadline: Instant) -> Vec<Fate> {
+pub async fn submit(
+    shared: &Shared,
+    work: &Arc<Work>,
+    indexes: &[u32],
+    deadline: Instant,
+) -> Vec<Fate> {
     let partition = |index: &u32| work.batch.events[*index as usize].partition;
     let job = |indexes: &[u32]| {
         let (reply, replied) = oneshot::channel();
         (
-            Job { work: work.clone(), partition: partition(&indexes[0]), indexes: indexes.to_vec(), deadline, reply },
+            Job {
+                work: work.clone(),
+                partition: partition(&indexes[0]),
+                indexes: indexes.to_vec(),
+                deadline,
+                reply,
+            },
             (replied, indexes.len()),
         )
     };
-    let (jobs, replies): (Vec<_>, Vec<_>) = indexes.chunk_by(|a, b| partition(a) == partition(b)).map(job).unzip();
+    let (jobs, replies): (Vec<_>, Vec<_>) = indexes
+        .chunk_by(|a, b| partition(a) == partition(b))
+        .map(job)
+        .unzip();
     match &mut *shared.inbox.lock() {
         Some(inbox) => inbox.extend(jobs),
         None => drop(jobs),

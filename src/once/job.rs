@@ -30,7 +30,13 @@ pub struct Open {
 impl Open {
     pub fn new(job: Job, arrived: Instant) -> Self {
         let count = job.indexes.len();
-        Self { job, arrived, fates: vec![None; count], undecided: count, failed_keys: HashMap::new() }
+        Self {
+            job,
+            arrived,
+            fates: vec![None; count],
+            undecided: count,
+            failed_keys: HashMap::new(),
+        }
     }
 
     /// Says whether that was the last event.
@@ -40,7 +46,9 @@ impl Open {
     }
 
     pub fn finish(mut self, undecided: Fate) {
-        self.fates.iter_mut().for_each(|fate| *fate = fate.or(undecided));
+        self.fates
+            .iter_mut()
+            .for_each(|fate| *fate = fate.or(undecided));
         self.job.reply.send(self.fates).ok();
     }
 }

@@ -131,9 +131,18 @@ impl Once {
     /// Refuses a batch whose records Kafka could erase within the window.
     pub fn check(&self, batch: &Batch) -> Result<(), Refusal> {
         let topic = &self.shared.topic;
-        let spare_ms = self.promises.fit(&topic.view.load().limits).map_err(|cause| topic.unavailable(&cause))?;
-        let oldest = jiff::Timestamp::now().as_millisecond().saturating_sub(spare_ms);
-        if let Some(event) = batch.events.iter().find(|event| event.timestamp != 0 && event.timestamp < oldest) {
+        let spare_ms = self
+            .promises
+            .fit(&topic.view.load().limits)
+            .map_err(|cause| topic.unavailable(&cause))?;
+        let oldest = jiff::Timestamp::now()
+            .as_millisecond()
+            .saturating_sub(spare_ms);
+        if let Some(event) = batch
+            .events
+            .iter()
+            .find(|event| event.timestamp != 0 && event.timestamp < oldest)
+        {
             refuse!(
                 InvalidTimestamp,
                 "event {}: `timestamp` is over {spare_ms} ms old, so Kafka could erase it within `window`",
@@ -145,23 +154,32 @@ impl Once {
 
     /// The work is finished and counted even if the caller hangs up.
     pub async fn publish(&self, work: Arc<Work>, timeout: Duration) -> Vec<Outcome> {
-        let (shared, started, count) = (self.shared.clone(), Instant::now(), work.batch.events.len());
+        let (shared, started, count) =
+            (self.shared.clone(), Instant::now(), work.batch.events.len());
         let finished = tokio::spawn(async move {
             let outcomes = dispatch::deliver(&shared, &work, started + timeout).await;
             shared.topic.count(&outcomes, started.elapsed());
             outcomes
         });
-        finished.await.unwrap_or_else(|_| vec![Outcome::Unknown(Code::DeliveryInterrupted); count])
+        finished
+            .await
+            .unwrap_or_else(|_| vec![Outcome::Unknown(Code::DeliveryInterrupted); count])
     }
 
     /// Finishes the round under way, hands back what waits, and leaves the group.
     pub async fn leave(&self) {
         self.shared.close();
-        self.shared.has_left.subscribe().wait_for(|has_left| *has_left).await.ok();
+        self.shared
+            .has_left
+            .subscribe()
+            .wait_for(|has_left| *has_left)
+            .await
+            .ok();
     }
 
     pub fn status(&self) -> Status {
-        let (meters, (error, rebuild)) = (&self.shared.meters, self.shared.condition.lock().clone());
+        let (meters, (error, rebuild)) =
+            (&self.shared.meters, self.shared.condition.lock().clone());
         Status {
             owned_partitions: self.shared.assigned.load().to_vec(),
             duplicates: meters.duplicates.get(),

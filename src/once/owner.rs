@@ -52,11 +52,17 @@ pub fn spawn(shared: Arc<Shared>, promises: Promises) {
         }
         shared.has_left.send_replace(true);
     };
-    std::thread::Builder::new().name("owner".into()).spawn(run).expect("a thread can be started");
+    std::thread::Builder::new()
+        .name("owner".into())
+        .spawn(run)
+        .expect("a thread can be started");
 }
 
 pub fn clock() -> Clock {
-    Clock { now: Instant::now(), epoch_seconds: jiff::Timestamp::now().as_second() as u32 }
+    Clock {
+        now: Instant::now(),
+        epoch_seconds: jiff::Timestamp::now().as_second() as u32,
+    }
 }
 
 impl Shared {
@@ -69,7 +75,11 @@ impl Shared {
     fn complain(&self, error: &anyhow::Error) {
         let error = format!("{error:#}");
         if self.condition.lock().0.replace(error.clone()).as_ref() != Some(&error) {
-            tracing::warn!(topic = self.topic.name, error, "the owner of partitions starts over");
+            tracing::warn!(
+                topic = self.topic.name,
+                error,
+                "the owner of partitions starts over"
+            );
         }
         std::thread::sleep(PAUSE_AFTER_ERROR);
     }
@@ -98,7 +108,9 @@ impl Owner {
 
     /// Returns when told to leave, or when the settings for Kafka change.
     fn serve(mut self) -> anyhow::Result<()> {
-        while Arc::ptr_eq(&self.connection, &self.shared.observer.connection.load()) && self.receive() {
+        while Arc::ptr_eq(&self.connection, &self.shared.observer.connection.load())
+            && self.receive()
+        {
             if let Some(assignment) = self.group.poll()? {
                 self.reassign(assignment);
             }
@@ -107,7 +119,8 @@ impl Owner {
                 self.transactions = None;
                 self.fall_behind();
                 // The old reader may still believe in a dead leader or coordinator, and closing it can wait for them.
-                let stale = std::mem::replace(&mut self.reader, self.shared.open_reader(&self.connection)?);
+                let stale =
+                    std::mem::replace(&mut self.reader, self.shared.open_reader(&self.connection)?);
                 std::thread::spawn(|| drop(stale));
                 self.shared.observer.poke(true);
                 self.shared.complain(&error);
@@ -121,37 +134,60 @@ impl Owner {
     fn receive(&mut self) -> bool {
         let view = self.shared.topic.view.load_full();
         let can_write = |(&partition, shard): (&u32, &Shard)| {
-            shard.behind_since.is_none() && shard.sequencer.has_ready() && view.is_writable(partition)
+            shard.behind_since.is_none()
+                && shard.sequencer.has_ready()
+                && view.is_writable(partition)
         };
         let mut inbox = self.shared.inbox.lock();
-        if inbox.as_ref().is_some_and(Vec::is_empty) && self.replay.is_none() && !self.shards.iter().any(can_write) {
+        if inbox.as_ref().is_some_and(Vec::is_empty)
+            && self.replay.is_none()
+            && !self.shards.iter().any(can_write)
+        {
             self.shared.arrived.wait_for(&mut inbox, TICK);
         }
-        let (Some(jobs), now) = (inbox.as_mut().map(std::mem::take), Instant::now()) else { return false };
+        let (Some(jobs), now) = (inbox.as_mut().map(std::mem::take), Instant::now()) else {
+            return false;
+        };
         drop(inbox);
         for job in jobs {
-            if let Some(shard) = self.shards.get_mut(&job.partition).filter(|_| self.assignment.is_some()) {
+            if let Some(shard) = self
+                .shards
+                .get_mut(&job.partition)
+                .filter(|_| self.assignment.is_some())
+            {
                 shard.sequencer.push(job, now);
             }
         }
-        self.shards.values_mut().for_each(|shard| shard.sequencer.expire(now));
+        self.shards
+            .values_mut()
+            .for_each(|shard| shard.sequencer.expire(now));
         true
     }
 
     /// Windows and waiting jobs outlive a rebalance, for the partitions that come back.
     fn reassign(&mut self, assignment: Option<Assignment>) {
-        let mut partitions = assignment.as_ref().map_or(Vec::new(), |given| given.partitions.clone());
+        let mut partitions = assignment
+            .as_ref()
+            .map_or(Vec::new(), |given| given.partitions.clone());
         partitions.sort_unstable();
         if assignment.is_some() {
-            tracing::info!(topic = self.shared.topic.name, ?partitions, "owns partitions");
-            self.shards.retain(|partition, _| partitions.contains(partition));
+            tracing::info!(
+                topic = self.shared.topic.name,
+                ?partitions,
+                "owns partitions"
+            );
+            self.shards
+                .retain(|partition, _| partitions.contains(partition));
             for &partition in &partitions {
                 let new = || Shard {
                     sequencer: Sequencer::new(self.promises.order.clone()),
                     window: None,
                     behind_since: None,
                 };
-                self.shards.entry(partition).or_insert_with(new).behind_since = Some(Instant::now());
+                self.shards
+                    .entry(partition)
+                    .or_insert_with(new)
+                    .behind_since = Some(Instant::now());
             }
         }
         self.shared.assigned.store(Arc::new(partitions));
@@ -161,28 +197,54 @@ impl Owner {
 
     fn fall_behind(&mut self) {
         (self.replay, self.announced) = (None, None);
-        self.shards.values_mut().for_each(|shard| shard.behind_since = shard.behind_since.or(Some(Instant::now())));
+        self.shards
+            .values_mut()
+            .for_each(|shard| shard.behind_since = shard.behind_since.or(Some(Instant::now())));
     }
 
     fn work(&mut self) -> anyhow::Result<()> {
         let view = self.shared.topic.view.load_full();
-        let Some(facts) = view.facts.as_ref().ok().filter(|facts| facts.source == self.connection.identity) else {
+        let Some(facts) = view
+            .facts
+            .as_ref()
+            .ok()
+            .filter(|facts| facts.source == self.connection.identity)
+        else {
             self.replay = None;
             return Ok(());
         };
-        if self.topic_id.replace(facts.id.clone()).is_some_and(|known| known != facts.id) {
-            self.shards.values_mut().for_each(|shard| shard.window = None);
+        if self
+            .topic_id
+            .replace(facts.id.clone())
+            .is_some_and(|known| known != facts.id)
+        {
+            self.shards
+                .values_mut()
+                .for_each(|shard| shard.window = None);
             anyhow::bail!("the topic was deleted and made again");
         }
         // Made ahead of any assignment, since that takes a while and a takeover should not.
-        if self.transactions.as_ref().is_none_or(Transactions::needs_successor) {
+        if self
+            .transactions
+            .as_ref()
+            .is_none_or(Transactions::needs_successor)
+        {
             let (topic, group) = (&self.shared.topic.name, self.shared.group());
             let id = format!("{group}.{}", self.shared.peers.identity);
-            self.transactions = Some(Transactions::open(&self.connection, topic, facts, &group, &id)?);
+            self.transactions = Some(Transactions::open(
+                &self.connection,
+                topic,
+                facts,
+                &group,
+                &id,
+            )?);
         }
         if self.assignment.is_some() {
             self.catch_up()?;
-            self.round(self.announced.is_none_or(|announced| announced.elapsed() >= ANNOUNCE_EVERY))?;
+            self.round(
+                self.announced
+                    .is_none_or(|announced| announced.elapsed() >= ANNOUNCE_EVERY),
+            )?;
         }
         Ok(())
     }
@@ -198,8 +260,18 @@ impl Owner {
                 .into_iter()
                 .for_each(|lane| *lane.oldest.lock() = shard.sequencer.oldest());
         }
-        meters.held.set(self.shards.values().map(|shard| shard.sequencer.held()).sum::<usize>() as f64);
-        meters.owned.set(self.shards.values().filter(|shard| shard.behind_since.is_none()).count() as f64);
+        meters.held.set(
+            self.shards
+                .values()
+                .map(|shard| shard.sequencer.held())
+                .sum::<usize>() as f64,
+        );
+        meters.owned.set(
+            self.shards
+                .values()
+                .filter(|shard| shard.behind_since.is_none())
+                .count() as f64,
+        );
         meters.window_bytes.set(self.window_bytes() as f64);
         // A partition that has gone to another replica no longer waits here.
         view.lanes
@@ -209,7 +281,11 @@ impl Owner {
     }
 
     pub fn window_bytes(&self) -> usize {
-        self.shards.values().filter_map(|shard| shard.window.as_ref()).map(Window::bytes).sum()
+        self.shards
+            .values()
+            .filter_map(|shard| shard.window.as_ref())
+            .map(Window::bytes)
+            .sum()
     }
 }
 

@@ -37,16 +37,35 @@ pub struct Peers {
 
 impl Peers {
     pub fn new(config: &Config) -> Self {
-        let address = config.peers.as_ref().map(|peers| peers.advertise.clone().unwrap_or(peers.listen.to_string()));
-        let host =
-            || std::env::var("HOSTNAME").or_else(|_| std::fs::read_to_string("/etc/hostname")).unwrap_or_default();
+        let address = config
+            .peers
+            .as_ref()
+            .map(|peers| peers.advertise.clone().unwrap_or(peers.listen.to_string()));
+        let host = || {
+            std::env::var("HOSTNAME")
+                .or_else(|_| std::fs::read_to_string("/etc/hostname"))
+                .unwrap_or_default()
+        };
         let link = config.peers.as_ref().and_then(|peers| {
-            let client = fetch::client_for("http:", Duration::from_secs(86_400)).connect_timeout(CONNECT_TIMEOUT);
-            let client = client.pool_idle_timeout(config.idle_timeout.0 / 2).build().ok()?;
-            Some((hmac::Key::new(hmac::HMAC_SHA256, peers.secret.expose().as_bytes()), client))
+            let client = fetch::client_for("http:", Duration::from_secs(86_400))
+                .connect_timeout(CONNECT_TIMEOUT);
+            let client = client
+                .pool_idle_timeout(config.idle_timeout.0 / 2)
+                .build()
+                .ok()?;
+            Some((
+                hmac::Key::new(hmac::HMAC_SHA256, peers.secret.expose().as_bytes()),
+                client,
+            ))
         });
-        let identity = address.clone().unwrap_or_else(|| format!("{}:{}", host().trim(), config.listen.port()));
-        Self { address: address.unwrap_or_default(), identity, link }
+        let identity = address
+            .clone()
+            .unwrap_or_else(|| format!("{}:{}", host().trim(), config.listen.port()));
+        Self {
+            address: address.unwrap_or_default(),
+            identity,
+            link,
+        }
     }
 
     pub fn can_reach(&self, address: &str) -> bool {
@@ -62,12 +81,20 @@ impl Peers {
         deadline: Instant,
     ) -> Vec<Fate> {
         let all = |fate: Fate| vec![fate; indexes.len()];
-        let (Some((secret, client)), Some(ticket)) = (&self.link, random_ticket()) else { return all(None) };
-        let left = deadline.saturating_duration_since(Instant::now()).as_millis() as i64;
+        let (Some((secret, client)), Some(ticket)) = (&self.link, random_ticket()) else {
+            return all(None);
+        };
+        let left = deadline
+            .saturating_duration_since(Instant::now())
+            .as_millis() as i64;
         let (seal, pass) = Seal::new(secret, topic, &ticket);
         let body = seal.close(
             Direction::Request,
-            wire::encode_events(batch, indexes, [left, jiff::Timestamp::now().as_millisecond() + left]),
+            wire::encode_events(
+                batch,
+                indexes,
+                [left, jiff::Timestamp::now().as_millisecond() + left],
+            ),
         );
         let request = client
             .post(format!("http://{address}/v1/forward/{topic}"))
@@ -80,7 +107,11 @@ impl Peers {
                 }
                 return all(None);
             }
-            Ok(response) => response.bytes().await.ok().and_then(|reply| open_reply(secret, topic, &ticket, reply)),
+            Ok(response) => response
+                .bytes()
+                .await
+                .ok()
+                .and_then(|reply| open_reply(secret, topic, &ticket, reply)),
             Err(_) => None,
         };
         fates
@@ -90,9 +121,18 @@ impl Peers {
 }
 
 /// A reply has a ticket of its own, since a replayed request would otherwise get a second one under one nonce.
-fn open_reply(secret: &hmac::Key, topic: &str, ticket: &str, mut reply: Bytes) -> Option<Vec<Fate>> {
+fn open_reply(
+    secret: &hmac::Key,
+    topic: &str,
+    ticket: &str,
+    mut reply: Bytes,
+) -> Option<Vec<Fate>> {
     let own = (reply.len() >= ticket.len()).then(|| reply.split_to(ticket.len()))?;
-    let (seal, _) = Seal::new(secret, topic, &format!("{ticket}{}", std::str::from_utf8(&own).ok()?));
+    let (seal, _) = Seal::new(
+        secret,
+        topic,
+        &format!("{ticket}{}", std::str::from_utf8(&own).ok()?),
+    );
     wire::decode_fates(&seal.open(Direction::Reply, reply)?)
 }
 
@@ -110,22 +150,53 @@ impl Once {
         let (ticket, pass) = headers.get("keyway-peer")?.to_str().ok()?.split_once(' ')?;
         let (seal, expected) = Seal::new(secret, &self.shared.topic.name, ticket);
         constant_time::verify_slices_are_equal(pass.as_bytes(), expected.as_bytes()).ok()?;
-        Some(Visit { once: self, secret, ticket, seal })
+        Some(Visit {
+            once: self,
+            secret,
+            ticket,
+            seal,
+        })
     }
 }
 
 impl Visit<'_> {
     pub async fn answer(self, body: Bytes, mut permit: Permit) -> Result<Vec<u8>, Refusal> {
-        let opened = self.seal.open(Direction::Request, body).and_then(|body| wire::decode_events(body.into()).ok());
+        let opened = self
+            .seal
+            .open(Direction::Request, body)
+            .and_then(|body| wire::decode_events(body.into()).ok());
         let (Some((batch, [left, end])), Some(own)) = (opened, random_ticket()) else {
             refuse!(Unauthenticated, "the message is not a replica's")
         };
         permit.cover_batch(&batch)?;
-        let left = left.min(end.saturating_sub(jiff::Timestamp::now().as_millisecond()).saturating_add(CLOCK_SKEW_MS));
-        let (shared, indexes) = (&self.once.shared, Vec::from_iter(0..batch.events.len() as u32));
+        let left = left.min(
+            end.saturating_sub(jiff::Timestamp::now().as_millisecond())
+                .saturating_add(CLOCK_SKEW_MS),
+        );
+        let (shared, indexes) = (
+            &self.once.shared,
+            Vec::from_iter(0..batch.events.len() as u32),
+        );
         let deadline = Instant::now() + Duration::from_millis(left.clamp(0, 86_400_000) as u64);
-        let fates = dispatch::submit(shared, &Arc::new(Work { batch, _permit: permit }), &indexes, deadline).await;
-        let (seal, _) = Seal::new(self.secret, &shared.topic.name, &format!("{}{own}", self.ticket));
-        Ok([own.into_bytes(), seal.close(Direction::Reply, wire::encode_fates(&fates))].concat())
+        let fates = dispatch::submit(
+            shared,
+            &Arc::new(Work {
+                batch,
+                _permit: permit,
+            }),
+            &indexes,
+            deadline,
+        )
+        .await;
+        let (seal, _) = Seal::new(
+            self.secret,
+            &shared.topic.name,
+            &format!("{}{own}", self.ticket),
+        );
+        Ok([
+            own.into_bytes(),
+            seal.close(Direction::Reply, wire::encode_fates(&fates)),
+        ]
+        .concat())
     }
 }

@@ -37,29 +37,48 @@ impl Promises {
     /// By how many milliseconds the topic keeps records for longer than the window.
     pub fn fit(&self, limits: &TopicLimits) -> Result<i64, String> {
         let ((keeps_ms, setting), window_ms) = (limits.keeps_ms, self.window.0.as_millis() as i64);
-        let way_out = if setting == "retention.bytes" { "-1".into() } else { format!("at least {window_ms}") };
+        let way_out = if setting == "retention.bytes" {
+            "-1".into()
+        } else {
+            format!("at least {window_ms}")
+        };
         let erasable = || {
             format!(
                 "Kafka could erase records within the window of {}; set the topic's {setting} to {way_out}",
                 String::from(self.window)
             )
         };
-        Some(keeps_ms - window_ms).filter(|spare| *spare >= 0).ok_or_else(erasable)
+        Some(keeps_ms - window_ms)
+            .filter(|spare| *spare >= 0)
+            .ok_or_else(erasable)
     }
 }
 
 pub fn validate(config: &Config, faults: &mut Faults) {
-    config.topics.iter().for_each(|(name, topic)| validate_topic(topic, config, &At::topic(name), faults));
+    config
+        .topics
+        .iter()
+        .for_each(|(name, topic)| validate_topic(topic, config, &At::topic(name), faults));
     let Some(peers) = &config.peers else { return };
     let at = At::top("peers");
     if peers.secret.expose().len() < MIN_SECRET {
-        faults.add(&at.to("secret"), format!("must have at least {MIN_SECRET} characters"));
+        faults.add(
+            &at.to("secret"),
+            format!("must have at least {MIN_SECRET} characters"),
+        );
     }
     match &peers.advertise {
         None if peers.listen.ip().is_unspecified() || peers.listen.port() == 0 => {
-            faults.add(&at.to("advertise"), format!("required, since no replica can reach {}", peers.listen));
+            faults.add(
+                &at.to("advertise"),
+                format!("required, since no replica can reach {}", peers.listen),
+            );
         }
-        Some(address) if !address.parse::<http::uri::Authority>().is_ok_and(|address| address.port().is_some()) => {
+        Some(address)
+            if !address
+                .parse::<http::uri::Authority>()
+                .is_ok_and(|address| address.port().is_some()) =>
+        {
             faults.add(&at.to("advertise"), "expected `host:port`");
         }
         _ => {}
@@ -67,14 +86,19 @@ pub fn validate(config: &Config, faults: &mut Faults) {
 }
 
 fn validate_topic(topic: &config::Topic, config: &Config, at: &At, faults: &mut Faults) {
-    let is_readable = !["delivery", "order_by"].iter().any(|setting| faults.is_incomplete(&at.to(setting)));
+    let is_readable = !["delivery", "order_by"]
+        .iter()
+        .any(|setting| faults.is_incomplete(&at.to(setting)));
     let (has_owner, order) = (topic.needs_owner(), topic.order_by.as_ref());
     let needs_owner = "has no effect without `delivery: exactly_once` or `order_by`";
-    let one_partition =
-        "lets a key reach two partitions, where `exactly_once` and `order_by` would not know it; remove one of them";
+    let one_partition = "lets a key reach two partitions, where `exactly_once` and `order_by` would not know it; remove one of them";
     let one_topic = "writes to another topic, which `exactly_once` and `order_by` do not cover; remove one of them";
-    let side_is_owned =
-        topic.side_topics().find(|(_, side)| config.topics.get(*side).is_some_and(config::Topic::needs_owner));
+    let side_is_owned = topic.side_topics().find(|(_, side)| {
+        config
+            .topics
+            .get(*side)
+            .is_some_and(config::Topic::needs_owner)
+    });
     let window = topic.window.unwrap_or(DEFAULT_WINDOW).0;
     for (setting, is_faulty, message) in [
         (
@@ -82,15 +106,51 @@ fn validate_topic(topic: &config::Topic, config: &Config, at: &At, faults: &mut 
             topic.id.is_some() && topic.delivery != Delivery::ExactlyOnce && is_readable,
             "has no effect without `delivery: exactly_once`",
         ),
-        ("window", topic.window.is_some() && !has_owner && is_readable, needs_owner),
-        ("window_memory", topic.window_memory.is_some() && !has_owner && is_readable, needs_owner),
-        ("window", !(Duration::from_secs(1)..=MAX_WINDOW).contains(&window), "must be between 1s and 3 days"),
-        ("routing", has_owner && topic.routing.policy == Policy::RoundRobin, one_partition),
-        ("keyless", has_owner && topic.keyless == Keyless::RoundRobin, one_partition),
-        ("allow_partition", has_owner && topic.allow_partition, one_partition),
-        ("allow_split_keys", has_owner && topic.allow_split_keys, one_partition),
-        ("on_invalid", has_owner && topic.dead_letter_topic().is_some(), one_topic),
-        ("cdc", has_owner && topic.schema_change_topic().is_some(), one_topic),
+        (
+            "window",
+            topic.window.is_some() && !has_owner && is_readable,
+            needs_owner,
+        ),
+        (
+            "window_memory",
+            topic.window_memory.is_some() && !has_owner && is_readable,
+            needs_owner,
+        ),
+        (
+            "window",
+            !(Duration::from_secs(1)..=MAX_WINDOW).contains(&window),
+            "must be between 1s and 3 days",
+        ),
+        (
+            "routing",
+            has_owner && topic.routing.policy == Policy::RoundRobin,
+            one_partition,
+        ),
+        (
+            "keyless",
+            has_owner && topic.keyless == Keyless::RoundRobin,
+            one_partition,
+        ),
+        (
+            "allow_partition",
+            has_owner && topic.allow_partition,
+            one_partition,
+        ),
+        (
+            "allow_split_keys",
+            has_owner && topic.allow_split_keys,
+            one_partition,
+        ),
+        (
+            "on_invalid",
+            has_owner && topic.dead_letter_topic().is_some(),
+            one_topic,
+        ),
+        (
+            "cdc",
+            has_owner && topic.schema_change_topic().is_some(),
+            one_topic,
+        ),
         (
             side_is_owned.map_or("", |(setting, _)| setting),
             side_is_owned.is_some(),
@@ -108,7 +168,9 @@ fn validate_topic(topic: &config::Topic, config: &Config, at: &At, faults: &mut 
         ),
         (
             "order_by",
-            order.is_some_and(|order| order.first().is_none() && order.unknown_key == UnknownKey::Reject),
+            order.is_some_and(|order| {
+                order.first().is_none() && order.unknown_key == UnknownKey::Reject
+            }),
             "with `unknown_key: reject` and no `start`, no key could ever begin",
         ),
     ] {

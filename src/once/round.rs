@@ -24,10 +24,15 @@ impl Owner {
     pub fn round(&mut self, announce: bool) -> anyhow::Result<()> {
         let (clock, view) = (clock(), self.shared.topic.view.load_full());
         let mut window_bytes = self.promises.memory.saturating_sub(self.window_bytes());
-        let mut room = Room { max_message_bytes: view.limits.max_message_bytes, window_bytes: &mut window_bytes };
+        let mut room = Room {
+            max_message_bytes: view.limits.max_message_bytes,
+            window_bytes: &mut window_bytes,
+        };
         let mut plans = BTreeMap::new();
         for (&partition, shard) in &mut self.shards {
-            let Some(window) = &mut shard.window else { continue };
+            let Some(window) = &mut shard.window else {
+                continue;
+            };
             window.sweep(clock.epoch_seconds);
             if announce {
                 plans.insert(partition, Plan::default());
@@ -49,13 +54,18 @@ impl Owner {
             Err(error) => (BTreeMap::new(), Err(Failure::from(error))),
         };
         for (partition, plan) in plans {
-            let Some(shard) = self.shards.get_mut(&partition) else { continue };
+            let Some(shard) = self.shards.get_mut(&partition) else {
+                continue;
+            };
             match (&result, verdicts.get(&partition), &mut shard.window) {
                 (Ok(()), Some(&Verdict::Written(first_offset)), Some(window)) => {
                     if let Some(lane) = view.lanes.get(partition as usize) {
                         lane.events.inc_by(plan.writes.len() as u64);
                         lane.bytes.inc_by(
-                            plan.writes.iter().map(|write| u64::from(write.work.batch.events[write.index].size)).sum(),
+                            plan.writes
+                                .iter()
+                                .map(|write| u64::from(write.work.batch.events[write.index].size))
+                                .sum(),
                         );
                     }
                     shard.sequencer.commit(plan, first_offset, window, clock);
@@ -71,19 +81,52 @@ impl Owner {
     }
 
     fn write(&mut self, plans: &Plans, clock: Clock) -> anyhow::Result<Verdicts> {
-        let transactions = self.transactions.as_mut().context("transactions are not open")?;
+        let transactions = self
+            .transactions
+            .as_mut()
+            .context("transactions are not open")?;
         let headers = |write: &Write| {
-            let stamp = Stamp { written: clock.epoch_seconds, mark: write.work.batch.marks[write.index] };
-            [(STAMP_HEADER, stamp.encode()), (LATE_HEADER, if write.is_late { b"true".into() } else { Vec::new() })]
+            let stamp = Stamp {
+                written: clock.epoch_seconds,
+                mark: write.work.batch.marks[write.index],
+            };
+            [
+                (STAMP_HEADER, stamp.encode()),
+                (
+                    LATE_HEADER,
+                    if write.is_late {
+                        b"true".into()
+                    } else {
+                        Vec::new()
+                    },
+                ),
+            ]
         };
-        let added: Vec<Vec<_>> = plans.values().map(|plan| plan.writes.iter().map(headers).collect()).collect();
+        let added: Vec<Vec<_>> = plans
+            .values()
+            .map(|plan| plan.writes.iter().map(headers).collect())
+            .collect();
         let mut waves = BTreeMap::new();
-        for ((&partition, plan), added) in plans.iter().zip(&added).filter(|(_, added)| !added.is_empty()) {
-            let records = plan.writes.iter().zip(added).map(|(Write { work, index, is_late, .. }, added)| Record {
-                batch: &work.batch,
-                event: &work.batch.events[*index],
-                added: &added[..1 + usize::from(*is_late)],
-            });
+        for ((&partition, plan), added) in plans
+            .iter()
+            .zip(&added)
+            .filter(|(_, added)| !added.is_empty())
+        {
+            let records = plan.writes.iter().zip(added).map(
+                |(
+                    Write {
+                        work,
+                        index,
+                        is_late,
+                        ..
+                    },
+                    added,
+                )| Record {
+                    batch: &work.batch,
+                    event: &work.batch.events[*index],
+                    added: &added[..1 + usize::from(*is_late)],
+                },
+            );
             waves.insert(partition, records.collect());
         }
         let (shared, source) = (&self.shared, self.connection.identity);
@@ -96,20 +139,38 @@ impl Owner {
     }
 
     fn commit(&mut self, plans: &Plans, verdicts: &Verdicts) -> Result<(), Failure> {
-        let (transactions, assignment) =
-            self.transactions.as_mut().zip(self.assignment.as_ref()).context("no partition is owned")?;
+        let (transactions, assignment) = self
+            .transactions
+            .as_mut()
+            .zip(self.assignment.as_ref())
+            .context("no partition is owned")?;
         let mut notes = Vec::new();
         for (&partition, plan) in plans {
-            let Some(window) = self.shards.get(&partition).and_then(|shard| shard.window.as_ref()) else { continue };
+            let Some(window) = self
+                .shards
+                .get(&partition)
+                .and_then(|shard| shard.window.as_ref())
+            else {
+                continue;
+            };
             let offset = match verdicts.get(&partition) {
                 Some(Verdict::Written(first)) => first + plan.writes.len() as i64,
                 _ if plan.writes.is_empty() => window.next,
-                _ => Err(anyhow!("partition {partition} did not take its part of a transaction"))?,
+                _ => Err(anyhow!(
+                    "partition {partition} did not take its part of a transaction"
+                ))?,
             };
-            notes.push(Note { partition, offset, text: directory::note(window.start(), &self.shared.peers.address) });
+            notes.push(Note {
+                partition,
+                offset,
+                text: directory::note(window.start(), &self.shared.peers.address),
+            });
         }
         transactions.fence(notes, assignment)?;
-        transactions.commit().map_err(|error| Failure { error, may_be_committed: true })
+        transactions.commit().map_err(|error| Failure {
+            error,
+            may_be_committed: true,
+        })
     }
 }
 
@@ -120,7 +181,10 @@ struct Failure {
 
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
-        Self { error, may_be_committed: false }
+        Self {
+            error,
+            may_be_committed: false,
+        }
     }
 }
 
@@ -130,7 +194,9 @@ impl Failure {
         match verdict {
             _ if self.may_be_committed => Some(Outcome::Unknown(Code::DeliveryInterrupted)),
             // A lowered size limit is read again before the next round, which then knows which event is over it.
-            Some(Verdict::Refused(code)) if *code != Code::EventTooLarge => Some(Outcome::NotWritten(*code)),
+            Some(Verdict::Refused(code)) if *code != Code::EventTooLarge => {
+                Some(Outcome::NotWritten(*code))
+            }
             _ => None,
         }
     }

@@ -20,10 +20,14 @@ pub struct Seal(LessSafeKey);
 impl Seal {
     /// Also gives the pass, which shows that the sender knows the secret before its body is read.
     pub fn new(secret: &hmac::Key, topic: &str, ticket: &str) -> (Self, String) {
-        let derive = |purpose: &str| hmac::sign(secret, format!("{purpose} {topic} {ticket}").as_bytes());
-        let key =
-            UnboundKey::new(&AES_256_GCM, derive("seal").as_ref()).expect("SHA-256 gives a key of the right length");
-        (Self(LessSafeKey::new(key)), text::hex(derive("pass").as_ref()))
+        let derive =
+            |purpose: &str| hmac::sign(secret, format!("{purpose} {topic} {ticket}").as_bytes());
+        let key = UnboundKey::new(&AES_256_GCM, derive("seal").as_ref())
+            .expect("SHA-256 gives a key of the right length");
+        (
+            Self(LessSafeKey::new(key)),
+            text::hex(derive("pass").as_ref()),
+        )
     }
 
     pub fn close(&self, direction: Direction, mut message: Vec<u8>) -> Vec<u8> {
@@ -39,7 +43,11 @@ impl Seal {
         let mut message = Vec::from(message);
         let length = self
             .0
-            .open_in_place(Nonce::assume_unique_for_key([direction as u8; 12]), Aad::empty(), &mut message)
+            .open_in_place(
+                Nonce::assume_unique_for_key([direction as u8; 12]),
+                Aad::empty(),
+                &mut message,
+            )
             .ok()?
             .len();
         message.truncate(length);
@@ -49,5 +57,7 @@ impl Seal {
 
 pub fn random_ticket() -> Option<String> {
     let mut ticket = [0; 16];
-    aws_lc_rs::rand::fill(&mut ticket).ok().map(|()| text::hex(&ticket))
+    aws_lc_rs::rand::fill(&mut ticket)
+        .ok()
+        .map(|()| text::hex(&ticket))
 }

@@ -28,7 +28,10 @@ impl Stamp {
 
     /// `Ok(None)` for a header that is not Keyway's. A later version is an error: ids would be missed.
     pub fn decode(header: &[u8]) -> anyhow::Result<Option<Self>> {
-        let Some((version, fields)) = std::str::from_utf8(header).ok().and_then(|text| text.split_once(';')) else {
+        let Some((version, fields)) = std::str::from_utf8(header)
+            .ok()
+            .and_then(|text| text.split_once(';'))
+        else {
             return Ok(None);
         };
         if version != "1" {
@@ -42,12 +45,22 @@ impl Stamp {
         for (name, value) in fields.split(';').filter_map(|field| field.split_once('=')) {
             match name {
                 "t" => written = value.parse().ok(),
-                "i" => id = u128::from_str_radix(value, 16).ok().map(|id| [(id >> 64) as u64, id as u64]),
+                "i" => {
+                    id = u128::from_str_radix(value, 16)
+                        .ok()
+                        .map(|id| [(id >> 64) as u64, id as u64])
+                }
                 "c" => content = u32::from_str_radix(value, 16).ok(),
                 "p" => position = value.parse().ok(),
                 _ => {}
             }
         }
-        Ok(written.map(|written| Self { written, mark: Mark { id: id.zip(content), position } }))
+        Ok(written.map(|written| Self {
+            written,
+            mark: Mark {
+                id: id.zip(content),
+                position,
+            },
+        }))
     }
 }

@@ -31,15 +31,28 @@ struct Partition {
 }
 
 fn order(contiguous: bool, late: Late, unknown_key: UnknownKey) -> Option<OrderBy> {
-    Some(OrderBy { field: String::new(), contiguous, start: None, wait: Time::seconds(2), late, unknown_key })
+    Some(OrderBy {
+        field: String::new(),
+        contiguous,
+        start: None,
+        wait: Time::seconds(2),
+        late,
+        unknown_key,
+    })
 }
 
 fn id(id: u64, content: u32) -> Mark {
-    Mark { id: Some(([id, 0], content)), position: None }
+    Mark {
+        id: Some(([id, 0], content)),
+        position: None,
+    }
 }
 
 fn at(position: i128) -> Mark {
-    Mark { position: Some(position * POSITION_UNIT), ..id(position as u64, 0) }
+    Mark {
+        position: Some(position * POSITION_UNIT),
+        ..id(position as u64, 0)
+    }
 }
 
 fn written(offset: i64, duplicate: bool) -> Fate {
@@ -52,17 +65,41 @@ fn refused(code: Code) -> Fate {
 
 impl Partition {
     fn new(order: Option<OrderBy>) -> Self {
-        let (window, clock) =
-            (Window::new(Duration::from_secs(60), 0), Clock { now: Instant::now(), epoch_seconds: 1000 });
-        Self { sequencer: Sequencer::new(order), window, clock, memory: usize::MAX, log: Vec::new() }
+        let (window, clock) = (
+            Window::new(Duration::from_secs(60), 0),
+            Clock {
+                now: Instant::now(),
+                epoch_seconds: 1000,
+            },
+        );
+        Self {
+            sequencer: Sequencer::new(order),
+            window,
+            clock,
+            memory: usize::MAX,
+            log: Vec::new(),
+        }
     }
 
     fn send(&mut self, marks: &[Mark]) -> Receiver<Vec<Fate>> {
-        let batch = Batch { events: vec![Event::default(); marks.len()], marks: marks.into(), ..Batch::default() };
-        let work = Arc::new(Work { batch, _permit: Account::new(Arc::<Budget>::default()).take(0).unwrap() });
+        let batch = Batch {
+            events: vec![Event::default(); marks.len()],
+            marks: marks.into(),
+            ..Batch::default()
+        };
+        let work = Arc::new(Work {
+            batch,
+            _permit: Account::new(Arc::<Budget>::default()).take(0).unwrap(),
+        });
         let ((reply, replied), indexes) = (oneshot::channel(), (0..marks.len() as u32).collect());
         self.sequencer.push(
-            Job { work, partition: 0, indexes, deadline: self.clock.now + Duration::from_secs(10), reply },
+            Job {
+                work,
+                partition: 0,
+                indexes,
+                deadline: self.clock.now + Duration::from_secs(10),
+                reply,
+            },
             self.clock.now,
         );
         replied
@@ -74,13 +111,27 @@ impl Partition {
             epoch_seconds: self.clock.epoch_seconds + seconds,
         };
         self.window.sweep(self.clock.epoch_seconds);
-        let mut room = Room { max_message_bytes: 1 << 20, window_bytes: &mut (self.memory - self.window.bytes()) };
-        let (plan, start) = (self.sequencer.plan(&self.window, self.clock, &mut room), self.log.len() as i64);
-        let shown = |mark: Mark| {
-            mark.position.map_or_else(|| mark.id.unwrap().0[0].into(), |position| position / POSITION_UNIT)
+        let mut room = Room {
+            max_message_bytes: 1 << 20,
+            window_bytes: &mut (self.memory - self.window.bytes()),
         };
-        self.log.extend(plan.writes.iter().map(|write| (shown(write.work.batch.marks[write.index]), write.is_late)));
-        self.sequencer.commit(plan, start, &mut self.window, self.clock);
+        let (plan, start) = (
+            self.sequencer.plan(&self.window, self.clock, &mut room),
+            self.log.len() as i64,
+        );
+        let shown = |mark: Mark| {
+            mark.position.map_or_else(
+                || mark.id.unwrap().0[0].into(),
+                |position| position / POSITION_UNIT,
+            )
+        };
+        self.log.extend(
+            plan.writes
+                .iter()
+                .map(|write| (shown(write.work.batch.marks[write.index]), write.is_late)),
+        );
+        self.sequencer
+            .commit(plan, start, &mut self.window, self.clock);
     }
 
     /// Sends a request and lets it wait as long as it can.
@@ -101,7 +152,10 @@ impl Partition {
 #[test]
 fn a_repeat_gets_the_first_place_until_the_window_has_passed() {
     let mut partition = Partition::new(None);
-    let (mut first, mut in_flight) = (partition.send(&[id(1, 0)]), partition.send(&[id(1, 0), id(2, 0)]));
+    let (mut first, mut in_flight) = (
+        partition.send(&[id(1, 0)]),
+        partition.send(&[id(1, 0), id(2, 0)]),
+    );
     partition.round_after(0);
     assert_eq!(
         [first.try_recv().unwrap(), in_flight.try_recv().unwrap()].concat(),
@@ -109,7 +163,14 @@ fn a_repeat_gets_the_first_place_until_the_window_has_passed() {
     );
     partition.round_after(60);
     let fates = partition.ask(&[id(1, 9), id(2, 0), id(3, 0)]);
-    assert_eq!(fates, [refused(Code::IdConflict), written(1, true), refused(Code::EarlierEventRefused)]);
+    assert_eq!(
+        fates,
+        [
+            refused(Code::IdConflict),
+            written(1, true),
+            refused(Code::EarlierEventRefused)
+        ]
+    );
     partition.round_after(5);
     assert_eq!((partition.window.bytes(), partition.window.start()), (0, 2));
     assert_eq!(partition.ask(&[id(1, 9)]), [written(2, false)]);
@@ -121,16 +182,25 @@ fn a_full_window_turns_new_ids_away_and_forgets_none() {
     partition.memory = 2 * ID_BYTES;
     assert_eq!(
         partition.ask(&[id(1, 0), id(2, 0), id(3, 0), id(1, 0)]),
-        [written(0, false), written(1, false), refused(Code::WindowFull), written(0, true)]
+        [
+            written(0, false),
+            written(1, false),
+            refused(Code::WindowFull),
+            written(0, true)
+        ]
     );
 }
 
 #[test]
 fn any_shuffle_with_repeats_comes_out_counted() {
     for seed in 0..200 {
-        let (mut rng, mut partition) =
-            (fastrand::Rng::with_seed(seed), Partition::new(order(true, Late::Reject, UnknownKey::Reject)));
-        let mut marks: Vec<_> = (1..=30).flat_map(|position| vec![at(position); rng.usize(1..3)]).collect();
+        let (mut rng, mut partition) = (
+            fastrand::Rng::with_seed(seed),
+            Partition::new(order(true, Late::Reject, UnknownKey::Reject)),
+        );
+        let mut marks: Vec<_> = (1..=30)
+            .flat_map(|position| vec![at(position); rng.usize(1..3)])
+            .collect();
         rng.shuffle(&mut marks);
         let mut replies = Vec::new();
         for request in marks.chunks(rng.usize(1..6)) {
@@ -139,8 +209,9 @@ fn any_shuffle_with_repeats_comes_out_counted() {
         }
         partition.round_after(0);
         assert_eq!(partition.positions(), Vec::from_iter(1..=30), "seed {seed}");
-        for (mark, fate) in
-            replies.into_iter().flat_map(|(marks, mut replied)| marks.iter().zip(replied.try_recv().unwrap()))
+        for (mark, fate) in replies
+            .into_iter()
+            .flat_map(|(marks, mut replied)| marks.iter().zip(replied.try_recv().unwrap()))
         {
             assert!(
                 matches!(fate, Some(Outcome::Written { offset, .. }) if mark.position == Some(i128::from(offset + 1) * POSITION_UNIT))
@@ -153,13 +224,23 @@ fn any_shuffle_with_repeats_comes_out_counted() {
 fn early_late_and_unknown_events_follow_the_settings() {
     let mut strict = Partition::new(order(true, Late::Reject, UnknownKey::Reject));
     assert_eq!(strict.ask(&[at(5)]), [refused(Code::UnknownKey)]);
-    assert_eq!(strict.ask(&[at(3), at(1)]), [Some(Outcome::Early { missing: 2 }), written(0, false)]);
-    assert_eq!(strict.ask(&[Mark { id: None, ..at(1) }, at(2)]), [refused(Code::Late), written(1, false)]);
+    assert_eq!(
+        strict.ask(&[at(3), at(1)]),
+        [Some(Outcome::Early { missing: 2 }), written(0, false)]
+    );
+    assert_eq!(
+        strict.ask(&[Mark { id: None, ..at(1) }, at(2)]),
+        [refused(Code::Late), written(1, false)]
+    );
 
     let mut lenient = Partition::new(order(true, Late::Write, UnknownKey::Accept));
     assert_eq!(
         lenient.ask(&[at(9), at(6), at(5)]),
-        [Some(Outcome::Early { missing: 7 }), written(1, false), written(0, false)]
+        [
+            Some(Outcome::Early { missing: 7 }),
+            written(1, false),
+            written(0, false)
+        ]
     );
     lenient.ask(&[at(2), at(7)]);
     assert_eq!(lenient.log, [(5, false), (6, false), (2, true), (7, false)]);
@@ -183,22 +264,47 @@ fn without_a_counter_events_are_held_and_sorted() {
 #[test]
 fn stamps_of_version_one_stay_readable() {
     let header = b"1;t=1766664000;i=00000000000000070000000000000000;c=0000002a;p=-7000000000";
-    let stamp = Stamp { written: 1_766_664_000, mark: Mark { position: Some(-7 * POSITION_UNIT), ..id(7, 42) } };
-    assert_eq!((Stamp::decode(header).unwrap(), stamp.encode()), (Some(stamp), header.to_vec()));
+    let stamp = Stamp {
+        written: 1_766_664_000,
+        mark: Mark {
+            position: Some(-7 * POSITION_UNIT),
+            ..id(7, 42)
+        },
+    };
+    assert_eq!(
+        (Stamp::decode(header).unwrap(), stamp.encode()),
+        (Some(stamp), header.to_vec())
+    );
     assert_eq!(Stamp::decode(b"someone else's").unwrap(), None);
     assert!(Stamp::decode(b"2;t=1").is_err());
 }
 
 #[test]
 fn forwarded_events_and_fates_arrive_as_they_left() {
-    let mut batch = Batch { marks: vec![at(3)], ..Batch::default() };
+    let mut batch = Batch {
+        marks: vec![at(3)],
+        ..Batch::default()
+    };
     batch.push_header(b"a", None);
-    let (key, headers) = (Some(batch.intern(b"key")), crate::event::Span { start: 0, len: 1 });
-    batch.push(Event { key, headers, partition: 4, timestamp: 5, ..Event::default() });
+    let (key, headers) = (
+        Some(batch.intern(b"key")),
+        crate::event::Span { start: 0, len: 1 },
+    );
+    batch.push(Event {
+        key,
+        headers,
+        partition: 4,
+        timestamp: 5,
+        ..Event::default()
+    });
     let sent = wire::encode_events(&batch, &[0], [1, 2]);
     let (arrived, deadline) = wire::decode_events(sent.clone().into()).unwrap();
     assert_eq!(
-        (arrived.key(&arrived.events[0]), arrived.events[0].value, &arrived.marks),
+        (
+            arrived.key(&arrived.events[0]),
+            arrived.events[0].value,
+            &arrived.marks
+        ),
         (Some(&b"key"[..]), None, &batch.marks)
     );
     assert_eq!(wire::encode_events(&arrived, &[0], deadline), sent);
@@ -210,7 +316,10 @@ fn forwarded_events_and_fates_arrive_as_they_left() {
         Some(Outcome::Early { missing: 2 }),
         Some(Outcome::Unknown(Code::NoOwner)),
     ];
-    assert_eq!(wire::decode_fates(&wire::encode_fates(&fates)).unwrap(), fates);
+    assert_eq!(
+        wire::decode_fates(&wire::encode_fates(&fates)).unwrap(),
+        fates
+    );
 }
 
 /// The values are those of commit 398c765. Replicas of two releases must understand each other in a rollout.
@@ -219,10 +328,22 @@ fn the_peer_format_is_the_released_one() {
     use super::seal::{Direction, Seal};
     use crate::text::hex;
 
-    let mut batch = Batch { marks: vec![at(3)], ..Batch::default() };
+    let mut batch = Batch {
+        marks: vec![at(3)],
+        ..Batch::default()
+    };
     batch.push_header(b"a", None);
-    let (key, headers) = (Some(batch.intern(b"key")), crate::event::Span { start: 0, len: 1 });
-    batch.push(Event { key, headers, partition: 4, timestamp: 5, ..Event::default() });
+    let (key, headers) = (
+        Some(batch.intern(b"key")),
+        crate::event::Span { start: 0, len: 1 },
+    );
+    batch.push(Event {
+        key,
+        headers,
+        partition: 4,
+        timestamp: 5,
+        ..Event::default()
+    });
     let fates = [
         None,
         written(7, false),
@@ -240,5 +361,10 @@ fn the_peer_format_is_the_released_one() {
         hex(&seal.close(Direction::Request, b"events".to_vec())),
         hex(&seal.close(Direction::Reply, b"outcomes".to_vec())),
     ];
-    assert_eq!(lines.to_vec(), include_str!("released-peer-format.txt").lines().collect::<Vec<_>>());
+    assert_eq!(
+        lines.to_vec(),
+        include_str!("released-peer-format.txt")
+            .lines()
+            .collect::<Vec<_>>()
+    );
 }

@@ -42,7 +42,14 @@ pub struct Window {
 impl Window {
     pub fn new(length: std::time::Duration, next: i64) -> Self {
         let (ids, positions, stretches) = Default::default();
-        Self { seconds: length.as_secs_f64().ceil() as u32, ids, positions, stretches, swept: 0, next }
+        Self {
+            seconds: length.as_secs_f64().ceil() as u32,
+            ids,
+            positions,
+            stretches,
+            swept: 0,
+            next,
+        }
     }
 
     fn is_live(&self, written: u32, now: u32) -> bool {
@@ -50,7 +57,10 @@ impl Window {
     }
 
     pub fn seen(&self, id: &[u64; 2], now: u32) -> Option<Seen> {
-        self.ids.get(id).copied().filter(|seen| self.is_live(seen.written, now))
+        self.ids
+            .get(id)
+            .copied()
+            .filter(|seen| self.is_live(seen.written, now))
     }
 
     pub fn position(&self, key: &KeyHash, now: u32) -> Option<i128> {
@@ -61,22 +71,42 @@ impl Window {
     }
 
     /// Takes in a committed record, just written or read back.
-    pub fn remember(&mut self, key: Option<&[u8]>, Stamp { written, mark }: Stamp, offset: i64, now: u32) {
+    pub fn remember(
+        &mut self,
+        key: Option<&[u8]>,
+        Stamp { written, mark }: Stamp,
+        offset: i64,
+        now: u32,
+    ) {
         self.next = offset + 1;
         if !self.is_live(written, now) {
             return;
         }
         let step = self.seconds.div_ceil(SWEEPS);
-        if self.stretches.back().is_none_or(|(_, last)| written > *last) {
-            self.stretches.push_back((offset, written.saturating_add(step)));
+        if self
+            .stretches
+            .back()
+            .is_none_or(|(_, last)| written > *last)
+        {
+            self.stretches
+                .push_back((offset, written.saturating_add(step)));
         }
         if let Some((id, content)) = mark.id {
-            self.ids.insert(id, Seen { offset, content, written });
+            self.ids.insert(
+                id,
+                Seen {
+                    offset,
+                    content,
+                    written,
+                },
+            );
         }
         if let Some(position) = mark.position {
             // A late event that was written anyway does not turn its key back.
             let key = key_hash(key);
-            let highest = self.position(&key, written).map_or(position, |last| last.max(position));
+            let highest = self
+                .position(&key, written)
+                .map_or(position, |last| last.max(position));
             self.positions.insert(key, (highest.to_le_bytes(), written));
         }
     }
@@ -91,12 +121,15 @@ impl Window {
         self.positions.retain(|_, (_, written)| *written >= oldest);
         self.stretches.retain(|(_, last)| *last >= oldest);
         self.ids.shrink_to(self.ids.len() + self.ids.len() / 4);
-        self.positions.shrink_to(self.positions.len() + self.positions.len() / 4);
+        self.positions
+            .shrink_to(self.positions.len() + self.positions.len() / 4);
     }
 
     /// Where a successor must start reading.
     pub fn start(&self) -> i64 {
-        self.stretches.front().map_or(self.next, |(offset, _)| *offset)
+        self.stretches
+            .front()
+            .map_or(self.next, |(offset, _)| *offset)
     }
 
     pub fn bytes(&self) -> usize {

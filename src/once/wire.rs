@@ -17,46 +17,97 @@ fn put_bytes(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
 
 /// `deadline` is the milliseconds that are left, and the epoch millisecond at which they end.
 pub fn encode_events(batch: &Batch, indexes: &[u32], deadline: [i64; 2]) -> Vec<u8> {
-    let mut out = Vec::with_capacity(indexes.iter().map(|&index| batch.events[index as usize].wire_size()).sum());
+    let mut out = Vec::with_capacity(
+        indexes
+            .iter()
+            .map(|&index| batch.events[index as usize].wire_size())
+            .sum(),
+    );
     deadline.into_iter().for_each(|millis| out.put_i64(millis));
     for &index in indexes {
         let (event, mark) = (&batch.events[index as usize], batch.marks[index as usize]);
-        [event.partition, event.size, event.headers.len].into_iter().for_each(|number| out.put_u32(number));
+        [event.partition, event.size, event.headers.len]
+            .into_iter()
+            .for_each(|number| out.put_u32(number));
         out.put_i64(event.timestamp);
         out.put_u8(u8::from(mark.id.is_some()) | u8::from(mark.position.is_some()) << 1);
         let (id, content) = mark.id.unwrap_or_default();
         id.into_iter().for_each(|half| out.put_u64(half));
         out.put_u32(content);
         out.put_i128(mark.position.unwrap_or(0));
-        let headers = batch.headers(event).flat_map(|(name, value)| [Some(name), value]);
-        [batch.key(event), batch.value(event)].into_iter().chain(headers).for_each(|bytes| put_bytes(&mut out, bytes));
+        let headers = batch
+            .headers(event)
+            .flat_map(|(name, value)| [Some(name), value]);
+        [batch.key(event), batch.value(event)]
+            .into_iter()
+            .chain(headers)
+            .for_each(|bytes| put_bytes(&mut out, bytes));
     }
     out
 }
 
 pub fn decode_events(body: Bytes) -> Result<(Batch, [i64; 2]), TryGetError> {
-    let (mut batch, mut rest) = (Batch { body: body.clone(), ..Batch::default() }, &body[..]);
+    let (mut batch, mut rest) = (
+        Batch {
+            body: body.clone(),
+            ..Batch::default()
+        },
+        &body[..],
+    );
     let span = |rest: &mut &[u8]| match rest.try_get_u32()? {
         NULL => Ok(None),
         len => {
             let (start, available) = ((body.len() - rest.len()) as u32, rest.len());
             rest.split_off(..len as usize)
                 .map(|_| Some(Span { start, len }))
-                .ok_or(TryGetError { requested: len as usize, available })
+                .ok_or(TryGetError {
+                    requested: len as usize,
+                    available,
+                })
         }
     };
     let deadline = [rest.try_get_i64()?, rest.try_get_i64()?];
     while !rest.is_empty() {
-        let [partition, size, header_count] = [rest.try_get_u32()?, rest.try_get_u32()?, rest.try_get_u32()?];
+        let [partition, size, header_count] = [
+            rest.try_get_u32()?,
+            rest.try_get_u32()?,
+            rest.try_get_u32()?,
+        ];
         let (timestamp, flags) = (rest.try_get_i64()?, rest.try_get_u8()?);
-        let (id, position) = (([rest.try_get_u64()?, rest.try_get_u64()?], rest.try_get_u32()?), rest.try_get_i128()?);
-        batch.marks.push(Mark { id: (flags & 1 != 0).then_some(id), position: (flags & 2 != 0).then_some(position) });
-        let (key, value, headers) =
-            (span(&mut rest)?, span(&mut rest)?, Span { start: batch.headers.len() as u32, len: header_count });
+        let (id, position) = (
+            (
+                [rest.try_get_u64()?, rest.try_get_u64()?],
+                rest.try_get_u32()?,
+            ),
+            rest.try_get_i128()?,
+        );
+        batch.marks.push(Mark {
+            id: (flags & 1 != 0).then_some(id),
+            position: (flags & 2 != 0).then_some(position),
+        });
+        let (key, value, headers) = (
+            span(&mut rest)?,
+            span(&mut rest)?,
+            Span {
+                start: batch.headers.len() as u32,
+                len: header_count,
+            },
+        );
         for _ in 0..header_count {
-            batch.headers.push(Header { name: span(&mut rest)?.unwrap_or_default(), value: span(&mut rest)? });
+            batch.headers.push(Header {
+                name: span(&mut rest)?.unwrap_or_default(),
+                value: span(&mut rest)?,
+            });
         }
-        batch.events.push(Event { key, value, headers, timestamp, partition, size, ..Event::default() });
+        batch.events.push(Event {
+            key,
+            value,
+            headers,
+            timestamp,
+            partition,
+            size,
+            ..Event::default()
+        });
     }
     Ok((batch, deadline))
 }
@@ -83,14 +134,25 @@ pub fn encode_fates(fates: &[Fate]) -> Vec<u8> {
 pub fn decode_fates(mut rest: &[u8]) -> Option<Vec<Fate>> {
     let mut fates = Vec::new();
     while !rest.is_empty() {
-        let (kind, number, length) = (rest.try_get_u8().ok()?, rest.try_get_i64().ok()?, rest.try_get_u8().ok()?);
+        let (kind, number, length) = (
+            rest.try_get_u8().ok()?,
+            rest.try_get_i64().ok()?,
+            rest.try_get_u8().ok()?,
+        );
         let name = rest.split_off(..usize::from(length))?;
         let code = || {
-            Code::ALL.iter().copied().find(|code| code.as_str().as_bytes() == name).unwrap_or(Code::DeliveryInterrupted)
+            Code::ALL
+                .iter()
+                .copied()
+                .find(|code| code.as_str().as_bytes() == name)
+                .unwrap_or(Code::DeliveryInterrupted)
         };
         fates.push(match kind {
             0 => None,
-            1 | 2 => Some(Outcome::Written { offset: number, duplicate: kind == 2 }),
+            1 | 2 => Some(Outcome::Written {
+                offset: number,
+                duplicate: kind == 2,
+            }),
             3 => Some(Outcome::Early { missing: number }),
             4 => Some(Outcome::NotWritten(code())),
             _ => Some(Outcome::Unknown(code())),

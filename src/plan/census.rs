@@ -18,7 +18,13 @@ pub struct Census {
 }
 
 impl Census {
-    pub fn add_record(&mut self, decoder: &Decoder, partition: u32, key: Option<&[u8]>, value: Option<&[u8]>) {
+    pub fn add_record(
+        &mut self,
+        decoder: &Decoder,
+        partition: u32,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+    ) {
         self.is_from_topic = true;
         let place = || {
             value
@@ -26,7 +32,11 @@ impl Census {
                 .or_else(|| decoder.place(Some(as_sent(key?)), value))
         };
         // Some producers, Canal among them, place a record by its content and store no key.
-        let Some(key) = key.filter(|key| !key.is_empty()).map(<[u8]>::to_vec).or_else(|| Some(place()?.0)) else {
+        let Some(key) = key
+            .filter(|key| !key.is_empty())
+            .map(<[u8]>::to_vec)
+            .or_else(|| Some(place()?.0))
+        else {
             return self.keyless += 1;
         };
         let load = self.load(key);
@@ -37,20 +47,38 @@ impl Census {
     }
 
     /// Reads one key a line, where a repeat is more traffic, or with `is_table` a CSV of key and count.
-    pub fn from_file(content: &[u8], is_table: bool, old: &Decoder, new: &Decoder) -> Result<Self, String> {
-        let lines = text::utf8(content).map_err(|why| format!("the file {why}"))?.split(['\n', '\r']).map(str::trim);
+    pub fn from_file(
+        content: &[u8],
+        is_table: bool,
+        old: &Decoder,
+        new: &Decoder,
+    ) -> Result<Self, String> {
+        let lines = text::utf8(content)
+            .map_err(|why| format!("the file {why}"))?
+            .split(['\n', '\r'])
+            .map(str::trim);
         let rows: Vec<_> = if is_table && content.iter().any(|byte| b",;\t|".contains(byte)) {
-            table::read(content, "count")?.into_iter().map(|row| (row.key, row.number)).collect()
+            table::read(content, "count")?
+                .into_iter()
+                .map(|row| (row.key, row.number))
+                .collect()
         } else {
             let keys = lines
                 .filter(|line| !line.is_empty())
                 .enumerate()
                 .filter(|(index, line)| *index > 0 || !line.eq_ignore_ascii_case("key"));
-            keys.map(|(_, key)| (if is_table { key.trim_matches('"') } else { key }.to_owned(), 1)).collect()
+            keys.map(|(_, key)| {
+                (
+                    if is_table { key.trim_matches('"') } else { key }.to_owned(),
+                    1,
+                )
+            })
+            .collect()
         };
         let mut census = Self::default();
         for (key, events) in rows {
-            let place = |decoder: &Decoder| decoder.place(Some(KeyText::string(key.as_bytes())), None);
+            let place =
+                |decoder: &Decoder| decoder.place(Some(KeyText::string(key.as_bytes())), None);
             let Some((_, before)) = place(old) else {
                 return Err(format!(
                     "the key {} alone gives no partition under the old routing; plan against the topic",
@@ -61,17 +89,29 @@ impl Census {
             load.add(before, events);
             load.after = place(new);
         }
-        if census.keys.is_empty() { Err("the file has no keys".into()) } else { Ok(census) }
+        if census.keys.is_empty() {
+            Err("the file has no keys".into())
+        } else {
+            Ok(census)
+        }
     }
 
     fn load(&mut self, key: Vec<u8>) -> &mut KeyLoad {
-        self.keys.entry(key).or_insert_with_key(|key| KeyLoad { key: key.clone(), before: Vec::new(), after: None })
+        self.keys.entry(key).or_insert_with_key(|key| KeyLoad {
+            key: key.clone(),
+            before: Vec::new(),
+            after: None,
+        })
     }
 }
 
 impl KeyLoad {
     fn add(&mut self, partition: u32, events: u64) {
-        match self.before.iter_mut().find(|(known, _)| *known == partition) {
+        match self
+            .before
+            .iter_mut()
+            .find(|(known, _)| *known == partition)
+        {
             Some((_, sum)) => *sum += events,
             None => self.before.push((partition, events)),
         }

@@ -79,7 +79,10 @@ impl KeyLoad {
 
     fn leaves(&self) -> impl Iterator<Item = u32> {
         let to = self.after.as_ref().map(|(_, partition)| *partition);
-        self.before.iter().map(|(partition, _)| *partition).filter(move |&from| to.is_some_and(|to| to != from))
+        self.before
+            .iter()
+            .map(|(partition, _)| *partition)
+            .filter(move |&from| to.is_some_and(|to| to != from))
     }
 }
 
@@ -90,18 +93,36 @@ impl Spread {
             events.resize(events.len().max(partition as usize + 1), 0);
             events[partition as usize] += load;
         }
-        let counted =
-            (0..).zip(&events).filter(|(partition, load)| **load > 0 || reach.binary_search(partition).is_ok());
-        Self { skew_ratio: skew::ratio(counted.map(|(_, load)| *load)), events }
+        let counted = (0..)
+            .zip(&events)
+            .filter(|(partition, load)| **load > 0 || reach.binary_search(partition).is_ok());
+        Self {
+            skew_ratio: skew::ratio(counted.map(|(_, load)| *load)),
+            events,
+        }
     }
 }
 
 impl Census {
     /// `reach_before` is what today's routing can reach, and `actual` the partition count in Kafka, or 0.
-    pub fn plan(&self, topic: &str, decoder: &Decoder, reach_before: &[u32], actual: u32, suggest: bool) -> Plan {
-        let mut moved: Vec<_> = self.keys.values().filter(|key| key.leaves().next().is_some()).collect();
+    pub fn plan(
+        &self,
+        topic: &str,
+        decoder: &Decoder,
+        reach_before: &[u32],
+        actual: u32,
+        suggest: bool,
+    ) -> Plan {
+        let mut moved: Vec<_> = self
+            .keys
+            .values()
+            .filter(|key| key.leaves().next().is_some())
+            .collect();
         moved.sort_by_key(|key| (std::cmp::Reverse(key.events()), &key.key));
-        let (keys, events) = (self.keys.len() as u64, self.keys.values().map(KeyLoad::events).sum::<u64>());
+        let (keys, events) = (
+            self.keys.len() as u64,
+            self.keys.values().map(KeyLoad::events).sum::<u64>(),
+        );
         let example = |key: &&KeyLoad| {
             let from = key.before.iter().map(|(partition, _)| *partition).collect();
             Some(Move {
@@ -111,8 +132,12 @@ impl Census {
                 events: key.events(),
             })
         };
-        let after = self.keys.values().filter_map(|key| Some((key.after.as_ref()?.1, key.events())));
-        let left: std::collections::BTreeSet<_> = moved.iter().flat_map(|key| key.leaves()).collect();
+        let after = self
+            .keys
+            .values()
+            .filter_map(|key| Some((key.after.as_ref()?.1, key.events())));
+        let left: std::collections::BTreeSet<_> =
+            moved.iter().flat_map(|key| key.leaves()).collect();
         Plan {
             topic: topic.to_owned(),
             fingerprint: decoder.fingerprint.clone(),
@@ -120,17 +145,31 @@ impl Census {
             events,
             moved_keys: moved.len() as u64,
             moved_key_share: moved.len() as f64 / keys.max(1) as f64,
-            moved_traffic_share: moved.iter().map(|key| key.events()).sum::<u64>() as f64 / events.max(1) as f64,
-            split_keys: self.keys.values().filter(|key| key.before.len() > 1).count() as u64,
+            moved_traffic_share: moved.iter().map(|key| key.events()).sum::<u64>() as f64
+                / events.max(1) as f64,
+            split_keys: self
+                .keys
+                .values()
+                .filter(|key| key.before.len() > 1)
+                .count() as u64,
             unplaced_keys: self.keys.values().filter(|key| key.after.is_none()).count() as u64,
             keyless_events: self.keyless,
             examples: moved.iter().take(EXAMPLES).filter_map(example).collect(),
-            before: Spread::new(self.keys.values().flat_map(|key| key.before.iter().copied()), reach_before),
+            before: Spread::new(
+                self.keys
+                    .values()
+                    .flat_map(|key| key.before.iter().copied()),
+                reach_before,
+            ),
             after: Spread::new(after, &decoder.router.reach(actual)),
             left_partitions: left.into_iter().collect(),
-            old_producer: self.is_from_topic.then(|| recognise::producer(self.keys.values(), actual)).flatten(),
+            old_producer: self
+                .is_from_topic
+                .then(|| recognise::producer(self.keys.values(), actual))
+                .flatten(),
             lag: None,
-            suggestion: suggest.then(|| suggest::rules(self.keys.values(), &decoder.router, actual)),
+            suggestion: suggest
+                .then(|| suggest::rules(self.keys.values(), &decoder.router, actual)),
         }
     }
 }

@@ -22,17 +22,38 @@ pub struct Producer {
     pub explains: f64,
 }
 
-pub fn producer<'a>(keys: impl ExactSizeIterator<Item = &'a KeyLoad> + Clone, actual: u32) -> Option<Producer> {
+pub fn producer<'a>(
+    keys: impl ExactSizeIterator<Item = &'a KeyLoad> + Clone,
+    actual: u32,
+) -> Option<Producer> {
     let fitting = |hash, count, most| {
-        let fits = |key: &&KeyLoad| key.before.iter().any(|(partition, _)| *partition == place(hash, &key.key, count));
+        let fits = |key: &&KeyLoad| {
+            key.before
+                .iter()
+                .any(|(partition, _)| *partition == place(hash, &key.key, count))
+        };
         keys.clone().take(most).filter(fits).count()
     };
     // Of equally good candidates the last wins: today's count, and the commonest hash.
-    let candidates =
-        (1..=actual).flat_map(|count| [Hash::Jump, Hash::Fnv1a, Hash::Crc32, Hash::Murmur2].map(|hash| (hash, count)));
-    let (hash, partitions) = candidates.max_by_key(|&(hash, count)| fitting(hash, count, SAMPLE))?;
+    let candidates = (1..=actual).flat_map(|count| {
+        [Hash::Jump, Hash::Fnv1a, Hash::Crc32, Hash::Murmur2].map(|hash| (hash, count))
+    });
+    let (hash, partitions) =
+        candidates.max_by_key(|&(hash, count)| fitting(hash, count, SAMPLE))?;
     let explains = fitting(hash, partitions, usize::MAX) as f64 / keys.len() as f64;
-    let quoted = keys.clone().filter(|key| matches!(key.key[..], [b'"', .., b'"'])).count();
-    let key_encoding = if 2 * quoted > keys.len() { KeyEncoding::Json } else { KeyEncoding::Text };
-    (explains >= CONVINCING).then_some(Producer { hash, partitions, key_encoding, explains })
+    let quoted = keys
+        .clone()
+        .filter(|key| matches!(key.key[..], [b'"', .., b'"']))
+        .count();
+    let key_encoding = if 2 * quoted > keys.len() {
+        KeyEncoding::Json
+    } else {
+        KeyEncoding::Text
+    };
+    (explains >= CONVINCING).then_some(Producer {
+        hash,
+        partitions,
+        key_encoding,
+        explains,
+    })
 }

@@ -26,37 +26,60 @@ pub struct Suggestion {
 }
 
 /// Greedy: each step makes the one move from the busiest to the idlest partition that helps most.
-pub fn rules<'a>(keys: impl Iterator<Item = &'a KeyLoad>, router: &Router, actual: u32) -> Suggestion {
+pub fn rules<'a>(
+    keys: impl Iterator<Item = &'a KeyLoad>,
+    router: &Router,
+    actual: u32,
+) -> Suggestion {
     let reach = router.reach(actual);
-    let count = router.partitions.unwrap_or(0).max(actual).max(reach.last().map_or(1, |last| last + 1));
+    let count = router
+        .partitions
+        .unwrap_or(0)
+        .max(actual)
+        .max(reach.last().map_or(1, |last| last + 1));
     let (mut loads, mut movable) = (vec![0; count as usize], vec![Vec::new(); count as usize]);
     for (key, (bytes, partition)) in keys.filter_map(|key| Some((key, key.after.as_ref()?))) {
         loads[*partition as usize] += key.events();
-        movable[*partition as usize].extend(std::str::from_utf8(bytes).map(|text| (key.events(), text)));
+        movable[*partition as usize]
+            .extend(std::str::from_utf8(bytes).map(|text| (key.events(), text)));
     }
     let mean = loads.iter().sum::<u64>() as f64 / f64::from(count);
     let mut moves = BTreeMap::<usize, Vec<&str>>::new();
     for _ in 0..MAX_MOVES {
         let by_load = |&partition: &usize| loads[partition];
-        let (Some(from), Some(to)) = ((0..loads.len()).max_by_key(by_load), (0..loads.len()).min_by_key(by_load))
-        else {
+        let (Some(from), Some(to)) = (
+            (0..loads.len()).max_by_key(by_load),
+            (0..loads.len()).min_by_key(by_load),
+        ) else {
             break;
         };
         let peak_after = |events: u64| (loads[from] - events).max(loads[to] + events);
-        let best =
-            (0..movable[from].len()).min_by_key(|&index| (peak_after(movable[from][index].0), movable[from][index].1));
-        let helps =
-            |&index: &usize| loads[from] as f64 - peak_after(movable[from][index].0) as f64 >= WORTHWHILE * mean;
-        let Some(best) = best.filter(helps).filter(|_| loads[from] as f64 > EVEN * mean) else { break };
+        let best = (0..movable[from].len())
+            .min_by_key(|&index| (peak_after(movable[from][index].0), movable[from][index].1));
+        let helps = |&index: &usize| {
+            loads[from] as f64 - peak_after(movable[from][index].0) as f64 >= WORTHWHILE * mean
+        };
+        let Some(best) = best
+            .filter(helps)
+            .filter(|_| loads[from] as f64 > EVEN * mean)
+        else {
+            break;
+        };
         let (events, key) = movable[from].swap_remove(best);
         (loads[from], loads[to]) = (loads[from] - events, loads[to] + events);
         moves.entry(to).or_default().push(key);
     }
-    let counted = (0..).zip(&loads).filter(|(partition, load)| **load > 0 || reach.contains(partition));
+    let counted = (0..)
+        .zip(&loads)
+        .filter(|(partition, load)| **load > 0 || reach.contains(partition));
     Suggestion {
         moved_keys: moves.values().map(Vec::len).sum(),
         skew_ratio: skew::ratio(counted.map(|(_, load)| *load)),
-        yaml: if moves.is_empty() { String::new() } else { yaml(&moves, router, &reach, count) },
+        yaml: if moves.is_empty() {
+            String::new()
+        } else {
+            yaml(&moves, router, &reach, count)
+        },
     }
 }
 
@@ -67,7 +90,10 @@ fn yaml(moves: &BTreeMap<usize, Vec<&str>>, router: &Router, reach: &[u32], coun
     };
     let rules: String = moves.iter().map(rule).collect();
     let (note, otherwise) = match router.policy {
-        Policy::Rules => ("  # These go before the topic's present rules.\n", String::new()),
+        Policy::Rules => (
+            "  # These go before the topic's present rules.\n",
+            String::new(),
+        ),
         _ => ("", format!("  otherwise: {{partitions: {reach:?}}}\n")),
     };
     format!(

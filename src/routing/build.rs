@@ -23,19 +23,34 @@ struct Builder<'a> {
 
 impl Router {
     /// The router is only fit for use while `faults` stays empty.
-    pub fn build(topic: &config::Topic, at: &At, pointers: &mut Pointers, faults: &mut Faults) -> Self {
+    pub fn build(
+        topic: &config::Topic,
+        at: &At,
+        pointers: &mut Pointers,
+        faults: &mut Faults,
+    ) -> Self {
         let keying = Keying::build(topic, at, pointers, faults);
-        let mut builder = Builder { topic, at, faults, highest: None };
+        let mut builder = Builder {
+            topic,
+            at,
+            faults,
+            highest: None,
+        };
         builder.refuse_unused_settings();
         if let Some(count) = topic.partitions {
             match count {
                 1..=MAX_PARTITIONS => builder.highest = Some((count - 1, at.to("partitions"))),
-                _ => builder.faults.add(&at.to("partitions"), format!("must be between 1 and {MAX_PARTITIONS}")),
+                _ => builder.faults.add(
+                    &at.to("partitions"),
+                    format!("must be between 1 and {MAX_PARTITIONS}"),
+                ),
             }
         }
         let rule_names = builder.rule_names();
         let rules = topic.routing.rules.iter().enumerate();
-        let rules = rules.filter_map(|(index, rule)| builder.rule(rule, index, &keying, pointers)).collect();
+        let rules = rules
+            .filter_map(|(index, rule)| builder.rule(rule, index, &keying, pointers))
+            .collect();
         Self {
             rules,
             rule_names,
@@ -61,10 +76,22 @@ impl Builder<'_> {
         let hashed = [Policy::Hash, Policy::Rules];
         for (setting, is_set, policies) in [
             (at.to("hash"), routing.hash.is_some(), &hashed[..]),
-            (at.to("partition"), routing.partition.is_some(), &[Policy::Pinned]),
+            (
+                at.to("partition"),
+                routing.partition.is_some(),
+                &[Policy::Pinned],
+            ),
             (at.to("rules"), !routing.rules.is_empty(), &[Policy::Rules]),
-            (at.to("otherwise"), routing.otherwise.is_some(), &[Policy::Rules]),
-            (self.at.to("allow_split_keys"), topic.allow_split_keys, &[Policy::Rules]),
+            (
+                at.to("otherwise"),
+                routing.otherwise.is_some(),
+                &[Policy::Rules],
+            ),
+            (
+                self.at.to("allow_split_keys"),
+                topic.allow_split_keys,
+                &[Policy::Rules],
+            ),
         ] {
             if is_set && !policies.contains(&routing.policy) {
                 let (policy, needed) = (config::word(routing.policy), config::word(policies[0]));
@@ -74,21 +101,36 @@ impl Builder<'_> {
                 );
             }
         }
-        if routing.policy == Policy::Rules && routing.rules.is_empty() && !self.faults.is_incomplete(&at) {
-            self.faults.add(&at.to("rules"), "`policy: rules` needs at least one rule");
+        if routing.policy == Policy::Rules
+            && routing.rules.is_empty()
+            && !self.faults.is_incomplete(&at)
+        {
+            self.faults
+                .add(&at.to("rules"), "`policy: rules` needs at least one rule");
         }
     }
 
     fn rule_names(&mut self) -> Vec<String> {
         let (routing, at) = (&self.topic.routing, self.at.to("routing").to("rules"));
         if routing.rules.len() > MAX_RULES {
-            self.faults.add(&at, format!("a topic has at most {MAX_RULES} rules; a `lookup` holds any number of keys"));
+            self.faults.add(
+                &at,
+                format!(
+                    "a topic has at most {MAX_RULES} rules; a `lookup` holds any number of keys"
+                ),
+            );
         }
         let mut names = Vec::new();
         for (index, rule) in routing.rules.iter().enumerate() {
-            let name = rule.name.clone().unwrap_or_else(|| format!("rule-{}", index + 1));
+            let name = rule
+                .name
+                .clone()
+                .unwrap_or_else(|| format!("rule-{}", index + 1));
             if name == "otherwise" || names.contains(&name) {
-                self.faults.add(&at.to(index).to("name"), format!("the name `{name}` is taken"));
+                self.faults.add(
+                    &at.to(index).to("name"),
+                    format!("the name `{name}` is taken"),
+                );
             }
             names.push(name);
         }
@@ -96,40 +138,74 @@ impl Builder<'_> {
         names
     }
 
-    fn rule(&mut self, rule: &config::Rule, index: usize, keying: &Keying, pointers: &mut Pointers) -> Option<Rule> {
+    fn rule(
+        &mut self,
+        rule: &config::Rule,
+        index: usize,
+        keying: &Keying,
+        pointers: &mut Pointers,
+    ) -> Option<Rule> {
         let at = self.at.to("routing").to("rules").to(index);
         let partitions = match (&rule.lookup, &rule.when, rule.partition, &rule.partitions) {
-            (Some(path), None, None, None) => return self.lookup(path, &at.to("lookup")).map(Rule::Lookup),
-            (None, Some(_), Some(partition), None) => self.partitions(&[partition], &at.to("partition")),
-            (None, Some(_), None, Some(partitions)) => self.partitions(partitions, &at.to("partitions")),
+            (Some(path), None, None, None) => {
+                return self.lookup(path, &at.to("lookup")).map(Rule::Lookup);
+            }
+            (None, Some(_), Some(partition), None) => {
+                self.partitions(&[partition], &at.to("partition"))
+            }
+            (None, Some(_), None, Some(partitions)) => {
+                self.partitions(partitions, &at.to("partitions"))
+            }
             _ if self.faults.is_incomplete(&at) => return None,
             _ => {
-                self.faults.add(&at, "a rule is `when` with one of `partition` and `partitions`, or `lookup` alone");
+                self.faults.add(
+                    &at,
+                    "a rule is `when` with one of `partition` and `partitions`, or `lookup` alone",
+                );
                 return None;
             }
         };
         // Without a readable template, every field would be reported as no part of the key.
-        let key_is_faulty =
-            self.faults.is_incomplete(&self.at.to("key")) || (self.topic.key.is_some() && keying.template.is_none());
+        let key_is_faulty = self.faults.is_incomplete(&self.at.to("key"))
+            || (self.topic.key.is_some() && keying.template.is_none());
         let allow_split_keys = self.topic.allow_split_keys || key_is_faulty;
-        let mut builder = condition::Builder { keying, allow_split_keys, pointers, faults: self.faults };
-        Some(Rule::When(builder.condition(rule.when.as_ref()?, &at.to("when"))?, partitions))
+        let mut builder = condition::Builder {
+            keying,
+            allow_split_keys,
+            pointers,
+            faults: self.faults,
+        };
+        Some(Rule::When(
+            builder.condition(rule.when.as_ref()?, &at.to("when"))?,
+            partitions,
+        ))
     }
 
     fn lookup(&mut self, path: &Path, at: &At) -> Option<HashMap<Vec<u8>, u32>> {
         let rows = table::read(&self.faults.read(at, path)?, "partition");
-        let rows = self.faults.ok(at, rows.map_err(|why| format!("{}: {why}", path.display())))?;
+        let rows = self
+            .faults
+            .ok(at, rows.map_err(|why| format!("{}: {why}", path.display())))?;
         let mut table = HashMap::with_capacity(rows.len());
         for row in &rows {
             let fault = match self.check(row.number, at) {
-                Ok(partition) if table.insert(row.key.clone().into_bytes(), partition).is_none() => continue,
+                Ok(partition)
+                    if table
+                        .insert(row.key.clone().into_bytes(), partition)
+                        .is_none() =>
+                {
+                    continue;
+                }
                 Ok(_) => {
                     let first = rows.iter().find(|first| first.key == row.key)?.line;
                     format!("the key {} is already on line {first}", quote(&row.key))
                 }
                 Err(fault) => fault,
             };
-            self.faults.add(at, format!("{}: line {}: {fault}", path.display(), row.line));
+            self.faults.add(
+                at,
+                format!("{}: line {}: {fault}", path.display(), row.line),
+            );
             return None;
         }
         Some(table)
@@ -137,13 +213,18 @@ impl Builder<'_> {
 
     fn fallback(&mut self) -> Option<Spread> {
         let (routing, at) = (&self.topic.routing, self.at.to("routing"));
-        let all = self.topic.partitions.map(|count| Spread::Over((0..count.min(MAX_PARTITIONS)).collect()));
+        let all = self
+            .topic
+            .partitions
+            .map(|count| Spread::Over((0..count.min(MAX_PARTITIONS)).collect()));
         let (missing, message) = match (routing.policy, routing.partition, &routing.otherwise) {
             (Policy::RoundRobin, ..) => return all.or(Some(Spread::Everywhere)),
             (Policy::Pinned, Some(only), _) => {
                 return Some(Spread::Over(self.partitions(&[only], &at.to("partition"))));
             }
-            (Policy::Pinned, None, _) => (at.to("partition"), "`policy: pinned` needs the partition"),
+            (Policy::Pinned, None, _) => {
+                (at.to("partition"), "`policy: pinned` needs the partition")
+            }
             (_, _, Some(Otherwise::Reject)) => return None,
             (_, _, Some(Otherwise::Partition(only))) => {
                 return Some(Spread::Over(self.partitions(&[*only], &at.to("otherwise"))));
@@ -173,11 +254,25 @@ impl Builder<'_> {
     }
 
     fn check(&mut self, partition: u64, at: &At) -> Result<u32, String> {
-        let count = self.topic.partitions.filter(|&count| count > 0).unwrap_or(MAX_PARTITIONS);
-        let partition = u32::try_from(partition).ok().filter(|&partition| partition < count).ok_or_else(|| {
-            format!("partition {partition} does not exist: {count} partitions are numbered 0 to {}", count - 1)
-        })?;
-        if self.highest.as_ref().is_none_or(|(highest, _)| partition > *highest) {
+        let count = self
+            .topic
+            .partitions
+            .filter(|&count| count > 0)
+            .unwrap_or(MAX_PARTITIONS);
+        let partition = u32::try_from(partition)
+            .ok()
+            .filter(|&partition| partition < count)
+            .ok_or_else(|| {
+                format!(
+                    "partition {partition} does not exist: {count} partitions are numbered 0 to {}",
+                    count - 1
+                )
+            })?;
+        if self
+            .highest
+            .as_ref()
+            .is_none_or(|(highest, _)| partition > *highest)
+        {
             self.highest = Some((partition, at.clone()));
         }
         Ok(partition)

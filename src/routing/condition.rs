@@ -46,11 +46,25 @@ impl Builder<'_> {
             return None;
         }
         let sources = [
-            config.field.as_ref().map(|pointer| ("field", Source::field(pointer, self.pointers))),
-            config.header.as_ref().map(|name| ("header", Source::header(name))),
-            config.ce.as_ref().map(|name| ("ce", Source::attribute(name))),
+            config
+                .field
+                .as_ref()
+                .map(|pointer| ("field", Source::field(pointer, self.pointers))),
+            config
+                .header
+                .as_ref()
+                .map(|name| ("header", Source::header(name))),
+            config
+                .ce
+                .as_ref()
+                .map(|name| ("ce", Source::attribute(name))),
         ];
-        let others = [config.key.is_some(), config.all.is_some(), config.any.is_some(), config.not.is_some()];
+        let others = [
+            config.key.is_some(),
+            config.all.is_some(),
+            config.any.is_some(),
+            config.not.is_some(),
+        ];
         if sources.iter().flatten().count() + others.into_iter().filter(|&set| set).count() != 1 {
             self.faults
                 .add(at, "a condition has exactly one of `key`, `field`, `header`, `ce`, `all`, `any` and `not`");
@@ -62,22 +76,40 @@ impl Builder<'_> {
             return Some(Condition::Value(source, self.test(&config.test(), at)?));
         }
         if !self.tests(&config.test(), at).is_empty() {
-            self.faults.add(at, "a test goes beside `field`, `header` or `ce`, or inside `key: {...}`");
+            self.faults.add(
+                at,
+                "a test goes beside `field`, `header` or `ce`, or inside `key: {...}`",
+            );
         }
         match config {
-            config::Condition { key: Some(test), .. } => self.test(test, &at.to("key")).map(Condition::Key),
-            config::Condition { all: Some(all), .. } => self.list(all, &at.to("all")).map(Condition::All),
-            config::Condition { any: Some(any), .. } => self.list(any, &at.to("any")).map(Condition::Any),
-            _ => Some(Condition::Not(Box::new(self.condition(config.not.as_ref()?, &at.to("not"))?))),
+            config::Condition {
+                key: Some(test), ..
+            } => self.test(test, &at.to("key")).map(Condition::Key),
+            config::Condition { all: Some(all), .. } => {
+                self.list(all, &at.to("all")).map(Condition::All)
+            }
+            config::Condition { any: Some(any), .. } => {
+                self.list(any, &at.to("any")).map(Condition::Any)
+            }
+            _ => Some(Condition::Not(Box::new(
+                self.condition(config.not.as_ref()?, &at.to("not"))?,
+            ))),
         }
     }
 
     fn refuse_split(&mut self, source: &Source, at: &At) {
         let template = self.keying.template.as_ref();
         if !self.allow_split_keys && !template.is_some_and(|template| template.depends_on(source)) {
-            let key = template.map(|template| format!(" `{template}`")).unwrap_or_default();
-            let cause = format!("`{source}` is no fixed part of the key{key}, so one key could reach two partitions");
-            self.faults.add(at, format!("{cause}; test the key, or set `allow_split_keys: true`"));
+            let key = template
+                .map(|template| format!(" `{template}`"))
+                .unwrap_or_default();
+            let cause = format!(
+                "`{source}` is no fixed part of the key{key}, so one key could reach two partitions"
+            );
+            self.faults.add(
+                at,
+                format!("{cause}; test the key, or set `allow_split_keys: true`"),
+            );
         }
     }
 
@@ -85,7 +117,11 @@ impl Builder<'_> {
         if list.is_empty() {
             self.faults.add(at, "list at least one condition");
         }
-        let built: Vec<_> = list.iter().enumerate().map(|(index, item)| self.condition(item, &at.to(index))).collect();
+        let built: Vec<_> = list
+            .iter()
+            .enumerate()
+            .map(|(index, item)| self.condition(item, &at.to(index)))
+            .collect();
         built.into_iter().collect()
     }
 
@@ -93,7 +129,10 @@ impl Builder<'_> {
         let mut tests = self.tests(config, at);
         if tests.len() != 1 {
             let tests = "`equals`, `in`, `prefix`, `regex`, `range` and `exists`";
-            self.faults.add(at, format!("give exactly one of {tests}; `all` combines several"));
+            self.faults.add(
+                at,
+                format!("give exactly one of {tests}; `all` combines several"),
+            );
         }
         tests.pop()?
     }
@@ -102,11 +141,27 @@ impl Builder<'_> {
     fn tests(&mut self, config: &config::Test, at: &At) -> Vec<Option<Test>> {
         let bytes = |literal: &Literal| literal.0.clone().into_bytes();
         let tests = [
-            config.equals.as_ref().map(|text| Some(Test::Equals(bytes(text)))),
-            config.among.as_ref().map(|list| Some(Test::Among(list.iter().map(bytes).collect()))),
-            config.prefix.as_ref().map(|text| Some(Test::Prefix(bytes(text)))),
-            config.regex.as_ref().map(|text| self.faults.ok(&at.to("regex"), super::regex(text)).map(Test::Regex)),
-            config.range.as_ref().map(|bounds| self.faults.ok(&at.to("range"), range(bounds))),
+            config
+                .equals
+                .as_ref()
+                .map(|text| Some(Test::Equals(bytes(text)))),
+            config
+                .among
+                .as_ref()
+                .map(|list| Some(Test::Among(list.iter().map(bytes).collect()))),
+            config
+                .prefix
+                .as_ref()
+                .map(|text| Some(Test::Prefix(bytes(text)))),
+            config.regex.as_ref().map(|text| {
+                self.faults
+                    .ok(&at.to("regex"), super::regex(text))
+                    .map(Test::Regex)
+            }),
+            config
+                .range
+                .as_ref()
+                .map(|bounds| self.faults.ok(&at.to("range"), range(bounds))),
             config.exists.map(|exists| Some(Test::Exists(exists))),
         ];
         tests.into_iter().flatten().collect()
@@ -115,12 +170,18 @@ impl Builder<'_> {
 
 fn range(config: &config::Range) -> Result<Test, &'static str> {
     let bound = |bound: &Option<Literal>| {
-        let parsed = bound.as_ref().map(|Literal(text)| Some((Decimal::parse(text.as_bytes())?, text.clone())));
-        parsed.map(|bound| bound.ok_or("`min` and `max` are decimal numbers")).transpose()
+        let parsed = bound
+            .as_ref()
+            .map(|Literal(text)| Some((Decimal::parse(text.as_bytes())?, text.clone())));
+        parsed
+            .map(|bound| bound.ok_or("`min` and `max` are decimal numbers"))
+            .transpose()
     };
     match [bound(&config.min)?, bound(&config.max)?] {
         [None, None] => Err("give `min`, `max` or both"),
-        [Some(min), Some(max)] if min.0 > max.0 => Err("`min` is above `max`, so nothing can match"),
+        [Some(min), Some(max)] if min.0 > max.0 => {
+            Err("`min` is above `max`, so nothing can match")
+        }
         bounds => Ok(Test::Range(bounds)),
     }
 }
@@ -135,7 +196,8 @@ impl Test {
             (Test::Prefix(prefix), Some(text)) => text.starts_with(prefix),
             (Test::Regex(regex), Some(text)) => regex.is_match(text),
             (Test::Range([min, max]), Some(text)) => Decimal::parse(text).is_some_and(|number| {
-                min.as_ref().is_none_or(|min| min.0 <= number) && max.as_ref().is_none_or(|max| number <= max.0)
+                min.as_ref().is_none_or(|min| min.0 <= number)
+                    && max.as_ref().is_none_or(|max| number <= max.0)
             }),
         }
     }
@@ -150,9 +212,9 @@ impl Test {
             }
             Test::Prefix(prefix) => print.add("prefix", prefix),
             Test::Regex(regex) => print.add("regex", regex.as_str()),
-            Test::Range(bounds) => {
-                bounds.iter().for_each(|bound| print.add("range", bound.as_ref().map_or("", |b| &b.1)))
-            }
+            Test::Range(bounds) => bounds
+                .iter()
+                .for_each(|bound| print.add("range", bound.as_ref().map_or("", |b| &b.1))),
             Test::Exists(wanted) => print.add("exists", wanted.to_string()),
         }
     }
@@ -160,14 +222,25 @@ impl Test {
 
 impl Condition {
     /// Fails with the source whose value cannot be known, as a tombstone's fields cannot.
-    pub fn holds(&self, keying: &Keying, key: Option<&Key>, subject: &Subject) -> Result<bool, &Source> {
+    pub fn holds(
+        &self,
+        keying: &Keying,
+        key: Option<&Key>,
+        subject: &Subject,
+    ) -> Result<bool, &Source> {
         match self {
-            Condition::Key(test) => Ok(test.passes(key.map_or(Reading::Absent, |key| Reading::Text(&key.bytes)))),
+            Condition::Key(test) => {
+                Ok(test.passes(key.map_or(Reading::Absent, |key| Reading::Text(&key.bytes))))
+            }
             Condition::Value(source, test) => match (key, &keying.template) {
                 (Some(key), Some(template)) if !key.from_template && template.is_only(source) => {
                     Ok(test.passes(Reading::Text(&keying.decode(&key.bytes))))
                 }
-                (Some(key), Some(template)) if !key.from_template && template.depends_on(source) => Err(source),
+                (Some(key), Some(template))
+                    if !key.from_template && template.depends_on(source) =>
+                {
+                    Err(source)
+                }
                 _ if subject.value.is_none() && matches!(source, Source::Field(..)) => Err(source),
                 _ => Ok(test.passes(source.read(subject))),
             },
@@ -202,7 +275,14 @@ impl Condition {
                 inner.describe(print);
             }
             Condition::All(list) | Condition::Any(list) => {
-                print.add(if matches!(self, Condition::All(_)) { "all" } else { "any" }, list.len().to_string());
+                print.add(
+                    if matches!(self, Condition::All(_)) {
+                        "all"
+                    } else {
+                        "any"
+                    },
+                    list.len().to_string(),
+                );
                 list.iter().for_each(|condition| condition.describe(print));
             }
         }

@@ -23,16 +23,43 @@ impl Decimal {
         }
         let zeros = all.clone().take_while(|&byte| byte == b'0').count();
         let mut digits: Vec<u8> = all.skip(zeros).collect();
-        digits.truncate(digits.iter().rposition(|&byte| byte != b'0').map_or(0, |last| last + 1));
+        digits.truncate(
+            digits
+                .iter()
+                .rposition(|&byte| byte != b'0')
+                .map_or(0, |last| last + 1),
+        );
         let exponent = i64::from(exponent.parse::<i32>().ok()?) + whole.len() as i64 - zeros as i64;
-        Some(if digits.is_empty() { Self { sign: 0, exponent: 0, digits } } else { Self { sign, exponent, digits } })
+        Some(if digits.is_empty() {
+            Self {
+                sign: 0,
+                exponent: 0,
+                digits,
+            }
+        } else {
+            Self {
+                sign,
+                exponent,
+                digits,
+            }
+        })
     }
 
     /// The whole part of this number times ten to the power of `shift`, if it fits.
     pub fn scaled(&self, shift: i64) -> Option<i128> {
-        let mut digits = self.digits.iter().map(|digit| i128::from(digit - b'0')).chain(std::iter::repeat(0));
-        let places = if self.sign == 0 { 0 } else { self.exponent + shift };
-        let magnitude = (0..places).try_fold(0i128, |sum, _| sum.checked_mul(10)?.checked_add(digits.next()?))?;
+        let mut digits = self
+            .digits
+            .iter()
+            .map(|digit| i128::from(digit - b'0'))
+            .chain(std::iter::repeat(0));
+        let places = if self.sign == 0 {
+            0
+        } else {
+            self.exponent + shift
+        };
+        let magnitude = (0..places).try_fold(0i128, |sum, _| {
+            sum.checked_mul(10)?.checked_add(digits.next()?)
+        })?;
         Some(magnitude * i128::from(self.sign))
     }
 }
@@ -40,7 +67,11 @@ impl Decimal {
 impl Ord for Decimal {
     fn cmp(&self, other: &Self) -> Ordering {
         let magnitude = (self.exponent, &self.digits).cmp(&(other.exponent, &other.digits));
-        self.sign.cmp(&other.sign).then(if self.sign < 0 { magnitude.reverse() } else { magnitude })
+        self.sign.cmp(&other.sign).then(if self.sign < 0 {
+            magnitude.reverse()
+        } else {
+            magnitude
+        })
     }
 }
 
@@ -60,7 +91,17 @@ mod tests {
 
     #[test]
     fn order_is_exact_beyond_the_reach_of_a_float() {
-        let rising = ["-1e3", "-10.5", "-0.001", "0", "0.05", "007", "9007199254740992", "9007199254740993", "1e999"];
+        let rising = [
+            "-1e3",
+            "-10.5",
+            "-0.001",
+            "0",
+            "0.05",
+            "007",
+            "9007199254740992",
+            "9007199254740993",
+            "1e999",
+        ];
         assert!(rising.map(number).is_sorted_by(|a, b| a < b));
         assert_eq!(number("10.50"), number("1.05e1"));
         assert_eq!(number("-0.0"), number("0"));

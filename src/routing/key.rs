@@ -31,14 +31,33 @@ pub struct Key<'a> {
 }
 
 impl Keying {
-    pub fn build(topic: &config::Topic, at: &At, pointers: &mut Pointers, faults: &mut Faults) -> Self {
+    pub fn build(
+        topic: &config::Topic,
+        at: &At,
+        pointers: &mut Pointers,
+        faults: &mut Faults,
+    ) -> Self {
         if topic.key.is_some() && topic.key_regex.is_some() {
-            faults.add(&at.to("key_regex"), "`key` and `key_regex` both give the key; keep one");
+            faults.add(
+                &at.to("key_regex"),
+                "`key` and `key_regex` both give the key; keep one",
+            );
         }
-        let template = topic.key.as_ref().and_then(|text| faults.ok(&at.to("key"), Template::parse(text, pointers)));
-        let pattern = topic.key_regex.as_ref().and_then(|text| faults.ok(&at.to("key_regex"), super::regex(text)));
+        let template = topic
+            .key
+            .as_ref()
+            .and_then(|text| faults.ok(&at.to("key"), Template::parse(text, pointers)));
+        let pattern = topic
+            .key_regex
+            .as_ref()
+            .and_then(|text| faults.ok(&at.to("key_regex"), super::regex(text)));
         let optional = topic.keyless == config::Keyless::RoundRobin;
-        Self { template, pattern, encoding: topic.key_encoding.unwrap_or_default(), optional }
+        Self {
+            template,
+            pattern,
+            encoding: topic.key_encoding.unwrap_or_default(),
+            optional,
+        }
     }
 
     pub fn is_derived(&self) -> bool {
@@ -51,11 +70,18 @@ impl Keying {
         subject: &Subject<'a>,
         scratch: &'a mut Vec<u8>,
     ) -> Result<Option<Key<'a>>, Refusal> {
-        let explicit = explicit.filter(|key| !key.text.is_empty()).map(|key| self.encode(key));
+        let explicit = explicit
+            .filter(|key| !key.text.is_empty())
+            .map(|key| self.encode(key));
         let derived = match (&self.template, &self.pattern) {
             (Some(template), _) => template.render(subject, scratch),
             (_, Some(pattern)) => matched(pattern, subject.value.unwrap_or_default()),
-            _ => return Ok(explicit.map(|bytes| Key { bytes, from_template: false })),
+            _ => {
+                return Ok(explicit.map(|bytes| Key {
+                    bytes,
+                    from_template: false,
+                }));
+            }
         };
         match (derived.map(|key| self.encode(key)), explicit) {
             (Ok(derived), Some(explicit)) if derived != explicit => {
@@ -66,9 +92,17 @@ impl Keying {
                     quote(derived)
                 )
             }
-            (Ok(bytes), _) => Ok(Some(Key { bytes, from_template: true })),
-            (Err(refusal), explicit) if refusal.code == Code::MissingKey && (explicit.is_some() || self.optional) => {
-                Ok(explicit.map(|bytes| Key { bytes, from_template: false }))
+            (Ok(bytes), _) => Ok(Some(Key {
+                bytes,
+                from_template: true,
+            })),
+            (Err(refusal), explicit)
+                if refusal.code == Code::MissingKey && (explicit.is_some() || self.optional) =>
+            {
+                Ok(explicit.map(|bytes| Key {
+                    bytes,
+                    from_template: false,
+                }))
             }
             (Err(refusal), _) => Err(refusal.within("no key")),
         }
@@ -89,20 +123,35 @@ impl Keying {
 
     /// The text that key bytes stand for.
     pub(super) fn decode<'a>(&self, key: &'a [u8]) -> Cow<'a, [u8]> {
-        (self.encoding == KeyEncoding::Json).then(|| json::string(key)).flatten().unwrap_or(Cow::Borrowed(key))
+        (self.encoding == KeyEncoding::Json)
+            .then(|| json::string(key))
+            .flatten()
+            .unwrap_or(Cow::Borrowed(key))
     }
 
     pub(super) fn describe(&self, print: &mut Fingerprint) {
-        self.template.iter().for_each(|template| print.add("key", template.to_string()));
-        self.pattern.iter().for_each(|pattern| print.add("key_regex", pattern.as_str()));
+        self.template
+            .iter()
+            .for_each(|template| print.add("key", template.to_string()));
+        self.pattern
+            .iter()
+            .for_each(|pattern| print.add("key_regex", pattern.as_str()));
         print.add("key_encoding", config::word(self.encoding));
     }
 }
 
 fn matched<'a>(pattern: &Regex, value: &'a [u8]) -> Result<KeyText<'a>, Refusal> {
     let group = usize::from(pattern.captures_len() > 1);
-    match pattern.captures(value).and_then(|groups| groups.get(group)).filter(|found| !found.is_empty()) {
+    match pattern
+        .captures(value)
+        .and_then(|groups| groups.get(group))
+        .filter(|found| !found.is_empty())
+    {
         Some(found) => Ok(KeyText::string(found.as_bytes())),
-        None => refuse!(MissingKey, "key_regex `{pattern}` finds nothing in {}", quote(value)),
+        None => refuse!(
+            MissingKey,
+            "key_regex `{pattern}` finds nothing in {}",
+            quote(value)
+        ),
     }
 }

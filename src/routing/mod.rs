@@ -76,7 +76,13 @@ impl Router {
         if let Some(partition) = wanted {
             return self.callers_choice(partition);
         }
-        let via = |index: usize| if self.policy == Policy::Rules { Via::Rule(index as u16) } else { Via::Policy };
+        let via = |index: usize| {
+            if self.policy == Policy::Rules {
+                Via::Rule(index as u16)
+            } else {
+                Via::Policy
+            }
+        };
         for (index, rule) in self.rules.iter().enumerate() {
             match rule {
                 Rule::Lookup(table) => {
@@ -84,23 +90,30 @@ impl Router {
                         return Ok((Place::At(partition), via(index)));
                     }
                 }
-                Rule::When(condition, partitions) => match condition.holds(&self.keying, key, subject) {
-                    Ok(true) => return Ok((self.spread(key, partitions)?, via(index))),
-                    Ok(false) => {}
-                    Err(source) => refuse!(
-                        Unroutable,
-                        "rule `{}` reads {source}, which this event lacks, so its key's partition cannot be known",
-                        self.rule_names[index]
-                    ),
-                },
+                Rule::When(condition, partitions) => {
+                    match condition.holds(&self.keying, key, subject) {
+                        Ok(true) => return Ok((self.spread(key, partitions)?, via(index))),
+                        Ok(false) => {}
+                        Err(source) => refuse!(
+                            Unroutable,
+                            "rule `{}` reads {source}, which this event lacks, so its key's partition cannot be known",
+                            self.rule_names[index]
+                        ),
+                    }
+                }
             }
         }
         let place = match &self.fallback {
             Some(Spread::Over(partitions)) => self.spread(key, partitions)?,
             Some(Spread::Everywhere) => Place::AnyOf(None),
             None => {
-                let key = key.map_or("an event without a key".into(), |key| format!("the key {}", quote(&key.bytes)));
-                refuse!(Unroutable, "no rule matches {key}, and `otherwise` is `reject`")
+                let key = key.map_or("an event without a key".into(), |key| {
+                    format!("the key {}", quote(&key.bytes))
+                });
+                refuse!(
+                    Unroutable,
+                    "no rule matches {key}, and `otherwise` is `reject`"
+                )
             }
         };
         Ok((place, via(self.rules.len())))
@@ -108,7 +121,10 @@ impl Router {
 
     fn callers_choice(&self, partition: u32) -> Result<(Place<'_>, Via), Refusal> {
         if !self.allow_partition {
-            refuse!(InvalidPartition, "`partition` is refused, since the topic does not say `allow_partition: true`");
+            refuse!(
+                InvalidPartition,
+                "`partition` is refused, since the topic does not say `allow_partition: true`"
+            );
         }
         match self.partitions {
             Some(count) if partition >= count => {
@@ -124,9 +140,9 @@ impl Router {
     fn spread<'a>(&self, key: Option<&Key>, partitions: &'a [u32]) -> Result<Place<'a>, Refusal> {
         match (self.policy, key, partitions) {
             (Policy::RoundRobin, ..) => Ok(Place::AnyOf(Some(partitions))),
-            (_, Some(key), _) => {
-                Ok(Place::At(partitions[hash::place(self.hash, &key.bytes, partitions.len() as u32) as usize]))
-            }
+            (_, Some(key), _) => Ok(Place::At(
+                partitions[hash::place(self.hash, &key.bytes, partitions.len() as u32) as usize],
+            )),
             (Policy::Pinned | Policy::Rules, None, &[only]) => Ok(Place::At(only)),
             _ if self.keyless => Ok(Place::AnyOf(Some(partitions))),
             _ => refuse!(
@@ -158,11 +174,17 @@ impl Router {
     pub fn describe(&self, print: &mut Fingerprint) {
         self.keying.describe(print);
         let list = |print: &mut Fingerprint, partitions: &[u32]| {
-            partitions.iter().for_each(|partition| print.add("partition", partition.to_le_bytes()));
+            partitions
+                .iter()
+                .for_each(|partition| print.add("partition", partition.to_le_bytes()));
         };
         print.add(
             "spread",
-            if self.policy == Policy::RoundRobin { "round_robin".into() } else { crate::config::word(self.hash) },
+            if self.policy == Policy::RoundRobin {
+                "round_robin".into()
+            } else {
+                crate::config::word(self.hash)
+            },
         );
         for rule in &self.rules {
             print.add("rule", "");
@@ -196,6 +218,14 @@ fn sorted_set(mut partitions: Vec<u32>) -> Vec<u32> {
 
 fn regex(text: &str) -> Result<regex::bytes::Regex, String> {
     // The crate's message draws the pattern over several lines; the last one is the cause.
-    let cause = |error: regex::Error| error.to_string().lines().last().unwrap_or_default().replace("error: ", "");
-    regex::bytes::Regex::new(text).map_err(|error| format!("invalid regular expression: {}", cause(error)))
+    let cause = |error: regex::Error| {
+        error
+            .to_string()
+            .lines()
+            .last()
+            .unwrap_or_default()
+            .replace("error: ", "")
+    };
+    regex::bytes::Regex::new(text)
+        .map_err(|error| format!("invalid regular expression: {}", cause(error)))
 }

@@ -41,34 +41,50 @@ impl Source {
     }
 
     pub fn header(name: &str) -> Result<Self, String> {
-        name.parse().map(Self::Header).map_err(|_| format!("`{name}` is not a header name"))
+        name.parse()
+            .map(Self::Header)
+            .map_err(|_| format!("`{name}` is not a header name"))
     }
 
     pub fn attribute(name: &str) -> Result<Self, String> {
         let valid = is_attribute_name(name.as_bytes()).then(|| Self::Attribute(name.to_owned()));
-        valid.ok_or_else(|| format!("`{name}` is not a CloudEvents attribute name, which has only a-z and 0-9"))
+        valid.ok_or_else(|| {
+            format!("`{name}` is not a CloudEvents attribute name, which has only a-z and 0-9")
+        })
     }
 
     /// Null counts as absent. A record's own header hides the request's.
     pub fn read<'a>(&self, subject: &Subject<'a>) -> Reading<'a> {
-        let named =
-            |list: &'a [Named<'a>], name: &str| list.iter().find(|(own, _)| own.eq_ignore_ascii_case(name.as_bytes()));
+        let named = |list: &'a [Named<'a>], name: &str| {
+            list.iter()
+                .find(|(own, _)| own.eq_ignore_ascii_case(name.as_bytes()))
+        };
         let reading = match self {
-            Self::Field(slot, _) => subject.fields.get(*slot).filter(|raw| *raw != b"null").map(Reading::Json),
+            Self::Field(slot, _) => subject
+                .fields
+                .get(*slot)
+                .filter(|raw| *raw != b"null")
+                .map(Reading::Json),
             Self::Header(name) => match named(subject.record_headers, name.as_str()) {
                 Some((_, value)) => value.as_deref().map(Reading::Text),
-                None => subject.request_headers.get(name).map(|value| Reading::Text(value.as_bytes())),
+                None => subject
+                    .request_headers
+                    .get(name)
+                    .map(|value| Reading::Text(value.as_bytes())),
             },
-            Self::Attribute(name) => {
-                named(subject.attributes, name).and_then(|(_, value)| value.as_deref()).map(Reading::Text)
-            }
+            Self::Attribute(name) => named(subject.attributes, name)
+                .and_then(|(_, value)| value.as_deref())
+                .map(Reading::Text),
         };
         reading.unwrap_or(Reading::Absent)
     }
 }
 
 pub fn is_attribute_name(name: &[u8]) -> bool {
-    !name.is_empty() && name.iter().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
+    !name.is_empty()
+        && name
+            .iter()
+            .all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit())
 }
 
 // Fingerprints hold this text, so it must not change.

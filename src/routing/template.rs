@@ -27,16 +27,25 @@ pub struct KeyText<'a> {
 
 impl<'a> KeyText<'a> {
     pub fn string(text: impl Into<Cow<'a, [u8]>>) -> Self {
-        Self { text: text.into(), is_string: true }
+        Self {
+            text: text.into(),
+            is_string: true,
+        }
     }
 
     pub fn bytes(text: impl Into<Cow<'a, [u8]>>) -> Self {
-        Self { text: text.into(), is_string: false }
+        Self {
+            text: text.into(),
+            is_string: false,
+        }
     }
 
     /// `None` unless `raw` is a string, a number or a boolean.
     pub fn from_json(raw: &'a [u8]) -> Option<Self> {
-        Some(Self { text: json::scalar(raw)?, is_string: raw.starts_with(b"\"") })
+        Some(Self {
+            text: json::scalar(raw)?,
+            is_string: raw.starts_with(b"\""),
+        })
     }
 }
 
@@ -52,16 +61,22 @@ impl Template {
                 continue;
             }
             let enclosed = rest.strip_prefix('{').and_then(|open| open.split_once('}'));
-            let (inside, after) = enclosed.ok_or("a brace has no partner; write `{{` or `}}` for a brace itself")?;
+            let (inside, after) =
+                enclosed.ok_or("a brace has no partner; write `{{` or `}}` for a brace itself")?;
             parts.extend((!text.is_empty()).then(|| Part::Text(std::mem::take(&mut text))));
             parts.push(Part::FirstOf(
-                inside.split('|').map(|name| source(name.trim(), pointers)).collect::<Result<_, _>>()?,
+                inside
+                    .split('|')
+                    .map(|name| source(name.trim(), pointers))
+                    .collect::<Result<_, _>>()?,
             ));
             rest = after;
         }
         if parts.is_empty() {
             let name = rest.trim_start_matches('/');
-            return Err(format!("this template is the same for every event; to read a field, write \"{{/{name}}}\""));
+            return Err(format!(
+                "this template is the same for every event; to read a field, write \"{{/{name}}}\""
+            ));
         }
         text.push_str(rest);
         parts.extend((!text.is_empty()).then_some(Part::Text(text)));
@@ -79,7 +94,11 @@ impl Template {
     }
 
     /// A key of one plain part borrows from the event; others are joined in `joined`.
-    pub fn render<'a>(&self, subject: &Subject<'a>, joined: &'a mut Vec<u8>) -> Result<KeyText<'a>, Refusal> {
+    pub fn render<'a>(
+        &self,
+        subject: &Subject<'a>,
+        joined: &'a mut Vec<u8>,
+    ) -> Result<KeyText<'a>, Refusal> {
         if let [Part::FirstOf(sources)] = self.0.as_slice() {
             return first_present(sources, subject);
         }
@@ -87,7 +106,9 @@ impl Template {
         for part in &self.0 {
             match part {
                 Part::Text(text) => joined.extend_from_slice(text.as_bytes()),
-                Part::FirstOf(sources) => joined.extend_from_slice(&first_present(sources, subject)?.text),
+                Part::FirstOf(sources) => {
+                    joined.extend_from_slice(&first_present(sources, subject)?.text)
+                }
             }
         }
         Ok(KeyText::string(joined.as_slice()))
@@ -109,7 +130,11 @@ fn first_present<'a>(sources: &[Source], subject: &Subject<'a>) -> Result<KeyTex
             Reading::Text(text) => KeyText::string(text),
             Reading::Json(raw) => match KeyText::from_json(raw) {
                 Some(key) => key,
-                None => refuse!(InvalidKey, "{source} is {}; it must be a string, number or boolean", json::kind(raw)),
+                None => refuse!(
+                    InvalidKey,
+                    "{source} is {}; it must be a string, number or boolean",
+                    json::kind(raw)
+                ),
             },
         };
         if key.text.is_empty() {
@@ -121,7 +146,11 @@ fn first_present<'a>(sources: &[Source], subject: &Subject<'a>) -> Result<KeyTex
 }
 
 fn alternatives(sources: &[Source]) -> String {
-    sources.iter().map(Source::to_string).collect::<Vec<_>>().join("|")
+    sources
+        .iter()
+        .map(Source::to_string)
+        .collect::<Vec<_>>()
+        .join("|")
 }
 
 // Fingerprints hold this text, so it must not change.

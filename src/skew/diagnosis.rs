@@ -34,7 +34,11 @@ pub struct Evidence {
 
 pub fn diagnose(by_events: &Evidence, by_bytes: &Evidence, shape: &Shape) -> Diagnosis {
     let (count, events) = (by_events.partitions.len(), by_events.events);
-    let calm = |code, detail| Diagnosis { code, detail, advice: "" };
+    let calm = |code, detail| Diagnosis {
+        code,
+        detail,
+        advice: "",
+    };
     if count == 1 {
         return calm("balanced", "The policy reaches one partition only.".into());
     }
@@ -44,33 +48,73 @@ pub fn diagnose(by_events: &Evidence, by_bytes: &Evidence, shape: &Shape) -> Dia
             format!("{events} events in the last minute are too few to judge {count} partitions."),
         );
     }
-    match [by_events, by_bytes].into_iter().find(|evidence| evidence.ratio >= SKEWED) {
+    match [by_events, by_bytes]
+        .into_iter()
+        .find(|evidence| evidence.ratio >= SKEWED)
+    {
         Some(evidence) => explain(evidence, shape),
-        None => calm("balanced", format!("The busiest partition has {:.2} times the mean.", by_events.ratio)),
+        None => calm(
+            "balanced",
+            format!(
+                "The busiest partition has {:.2} times the mean.",
+                by_events.ratio
+            ),
+        ),
     }
 }
 
 fn explain(evidence: &Evidence, shape: &Shape) -> Diagnosis {
-    let Evidence { unit, distinct_keys, partitions, .. } = evidence;
-    let (busiest, load) = partitions.iter().copied().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
-    let (fair, percent) = (1.0 / partitions.len() as f64, |share: f64| format!("{:.0}% of the {unit}", 100.0 * share));
-    let there: Vec<_> = evidence.keys.iter().filter(|key| key.partition == busiest).collect();
+    let Evidence {
+        unit,
+        distinct_keys,
+        partitions,
+        ..
+    } = evidence;
+    let (busiest, load) = partitions
+        .iter()
+        .copied()
+        .max_by(|a, b| a.1.total_cmp(&b.1))
+        .unwrap_or_default();
+    let (fair, percent) = (1.0 / partitions.len() as f64, |share: f64| {
+        format!("{:.0}% of the {unit}", 100.0 * share)
+    });
+    let there: Vec<_> = evidence
+        .keys
+        .iter()
+        .filter(|key| key.partition == busiest)
+        .collect();
     let even_key_share = distinct_keys.map_or(0.0, |count| 1.0 / count.max(1) as f64);
-    let stands_out = |key: &HotKey| key.share >= SKEWED * even_key_share || *distinct_keys == Some(1);
+    let stands_out =
+        |key: &HotKey| key.share >= SKEWED * even_key_share || *distinct_keys == Some(1);
     let explains_excess = |share: f64| share >= 0.6 * (load - fair);
-    let diagnosis = |code, detail, advice| Diagnosis { code, detail, advice };
+    let diagnosis = |code, detail, advice| Diagnosis {
+        code,
+        detail,
+        advice,
+    };
 
     let second = there.get(1).map_or(0.0, |key| key.share);
     let is_alone = |key: &HotKey| key.share >= 2.0 * second || key.share >= SKEWED * fair;
-    if let Some(key) = there.first().filter(|key| stands_out(key) && explains_excess(key.share) && is_alone(key)) {
-        let detail = format!("The key {:?} sends {} to partition {busiest}.", key.key, percent(key.share));
-        let advice =
-            "More partitions will not help. Give this key a partition of its own with a rule, or choose a finer key.";
+    if let Some(key) = there
+        .first()
+        .filter(|key| stands_out(key) && explains_excess(key.share) && is_alone(key))
+    {
+        let detail = format!(
+            "The key {:?} sends {} to partition {busiest}.",
+            key.key,
+            percent(key.share)
+        );
+        let advice = "More partitions will not help. Give this key a partition of its own with a rule, or choose a finer key.";
         return diagnosis("hot_key", detail, advice);
     }
-    let rules = evidence.rules.iter().zip(shape.rule_names).zip(&shape.reach_by_rule);
-    let mut overloaded =
-        rules.filter(|((share, _), reach)| reach.contains(&busiest) && **share / reach.len() as f64 >= SKEWED * fair);
+    let rules = evidence
+        .rules
+        .iter()
+        .zip(shape.rule_names)
+        .zip(&shape.reach_by_rule);
+    let mut overloaded = rules.filter(|((share, _), reach)| {
+        reach.contains(&busiest) && **share / reach.len() as f64 >= SKEWED * fair
+    });
     if let Some(((share, name), reach)) = overloaded.next() {
         let detail = format!(
             "The rule `{name}` sends {} to {} of {} partitions.",
@@ -78,9 +122,15 @@ fn explain(evidence: &Evidence, shape: &Shape) -> Diagnosis {
             reach.len(),
             partitions.len()
         );
-        return diagnosis("rule_takes_most", detail, "Give that rule more partitions, or narrow its condition.");
+        return diagnosis(
+            "rule_takes_most",
+            detail,
+            "Give that rule more partitions, or narrow its condition.",
+        );
     }
-    if let Some(count) = distinct_keys.filter(|&count| count > 0 && count < KEYS_TO_SPREAD * partitions.len()) {
+    if let Some(count) =
+        distinct_keys.filter(|&count| count > 0 && count < KEYS_TO_SPREAD * partitions.len())
+    {
         let detail = format!(
             "Only {count} keys share {} partitions, and partition {busiest} has {}.",
             partitions.len(),
@@ -93,15 +143,33 @@ fn explain(evidence: &Evidence, shape: &Shape) -> Diagnosis {
         );
     }
     if there.is_empty() && *distinct_keys == Some(0) {
-        let detail = format!("Events without keys send {} to partition {busiest}.", percent(load));
+        let detail = format!(
+            "Events without keys send {} to partition {busiest}.",
+            percent(load)
+        );
         return diagnosis(
             "uneven_without_keys",
             detail,
             "Look at the partitions that callers name, and for partitions without a leader.",
         );
     }
-    let names: Vec<_> = there.iter().take(4).map(|key| format!("{:?}", key.key)).collect();
-    let among = if names.is_empty() { String::new() } else { format!(", among them {}", names.join(", ")) };
-    let detail = format!("Several keys{among} collide on partition {busiest}, which has {}.", percent(load));
-    diagnosis("colliding_keys", detail, "Move some of them with a rule table from `keyway plan --suggest`.")
+    let names: Vec<_> = there
+        .iter()
+        .take(4)
+        .map(|key| format!("{:?}", key.key))
+        .collect();
+    let among = if names.is_empty() {
+        String::new()
+    } else {
+        format!(", among them {}", names.join(", "))
+    };
+    let detail = format!(
+        "Several keys{among} collide on partition {busiest}, which has {}.",
+        percent(load)
+    );
+    diagnosis(
+        "colliding_keys",
+        detail,
+        "Move some of them with a rule table from `keyway plan --suggest`.",
+    )
 }

@@ -24,13 +24,19 @@ impl Shown {
     pub fn new(key: &[u8]) -> Self {
         let (mut bytes, len) = ([0; SHOWN_BYTES], key.len().min(SHOWN_BYTES));
         bytes[..len].copy_from_slice(&key[..len]);
-        Self { bytes, len: len as u8, is_cut: len < key.len() }
+        Self {
+            bytes,
+            len: len as u8,
+            is_cut: len < key.len(),
+        }
     }
 
     /// Bytes that are not UTF-8 appear as `\xNN`.
     pub fn text(&self) -> String {
         let chunks = self.bytes[..self.len.into()].utf8_chunks();
-        let text: String = chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect();
+        let text: String = chunks
+            .map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii()))
+            .collect();
         if self.is_cut { text + "…" } else { text }
     }
 }
@@ -70,9 +76,17 @@ impl HotKeys {
             Some(reused) => *reused = Shown::new(key),
             None => self.names.push(Shown::new(key)),
         }
-        self.table.insert_unique(hash, Entry { hash, counted: load, missed: self.floor, partition, name }, |entry| {
-            entry.hash
-        });
+        self.table.insert_unique(
+            hash,
+            Entry {
+                hash,
+                counted: load,
+                missed: self.floor,
+                partition,
+                name,
+            },
+            |entry| entry.hash,
+        );
     }
 
     #[cold]
@@ -92,9 +106,13 @@ impl HotKeys {
             }
         }
         for entry in kept {
-            self.table.insert_unique(entry.hash, entry, |entry| entry.hash);
+            self.table
+                .insert_unique(entry.hash, entry, |entry| entry.hash);
         }
-        self.floor = Load { events: events.max(self.floor.events), bytes: bytes.max(self.floor.bytes) };
+        self.floor = Load {
+            events: events.max(self.floor.events),
+            bytes: bytes.max(self.floor.bytes),
+        };
     }
 
     pub fn clear(&mut self) {
@@ -113,9 +131,17 @@ impl HotKeys {
         let mut floors = Load::default();
         tables.clone().for_each(|keys| floors += keys.floor);
         let mut merged = HashMap::new();
-        for (keys, entry) in tables.flat_map(|keys| keys.table.iter().map(move |entry| (keys, entry))) {
-            let unseen =
-                (Entry { counted: Load::default(), missed: floors, ..*entry }, &keys.names[usize::from(entry.name)]);
+        for (keys, entry) in
+            tables.flat_map(|keys| keys.table.iter().map(move |entry| (keys, entry)))
+        {
+            let unseen = (
+                Entry {
+                    counted: Load::default(),
+                    missed: floors,
+                    ..*entry
+                },
+                &keys.names[usize::from(entry.name)],
+            );
             let (sum, _) = merged.entry(entry.hash).or_insert(unseen);
             sum.counted += entry.counted;
             sum.missed.events -= keys.floor.events - entry.missed.events;
@@ -126,7 +152,9 @@ impl HotKeys {
 
     #[cfg(test)]
     pub fn memory(&self) -> usize {
-        self.table.allocation_size() + self.names.capacity() * size_of::<Shown>() + self.free_names.capacity() * 2
+        self.table.allocation_size()
+            + self.names.capacity() * size_of::<Shown>()
+            + self.free_names.capacity() * 2
     }
 }
 

@@ -64,20 +64,35 @@ pub struct Window {
 
 impl Window {
     /// Returns how many of the samples split a key, if `watch_splits` asks for that.
-    pub fn record<'a>(&mut self, second: u64, watch_splits: bool, samples: impl Iterator<Item = Sample<'a>>) -> u64 {
+    pub fn record<'a>(
+        &mut self,
+        second: u64,
+        watch_splits: bool,
+        samples: impl Iterator<Item = Sample<'a>>,
+    ) -> u64 {
         let number = second / SLICE_SECONDS;
         let slice = &mut self.slices[number as usize % SLICES];
         if slice.number < number {
             self.history.push_back(slice.in_brief());
-            self.history.drain(..self.history.len().saturating_sub(HISTORY));
+            self.history
+                .drain(..self.history.len().saturating_sub(HISTORY));
             slice.number = number;
             slice.partitions.clear();
             slice.rules.clear();
             slice.keys.clear();
         }
         let splits_before = self.splits.count;
-        for Sample { key, partition, bytes, via } in samples {
-            let load = Load { events: 1, bytes: bytes.into() };
+        for Sample {
+            key,
+            partition,
+            bytes,
+            via,
+        } in samples
+        {
+            let load = Load {
+                events: 1,
+                bytes: bytes.into(),
+            };
             add_at(&mut slice.partitions, partition as usize, load);
             if let Via::Rule(rule) = via {
                 add_at(&mut slice.rules, rule.into(), load);
@@ -94,14 +109,20 @@ impl Window {
     }
 
     fn live(&self, second: u64) -> impl Iterator<Item = &Slice> + Clone {
-        self.slices.iter().filter(move |slice| slice.number + SLICES as u64 > second / SLICE_SECONDS)
+        self.slices
+            .iter()
+            .filter(move |slice| slice.number + SLICES as u64 > second / SLICE_SECONDS)
     }
 }
 
 impl Slice {
     fn in_brief(&self) -> Past {
         let events = self.partitions.iter().map(|load| load.events);
-        Past { number: self.number, events: events.clone().sum(), busiest: events.max().unwrap_or(0) }
+        Past {
+            number: self.number,
+            events: events.clone().sum(),
+            busiest: events.max().unwrap_or(0),
+        }
     }
 }
 

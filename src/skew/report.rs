@@ -75,22 +75,40 @@ pub struct Moment {
 
 /// The busiest load over the mean; 0 without any load.
 pub fn ratio(loads: impl IntoIterator<Item = u64>) -> f64 {
-    let (count, total, busiest) =
-        loads.into_iter().fold((0, 0, 0), |(count, total, most), load| (count + 1, total + load, load.max(most)));
+    let (count, total, busiest) = loads
+        .into_iter()
+        .fold((0, 0, 0), |(count, total, most), load| {
+            (count + 1, total + load, load.max(most))
+        });
     share(busiest * count, total)
 }
 
 pub(super) fn share(part: u64, total: u64) -> f64 {
-    if total == 0 { 0.0 } else { part as f64 / total as f64 }
+    if total == 0 {
+        0.0
+    } else {
+        part as f64 / total as f64
+    }
 }
 
 impl Window {
     pub fn report(&self, second: u64, shape: &Shape) -> Report {
-        let (mut loads, mut rules, mut total) =
-            (vec![Load::default(); shape.partitions as usize], Vec::new(), Load::default());
+        let (mut loads, mut rules, mut total) = (
+            vec![Load::default(); shape.partitions as usize],
+            Vec::new(),
+            Load::default(),
+        );
         for slice in self.live(second) {
-            slice.partitions.iter().enumerate().for_each(|(index, &load)| add_at(&mut loads, index, load));
-            slice.rules.iter().enumerate().for_each(|(index, &load)| add_at(&mut rules, index, load));
+            slice
+                .partitions
+                .iter()
+                .enumerate()
+                .for_each(|(index, &load)| add_at(&mut loads, index, load));
+            slice
+                .rules
+                .iter()
+                .enumerate()
+                .for_each(|(index, &load)| add_at(&mut rules, index, load));
         }
         loads.iter().for_each(|&load| total += load);
         let reach: hashbrown::HashSet<_> = shape.reach_by_rule.iter().flatten().collect();
@@ -101,22 +119,39 @@ impl Window {
             reachable: load.events > 0 || reach.contains(&partition),
         };
         let partitions: Vec<_> = (0..).zip(&loads).map(listed).collect();
-        let reachable: Vec<_> = partitions.iter().filter(|load| load.reachable).map(|load| load.partition).collect();
+        let reachable: Vec<_> = partitions
+            .iter()
+            .filter(|load| load.reachable)
+            .map(|load| load.partition)
+            .collect();
 
         let mut keys = HotKeys::merge(self.live(second).map(|slice| &slice.keys));
-        let distinct_keys = self.live(second).all(|slice| slice.keys.is_exact()).then_some(keys.len());
+        let distinct_keys = self
+            .live(second)
+            .all(|slice| slice.keys.is_exact())
+            .then_some(keys.len());
         let mut evidence = |unit, measure: fn(&Load) -> u64| {
             keys.sort_unstable_by_key(|(entry, _)| Reverse(measure(&entry.counted)));
             let hot = keys.iter().take(TOP).map(|(entry, name)| {
-                let [share, error] = [entry.counted, entry.missed].map(|load| share(measure(&load), measure(&total)));
-                HotKey { key: name.text(), partition: entry.partition, share, error }
+                let [share, error] = [entry.counted, entry.missed]
+                    .map(|load| share(measure(&load), measure(&total)));
+                HotKey {
+                    key: name.text(),
+                    partition: entry.partition,
+                    share,
+                    error,
+                }
             });
             let shares = |load: &Load| share(measure(load), measure(&total));
             Evidence {
                 unit,
                 events: total.events,
                 distinct_keys,
-                ratio: ratio(reachable.iter().map(|&partition| measure(&loads[partition as usize]))),
+                ratio: ratio(
+                    reachable
+                        .iter()
+                        .map(|&partition| measure(&loads[partition as usize])),
+                ),
                 partitions: reachable
                     .iter()
                     .map(|&partition| (partition, shares(&loads[partition as usize])))
@@ -125,7 +160,10 @@ impl Window {
                 keys: hot.collect(),
             }
         };
-        let (by_events, by_bytes) = (evidence("events", |load| load.events), evidence("bytes", |load| load.bytes));
+        let (by_events, by_bytes) = (
+            evidence("events", |load| load.events),
+            evidence("bytes", |load| load.bytes),
+        );
         Report {
             window_seconds: SLICES as u64 * SLICE_SECONDS,
             events: total.events,
@@ -146,10 +184,16 @@ impl Window {
 
     /// The slices that have ended, oldest first.
     fn moments(&self, now: u64, reachable: u64) -> Vec<Moment> {
-        let known: Vec<_> =
-            self.history.iter().copied().chain(self.slices.iter().map(|slice| slice.in_brief())).collect();
+        let known: Vec<_> = self
+            .history
+            .iter()
+            .copied()
+            .chain(self.slices.iter().map(|slice| slice.in_brief()))
+            .collect();
         let moment = |number| {
-            let past = known.iter().find(|past| past.number == number && past.events > 0);
+            let past = known
+                .iter()
+                .find(|past| past.number == number && past.events > 0);
             let (events, busiest) = past.map_or((0, 0), |past| (past.events, past.busiest));
             Moment {
                 seconds_ago: (now - number) * SLICE_SECONDS,
@@ -157,6 +201,8 @@ impl Window {
                 skew_ratio: share(busiest * reachable, events),
             }
         };
-        (now.saturating_sub(HISTORY as u64)..now).map(moment).collect()
+        (now.saturating_sub(HISTORY as u64)..now)
+            .map(moment)
+            .collect()
     }
 }

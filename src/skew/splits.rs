@@ -20,8 +20,10 @@ pub struct Splits {
 impl Splits {
     pub fn see(&mut self, hash: u64, key: &[u8], partition: u32) {
         self.last_seen.resize(SLOTS, (0, 0));
-        let (last_hash, last_partition) =
-            std::mem::replace(&mut self.last_seen[hash as usize % SLOTS], (hash, partition));
+        let (last_hash, last_partition) = std::mem::replace(
+            &mut self.last_seen[hash as usize % SLOTS],
+            (hash, partition),
+        );
         if last_hash != hash || last_partition == partition {
             return;
         }
@@ -29,7 +31,10 @@ impl Splits {
         let key = Shown::new(key).text();
         if self.examples.iter().all(|example| example.key != key) {
             self.examples.truncate(EXAMPLES - 1);
-            self.examples.push_front(SplitKey { key, partitions: [last_partition, partition] });
+            self.examples.push_front(SplitKey {
+                key,
+                partitions: [last_partition, partition],
+            });
         }
     }
 }

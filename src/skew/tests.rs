@@ -4,7 +4,11 @@ use super::*;
 use crate::{config::Hash, routing::hash::place};
 
 fn twelve() -> Shape<'static> {
-    Shape { partitions: 12, reach_by_rule: vec![(0..12).collect()], rule_names: &[] }
+    Shape {
+        partitions: 12,
+        reach_by_rule: vec![(0..12).collect()],
+        rule_names: &[],
+    }
 }
 
 /// A minute of `count` hashed events, whose key and size `next` draws.
@@ -29,15 +33,35 @@ fn background(rng: &mut fastrand::Rng) -> (String, u32) {
 
 #[test]
 fn a_key_with_sixty_percent_is_named_and_forgotten_a_minute_later() {
-    let window = minute(100_000, |rng| if rng.f64() < 0.6 { ("order-1".into(), 200) } else { background(rng) });
+    let window = minute(100_000, |rng| {
+        if rng.f64() < 0.6 {
+            ("order-1".into(), 200)
+        } else {
+            background(rng)
+        }
+    });
     let report = window.report(59, &twelve());
     let top = &report.hot_keys[0];
-    assert_eq!((report.diagnosis.code, top.key.as_str(), top.partition), ("hot_key", "order-1", 10));
+    assert_eq!(
+        (report.diagnosis.code, top.key.as_str(), top.partition),
+        ("hot_key", "order-1", 10)
+    );
     assert!((top.share - 0.6).abs() < 0.01 && top.error < 0.01);
     assert_eq!(report.split_keys.events, 0);
     let later = window.report(120, &twelve());
-    assert_eq!((later.skew_ratio, later.hot_keys.len(), later.diagnosis.code), (0.0, 0, "too_little_traffic"));
-    assert_eq!(later.history.iter().map(|moment| moment.events_per_second * 10.0).sum::<f64>().round(), 100_000.0);
+    assert_eq!(
+        (later.skew_ratio, later.hot_keys.len(), later.diagnosis.code),
+        (0.0, 0, "too_little_traffic")
+    );
+    assert_eq!(
+        later
+            .history
+            .iter()
+            .map(|moment| moment.events_per_second * 10.0)
+            .sum::<f64>()
+            .round(),
+        100_000.0
+    );
 }
 
 #[test]
@@ -73,9 +97,19 @@ fn each_cause_has_its_diagnosis() {
     let code = |window: Window| window.report(59, &twelve()).diagnosis.code;
     assert_eq!(code(minute(50_000, background)), "balanced");
     assert_eq!(code(minute(100, background)), "too_little_traffic");
-    assert_eq!(code(minute(5_000, |rng| (format!("region-{}", rng.u32(..4)), 200))), "too_few_keys");
     assert_eq!(
-        code(minute(50_000, |rng| if rng.f64() < 0.01 { ("big".into(), 50_000) } else { background(rng) })),
+        code(minute(5_000, |rng| (
+            format!("region-{}", rng.u32(..4)),
+            200
+        ))),
+        "too_few_keys"
+    );
+    assert_eq!(
+        code(minute(50_000, |rng| if rng.f64() < 0.01 {
+            ("big".into(), 50_000)
+        } else {
+            background(rng)
+        })),
         "hot_key"
     );
     let together: Vec<_> = (0..)
@@ -84,7 +118,11 @@ fn each_cause_has_its_diagnosis() {
         .take(4)
         .collect();
     let collide = |rng: &mut fastrand::Rng| {
-        if rng.f64() < 0.2 { (together[rng.usize(..4)].clone(), 200) } else { background(rng) }
+        if rng.f64() < 0.2 {
+            (together[rng.usize(..4)].clone(), 200)
+        } else {
+            background(rng)
+        }
     };
     assert_eq!(code(minute(50_000, collide)), "colliding_keys");
 }
@@ -99,24 +137,58 @@ fn rules_are_blamed_only_for_what_they_can_reach() {
             window.record(
                 0,
                 false,
-                [Sample { key: Some(&key), partition, bytes: 9, via: Via::Rule(rule) }].into_iter(),
+                [Sample {
+                    key: Some(&key),
+                    partition,
+                    bytes: 9,
+                    via: Via::Rule(rule),
+                }]
+                .into_iter(),
             );
         }
-        window.report(0, &Shape { partitions: 12, reach_by_rule, rule_names: &names }).diagnosis.code
+        window
+            .report(
+                0,
+                &Shape {
+                    partitions: 12,
+                    reach_by_rule,
+                    rule_names: &names,
+                },
+            )
+            .diagnosis
+            .code
     };
     assert_eq!(
-        code(vec![vec![0], vec![1, 2, 3]], |n| if n % 10 < 7 { (0, 0) } else { (1 + n % 3, 1) }),
+        code(vec![vec![0], vec![1, 2, 3]], |n| if n % 10 < 7 {
+            (0, 0)
+        } else {
+            (1 + n % 3, 1)
+        }),
         "rule_takes_most"
     );
-    assert_eq!(code(vec![vec![0], vec![1, 2, 3]], |n| (n % 4, u16::from(n % 4 > 0))), "balanced");
+    assert_eq!(
+        code(vec![vec![0], vec![1, 2, 3]], |n| (
+            n % 4,
+            u16::from(n % 4 > 0)
+        )),
+        "balanced"
+    );
     assert_eq!(code(vec![vec![5]], |_| (5, 0)), "balanced");
 }
 
 #[test]
 fn a_key_on_two_partitions_is_counted_and_shown() {
     let mut window = Window::default();
-    let samples = [1, 1, 4].map(|partition| Sample { key: Some(b"a\xff"), partition, bytes: 1, via: Via::Caller });
+    let samples = [1, 1, 4].map(|partition| Sample {
+        key: Some(b"a\xff"),
+        partition,
+        bytes: 1,
+        via: Via::Caller,
+    });
     assert_eq!(window.record(0, true, samples.into_iter()), 1);
     let example = &window.report(0, &twelve()).split_keys.examples[0];
-    assert_eq!((example.key.as_str(), example.partitions), ("a\\xff", [1, 4]));
+    assert_eq!(
+        (example.key.as_str(), example.partitions),
+        ("a\\xff", [1, 4])
+    );
 }

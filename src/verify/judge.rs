@@ -26,8 +26,18 @@ pub enum Anomaly {
 
 use Anomaly::*;
 
-const ANOMALIES: [Anomaly; 10] =
-    [Lost, Duplicated, Reordered, Misplaced, Altered, Gap, NotWrittenInLog, WrongOffset, FalseSuccess, LateAnswer];
+const ANOMALIES: [Anomaly; 10] = [
+    Lost,
+    Duplicated,
+    Reordered,
+    Misplaced,
+    Altered,
+    Gap,
+    NotWrittenInLog,
+    WrongOffset,
+    FalseSuccess,
+    LateAnswer,
+];
 
 #[derive(Default, Serialize)]
 pub struct Verdict {
@@ -58,15 +68,28 @@ struct Entry {
 type Entries = HashMap<(u32, u32), Entry>;
 
 pub fn judge(history: &History, log: &[Landed], deadline: Duration) -> Verdict {
-    let mut verdict = Verdict { anomalies: ANOMALIES.map(|anomaly| (anomaly, 0)).into(), ..Verdict::default() };
+    let mut verdict = Verdict {
+        anomalies: ANOMALIES.map(|anomaly| (anomaly, 0)).into(),
+        ..Verdict::default()
+    };
     let mut entries = Entries::new();
     for (exchange, Exchange { events, .. }) in (0..).zip(&history.exchanges) {
-        entries.extend(
-            events.iter().map(|sent| ((sent.key, sent.number), Entry { exchange, told: sent.told, landed: false })),
-        );
+        entries.extend(events.iter().map(|sent| {
+            (
+                (sent.key, sent.number),
+                Entry {
+                    exchange,
+                    told: sent.told,
+                    landed: false,
+                },
+            )
+        }));
     }
     verdict.read_log(history, log, &mut entries);
-    history.exchanges.iter().for_each(|exchange| verdict.read_exchange(exchange, &entries, deadline));
+    history
+        .exchanges
+        .iter()
+        .for_each(|exchange| verdict.read_exchange(exchange, &entries, deadline));
     verdict.passed = verdict.written > 0 && verdict.anomalies.values().all(|&count| count == 0);
     verdict
 }
@@ -76,15 +99,28 @@ impl Verdict {
         let count = self.anomalies.entry(anomaly).or_default();
         *count += 1;
         if *count <= EXAMPLES as u64 {
-            self.examples.push(format!("{}: event {number} of key {key} {detail}", crate::config::word(anomaly)));
+            self.examples.push(format!(
+                "{}: event {number} of key {key} {detail}",
+                crate::config::word(anomaly)
+            ));
         }
     }
 
     fn read_log(&mut self, history: &History, log: &[Landed], entries: &mut Entries) {
         // For each key and partition the highest number so far, and the same within each request.
         let (mut highest, mut highest_in_request) = (HashMap::new(), HashMap::new());
-        for &Landed { key, number, partition, offset, is_intact } in log {
-            let (id, place) = ((key, number), format_args!("at offset {offset} of partition {partition}"));
+        for &Landed {
+            key,
+            number,
+            partition,
+            offset,
+            is_intact,
+        } in log
+        {
+            let (id, place) = (
+                (key, number),
+                format_args!("at offset {offset} of partition {partition}"),
+            );
             let Some(entry) = entries.get_mut(&id) else {
                 self.find(Altered, id, format_args!("was never sent, but is {place}"));
                 continue;
@@ -94,47 +130,75 @@ impl Verdict {
                 continue;
             }
             if !is_intact {
-                self.find(Altered, id, format_args!("has other bytes than were sent, {place}"));
+                self.find(
+                    Altered,
+                    id,
+                    format_args!("has other bytes than were sent, {place}"),
+                );
             }
             if history.homes.get(key as usize) != Some(&partition) {
-                self.find(Misplaced, id, format_args!("is {place}, away from its key's partition"));
+                self.find(
+                    Misplaced,
+                    id,
+                    format_args!("is {place}, away from its key's partition"),
+                );
             }
             let is_unknown = entry.told == Told::Unknown;
             let overtaker = highest.entry((key, partition)).or_insert(number);
             let is_behind_own = is_unknown
                 && number
-                    < std::mem::replace(highest_in_request.entry((key, entry.exchange)).or_insert(number), number);
+                    < std::mem::replace(
+                        highest_in_request
+                            .entry((key, entry.exchange))
+                            .or_insert(number),
+                        number,
+                    );
             match (number < *overtaker, is_unknown && !is_behind_own) {
                 (true, true) => self.unknown_behind_later += 1,
-                (true, false) => self.find(Reordered, id, format_args!("is {place}, behind event {overtaker}")),
+                (true, false) => self.find(
+                    Reordered,
+                    id,
+                    format_args!("is {place}, behind event {overtaker}"),
+                ),
                 (false, _) => *overtaker = number,
             }
             match entry.told {
-                Told::Written { partition: told_partition, offset: told }
-                    if (told_partition, told) != (partition, offset) =>
-                {
+                Told::Written {
+                    partition: told_partition,
+                    offset: told,
+                } if (told_partition, told) != (partition, offset) => {
                     self.find(
                         WrongOffset,
                         id,
-                        format_args!("is {place}, not at offset {told} of partition {told_partition}"),
+                        format_args!(
+                            "is {place}, not at offset {told} of partition {told_partition}"
+                        ),
                     );
                 }
                 Told::Written { .. } => {}
-                Told::NotWritten => {
-                    self.find(NotWrittenInLog, id, format_args!("was answered not_written, but is {place}"))
-                }
+                Told::NotWritten => self.find(
+                    NotWrittenInLog,
+                    id,
+                    format_args!("was answered not_written, but is {place}"),
+                ),
                 Told::Unknown => self.unknown_in_log += 1,
             }
         }
     }
 
     fn read_exchange(&mut self, exchange: &Exchange, entries: &Entries, deadline: Duration) {
-        let Some(first) = exchange.events.first().map(|sent| (sent.key, sent.number)) else { return };
+        let Some(first) = exchange.events.first().map(|sent| (sent.key, sent.number)) else {
+            return;
+        };
         self.requests += 1;
         self.failed_requests += u64::from(exchange.failed);
         self.slowest_answer_seconds = self.slowest_answer_seconds.max(exchange.took.as_secs_f64());
         if exchange.took > deadline {
-            self.find(LateAnswer, first, format_args!("waited {:.1?} for its answer", exchange.took));
+            self.find(
+                LateAnswer,
+                first,
+                format_args!("waited {:.1?} for its answer", exchange.took),
+            );
         }
         if exchange.false_success {
             self.find(
@@ -144,17 +208,26 @@ impl Verdict {
             );
         }
         if let Some(sent) = exchange.disputed.map(|index| exchange.events[index]) {
-            self.find(WrongOffset, (sent.key, sent.number), format_args!("was acknowledged at two places"));
+            self.find(
+                WrongOffset,
+                (sent.key, sent.number),
+                format_args!("was acknowledged at two places"),
+            );
         }
         let second = exchange.ended.as_secs() as usize;
-        self.written_by_second.resize(self.written_by_second.len().max(second + 1), 0);
+        self.written_by_second
+            .resize(self.written_by_second.len().max(second + 1), 0);
         let mut keys_with_a_hole = HashSet::new();
         for &Sent { key, number, told } in &exchange.events {
             let landed = entries[&(key, number)].landed;
             if !landed {
                 keys_with_a_hole.insert(key);
             } else if keys_with_a_hole.remove(&key) {
-                self.find(Gap, (key, number), format_args!("is in the log, but an earlier one of its request is not"));
+                self.find(
+                    Gap,
+                    (key, number),
+                    format_args!("is in the log, but an earlier one of its request is not"),
+                );
             }
             self.sent += 1;
             match told {
@@ -184,11 +257,32 @@ mod tests {
 
     /// Two requests of two events of one key, all written in order.
     fn clean() -> (History, Vec<Landed>) {
-        let sent = |number: u32| Sent { key: 0, number, told: Told::Written { partition: 3, offset: number.into() } };
-        let exchanges =
-            [[0, 1], [2, 3]].map(|numbers| Exchange { events: numbers.map(sent).into(), ..Exchange::default() });
-        let log = (0..4).map(|number| Landed { key: 0, number, partition: 3, offset: number.into(), is_intact: true });
-        (History { homes: vec![3], exchanges: exchanges.into() }, log.collect())
+        let sent = |number: u32| Sent {
+            key: 0,
+            number,
+            told: Told::Written {
+                partition: 3,
+                offset: number.into(),
+            },
+        };
+        let exchanges = [[0, 1], [2, 3]].map(|numbers| Exchange {
+            events: numbers.map(sent).into(),
+            ..Exchange::default()
+        });
+        let log = (0..4).map(|number| Landed {
+            key: 0,
+            number,
+            partition: 3,
+            offset: number.into(),
+            is_intact: true,
+        });
+        (
+            History {
+                homes: vec![3],
+                exchanges: exchanges.into(),
+            },
+            log.collect(),
+        )
     }
 
     fn judged(spoil: impl FnOnce(&mut History, &mut Vec<Landed>)) -> Verdict {
@@ -198,7 +292,10 @@ mod tests {
     }
 
     fn forget_first_request(history: &mut History) {
-        history.exchanges[0].events.iter_mut().for_each(|sent| sent.told = Told::Unknown);
+        history.exchanges[0]
+            .events
+            .iter_mut()
+            .for_each(|sent| sent.told = Told::Unknown);
     }
 
     #[test]
@@ -206,7 +303,12 @@ mod tests {
         type Spoil = fn(&mut History, &mut Vec<Landed>);
         let bad: [(Anomaly, Spoil); 12] = [
             (Lost, |_, log| log.truncate(3)),
-            (Duplicated, |_, log| log.push(Landed { offset: 4, ..log[1] })),
+            (Duplicated, |_, log| {
+                log.push(Landed {
+                    offset: 4,
+                    ..log[1]
+                })
+            }),
             (Reordered, |_, log| log.swap(1, 2)),
             (Reordered, |history, log| {
                 forget_first_request(history);
@@ -218,17 +320,33 @@ mod tests {
                 forget_first_request(history);
                 log.remove(0);
             }),
-            (NotWrittenInLog, |history, _| history.exchanges[1].events[1].told = Told::NotWritten),
+            (NotWrittenInLog, |history, _| {
+                history.exchanges[1].events[1].told = Told::NotWritten
+            }),
             (WrongOffset, |_, log| log[3].offset = 9),
-            (WrongOffset, |history, _| history.exchanges[0].disputed = Some(1)),
-            (FalseSuccess, |history, _| history.exchanges[0].false_success = true),
-            (LateAnswer, |history, _| history.exchanges[0].took = Duration::from_secs(11)),
+            (WrongOffset, |history, _| {
+                history.exchanges[0].disputed = Some(1)
+            }),
+            (FalseSuccess, |history, _| {
+                history.exchanges[0].false_success = true
+            }),
+            (LateAnswer, |history, _| {
+                history.exchanges[0].took = Duration::from_secs(11)
+            }),
         ];
-        assert!(ANOMALIES.iter().all(|anomaly| bad.iter().any(|(covered, _)| covered == anomaly)));
+        assert!(
+            ANOMALIES
+                .iter()
+                .all(|anomaly| bad.iter().any(|(covered, _)| covered == anomaly))
+        );
         for (anomaly, spoil) in bad {
             let verdict = judged(spoil);
-            let found: Vec<_> =
-                verdict.anomalies.iter().filter(|(_, count)| **count > 0).map(|(found, _)| *found).collect();
+            let found: Vec<_> = verdict
+                .anomalies
+                .iter()
+                .filter(|(_, count)| **count > 0)
+                .map(|(found, _)| *found)
+                .collect();
             assert_eq!((verdict.passed, found), (false, vec![anomaly]));
             assert!(verdict.examples[0].contains("of key 0"));
         }

@@ -20,7 +20,10 @@ impl Payloads {
     }
 
     pub fn value(&self, key: u32, number: u32) -> String {
-        let mut value = format!(r#"{{"verify":"{}/{key}/{number}/","price":10.50,"#, self.run);
+        let mut value = format!(
+            r#"{{"verify":"{}/{key}/{number}/","price":10.50,"#,
+            self.run
+        );
         if let Some((pointer, start)) = &self.sequence {
             let names = pointer
                 .rsplit('/')
@@ -33,7 +36,11 @@ impl Payloads {
         }
         let size = self
             .large_bytes
-            .filter(|_| key.wrapping_mul(31).wrapping_add(number).is_multiple_of(LARGE_EVERY))
+            .filter(|_| {
+                key.wrapping_mul(31)
+                    .wrapping_add(number)
+                    .is_multiple_of(LARGE_EVERY)
+            })
             .unwrap_or(self.bytes);
         let padding = "x".repeat(size.saturating_sub(value.len() + r#""pad":"é"}"#.len()));
         value + r#""pad":"é"# + &padding + r#""}"#
@@ -41,14 +48,30 @@ impl Payloads {
 
     pub fn body(&self, events: impl Iterator<Item = (u32, u32)>) -> String {
         let record = |(key, number)| {
-            format!(r#"{{"key":"{}","id":"{number}","value":{}}}"#, self.key(key), self.value(key, number))
+            format!(
+                r#"{{"key":"{}","id":"{number}","value":{}}}"#,
+                self.key(key),
+                self.value(key, number)
+            )
         };
-        format!(r#"{{"records":[{}]}}"#, events.map(record).collect::<Vec<_>>().join(","))
+        format!(
+            r#"{{"records":[{}]}}"#,
+            events.map(record).collect::<Vec<_>>().join(",")
+        )
     }
 
     /// `None` for a record that is not this run's.
-    pub fn landed(&self, stored_key: &[u8], value: &[u8], partition: u32, offset: i64) -> Option<Landed> {
-        let (stored_key, text) = (String::from_utf8_lossy(stored_key), String::from_utf8_lossy(value));
+    pub fn landed(
+        &self,
+        stored_key: &[u8],
+        value: &[u8],
+        partition: u32,
+        offset: i64,
+    ) -> Option<Landed> {
+        let (stored_key, text) = (
+            String::from_utf8_lossy(stored_key),
+            String::from_utf8_lossy(value),
+        );
         let stored_key = stored_key.trim_matches('"');
         let numbers = text.split_once(&self.run).and_then(|(_, rest)| {
             let mut numbers = rest.split('/').skip(1).map(str::parse::<u32>);

@@ -59,21 +59,40 @@ impl<'a> Run<'a> {
         urls: Vec<String>,
         bar: indicatif::ProgressBar,
     ) -> anyhow::Result<Self> {
-        let response = client.get(&urls[0]).send().await.context("cannot reach the gateway")?;
+        let response = client
+            .get(&urls[0])
+            .send()
+            .await
+            .context("cannot reach the gateway")?;
         let status = response.status();
-        let topic: serde_json::Value =
-            serde_json::from_slice(&response.bytes().await?).context("the URL is not a Keyway's")?;
-        ensure!(status.is_success(), "the gateway answers {status}: {}", topic["detail"].as_str().unwrap_or_default());
+        let topic: serde_json::Value = serde_json::from_slice(&response.bytes().await?)
+            .context("the URL is not a Keyway's")?;
+        ensure!(
+            status.is_success(),
+            "the gateway answers {status}: {}",
+            topic["detail"].as_str().unwrap_or_default()
+        );
         ensure!(
             topic["policy"] != "round_robin",
             "a round_robin topic promises no order, so there is nothing to verify"
         );
-        let sequence =
-            topic["order_by"].as_str().map(|pointer| (pointer.to_owned(), topic["order_start"].as_i64().unwrap_or(1)));
+        let sequence = topic["order_by"].as_str().map(|pointer| {
+            (
+                pointer.to_owned(),
+                topic["order_start"].as_i64().unwrap_or(1),
+            )
+        });
         let run = format!("{:012x}", fastrand::u64(..1 << 48));
-        let payloads = Payloads { run, bytes: load.event_bytes, large_bytes: load.large_bytes, sequence };
-        let (resend, (last_problem, interrupted, issued)) =
-            (load.resend || topic["delivery"] == "exactly_once", Default::default());
+        let payloads = Payloads {
+            run,
+            bytes: load.event_bytes,
+            large_bytes: load.large_bytes,
+            sequence,
+        };
+        let (resend, (last_problem, interrupted, issued)) = (
+            load.resend || topic["delivery"] == "exactly_once",
+            Default::default(),
+        );
         Ok(Self {
             payloads,
             last_problem,
@@ -92,7 +111,9 @@ impl<'a> Run<'a> {
         let homes = self.homes().await?;
         let exchanges = match self.payloads.sequence {
             Some(_) => self.send_shuffled().await,
-            None => join_all((0..self.load.senders).map(|sender| self.send_in_order(sender))).await.concat(),
+            None => join_all((0..self.load.senders).map(|sender| self.send_in_order(sender)))
+                .await
+                .concat(),
         };
         self.bar.finish_and_clear();
         Ok(History { homes, exchanges })
@@ -105,8 +126,10 @@ impl<'a> Run<'a> {
             let mut homes = Vec::new();
             for keys in keys.chunks(DRY_RUN_KEYS.min(self.load.batch as usize)) {
                 let body = self.payloads.body(keys.iter().map(|&key| (key, 0)));
-                let (_, answer) =
-                    self.post(format!("{url}/records?dry_run=true"), body).await.context("cannot reach the gateway")?;
+                let (_, answer) = self
+                    .post(format!("{url}/records?dry_run=true"), body)
+                    .await
+                    .context("cannot reach the gateway")?;
                 let Some(results) = answer.results else {
                     bail!("{url} refuses the events of a dry run: {}", answer.detail)
                 };
@@ -124,7 +147,14 @@ impl<'a> Run<'a> {
     /// How many of `wanted` more events may be sent.
     fn allow(&self, wanted: u32) -> u32 {
         let is_over = self.interrupted.get() || self.started.elapsed() >= *self.load.duration;
-        let allowed = if is_over { 0 } else { self.load.events.saturating_sub(self.issued.get()).min(wanted.into()) };
+        let allowed = if is_over {
+            0
+        } else {
+            self.load
+                .events
+                .saturating_sub(self.issued.get())
+                .min(wanted.into())
+        };
         self.issued.set(self.issued.get() + allowed);
         allowed as u32
     }
@@ -139,7 +169,10 @@ impl<'a> Run<'a> {
                 next[own] += 1;
                 (sender * self.load.keys + own as u32, next[own] - 1)
             };
-            exchanges.push(self.exchange((0..count).map(event).collect(), rng.fork()).await);
+            exchanges.push(
+                self.exchange((0..count).map(event).collect(), rng.fork())
+                    .await,
+            );
         }
         exchanges
     }
@@ -158,8 +191,11 @@ impl<'a> Run<'a> {
                 hands[(dealt % senders) as usize].push((key as u32, next[key]));
                 next[key] += 1;
             }
-            let racing: Vec<_> =
-                hands.into_iter().filter(|hand| !hand.is_empty()).map(|hand| self.exchange(hand, rng.fork())).collect();
+            let racing: Vec<_> = hands
+                .into_iter()
+                .filter(|hand| !hand.is_empty())
+                .map(|hand| self.exchange(hand, rng.fork()))
+                .collect();
             exchanges.extend(join_all(racing).await);
         }
         exchanges
@@ -167,18 +203,36 @@ impl<'a> Run<'a> {
 
     async fn exchange(&self, events: Vec<(u32, u32)>, mut rng: fastrand::Rng) -> Exchange {
         let body = bytes::Bytes::from(self.payloads.body(events.iter().copied()));
-        let events = events.into_iter().map(|(key, number)| Sent { key, number, told: Told::NotWritten }).collect();
-        let (mut exchange, began) = (Exchange { events, ..Exchange::default() }, Instant::now());
+        let events = events
+            .into_iter()
+            .map(|(key, number)| Sent {
+                key,
+                number,
+                told: Told::NotWritten,
+            })
+            .collect();
+        let (mut exchange, began) = (
+            Exchange {
+                events,
+                ..Exchange::default()
+            },
+            Instant::now(),
+        );
         let mut wanted = if self.resend { rng.u32(1..=3) } else { 1 };
         while wanted > 0 && began.elapsed() < RETRY_FOR {
-            let (url, attempted) = (format!("{}/records", self.urls[rng.usize(..self.urls.len())]), Instant::now());
+            let (url, attempted) = (
+                format!("{}/records", self.urls[rng.usize(..self.urls.len())]),
+                Instant::now(),
+            );
             let hangs_up = rng.u8(..100) < self.load.hang_up;
             let patience = if hangs_up {
                 Duration::from_micros(rng.u64(..5000))
             } else {
                 *self.load.deadline + Duration::from_secs(1)
             };
-            let answer = tokio::time::timeout(patience, self.post(url, body.clone())).await.ok();
+            let answer = tokio::time::timeout(patience, self.post(url, body.clone()))
+                .await
+                .ok();
             exchange.took = exchange.took.max(attempted.elapsed());
             let is_settled = self.note(&mut exchange, answer);
             wanted -= u32::from(is_settled || !self.resend);
@@ -192,16 +246,29 @@ impl<'a> Run<'a> {
     }
 
     /// Adds one attempt's answer. Says whether trying again would be useless.
-    fn note(&self, exchange: &mut Exchange, answer: Option<reqwest::Result<(u16, Answer)>>) -> bool {
+    fn note(
+        &self,
+        exchange: &mut Exchange,
+        answer: Option<reqwest::Result<(u16, Answer)>>,
+    ) -> bool {
         let count = exchange.events.len();
         let (status, answer) = match answer {
             Some(Ok(answered)) => answered,
-            Some(Err(error)) if error.is_connect() => {
-                (0, Answer { code: "unreachable".into(), retryable: true, ..Answer::default() })
-            }
+            Some(Err(error)) if error.is_connect() => (
+                0,
+                Answer {
+                    code: "unreachable".into(),
+                    retryable: true,
+                    ..Answer::default()
+                },
+            ),
             _ => (0, Answer::default()),
         };
-        let told = |result: &EventResult| match (result.status.as_str(), result.partition, result.offset) {
+        let told = |result: &EventResult| match (
+            result.status.as_str(),
+            result.partition,
+            result.offset,
+        ) {
             ("written", Some(partition), Some(offset)) => Told::Written { partition, offset },
             ("not_written", ..) => Told::NotWritten,
             _ => Told::Unknown,
@@ -215,7 +282,9 @@ impl<'a> Run<'a> {
         for (index, (sent, told)) in exchange.events.iter_mut().zip(told).enumerate() {
             exchange.false_success |= status == 200 && !matches!(told, Told::Written { .. });
             match (sent.told, told) {
-                (Told::Written { .. }, Told::Written { .. }) if sent.told != told => exchange.disputed = Some(index),
+                (Told::Written { .. }, Told::Written { .. }) if sent.told != told => {
+                    exchange.disputed = Some(index)
+                }
                 (Told::Written { .. }, _) | (_, Told::NotWritten) => {}
                 _ => sent.told = told,
             }
@@ -224,13 +293,27 @@ impl<'a> Run<'a> {
         // A key is unknown only until the sender of its first number gets through.
         let is_final = !matches!(answer.code.as_str(), "" | "unknown_key") && !answer.retryable;
         if !answer.code.is_empty() {
-            self.last_problem.set(Some(format!("{}: {}", answer.code, answer.detail)));
+            self.last_problem
+                .set(Some(format!("{}: {}", answer.code, answer.detail)));
         }
         status == 200 || is_final
     }
 
-    async fn post(&self, url: String, body: impl Into<reqwest::Body>) -> reqwest::Result<(u16, Answer)> {
-        let response = self.client.post(url).header("content-type", "application/json").body(body).send().await?;
-        Ok((response.status().as_u16(), serde_json::from_slice(&response.bytes().await?).unwrap_or_default()))
+    async fn post(
+        &self,
+        url: String,
+        body: impl Into<reqwest::Body>,
+    ) -> reqwest::Result<(u16, Answer)> {
+        let response = self
+            .client
+            .post(url)
+            .header("content-type", "application/json")
+            .body(body)
+            .send()
+            .await?;
+        Ok((
+            response.status().as_u16(),
+            serde_json::from_slice(&response.bytes().await?).unwrap_or_default(),
+        ))
     }
 }

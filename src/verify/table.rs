@@ -15,15 +15,25 @@ impl Verdict {
             ("    behind later events", self.unknown_behind_later),
             ("anomalies", self.anomalies.values().sum()),
         ];
-        let anomalies =
-            self.anomalies.iter().map(|(anomaly, count)| (format!("  {}", crate::config::word(anomaly)), *count));
-        let rows = counts.map(|(name, count)| (name.to_owned(), count)).into_iter().chain(anomalies);
+        let anomalies = self
+            .anomalies
+            .iter()
+            .map(|(anomaly, count)| (format!("  {}", crate::config::word(anomaly)), *count));
+        let rows = counts
+            .map(|(name, count)| (name.to_owned(), count))
+            .into_iter()
+            .chain(anomalies);
         let verdict = match (self.passed, self.written) {
             (true, _) => "Passed: every promise was kept.",
             (false, 0) => "Failed: no write was acknowledged, so nothing is shown.",
             (false, _) => "Failed.",
         };
-        let lines = rows.map(|(name, count)| format!("{name:<26}{count:>12}")).chain(self.examples.iter().cloned());
-        lines.chain([verdict.to_owned()]).map(|line| line + "\n").collect()
+        let lines = rows
+            .map(|(name, count)| format!("{name:<26}{count:>12}"))
+            .chain(self.examples.iter().cloned());
+        lines
+            .chain([verdict.to_owned()])
+            .map(|line| line + "\n")
+            .collect()
     }
 }

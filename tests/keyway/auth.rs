@@ -16,10 +16,16 @@ use crate::support::{
     json_server,
 };
 
-const TOPICS: &str = "topics: {orders: {partitions: 1}, shop.eu: {partitions: 1}, payroll: {partitions: 1}}";
+const TOPICS: &str =
+    "topics: {orders: {partitions: 1}, shop.eu: {partitions: 1}, payroll: {partitions: 1}}";
 
 async fn write(gateway: &Gateway, topic: &str, token: &str, body: &str) -> Reply {
-    Reply::of(gateway.request(&format!("{topic}/events?key=k"), body.to_owned()).bearer_auth(token)).await
+    Reply::of(
+        gateway
+            .request(&format!("{topic}/events?key=k"), body.to_owned())
+            .bearer_auth(token),
+    )
+    .await
 }
 
 fn now() -> i64 {
@@ -36,29 +42,67 @@ async fn tokens_reach_only_their_topics() {
     .await;
     write(&gateway, "shop.eu", "old-secret", "x").await.ok();
     write(&gateway, "orders", "hello", "x").await.ok();
-    Reply::of(gateway.request("orders/events?key=k", "x").basic_auth("anyone", Some("old-secret"))).await.ok();
-    write(&gateway, "orders", "wrong", "x").await.refused(401, "unauthenticated", "");
+    Reply::of(
+        gateway
+            .request("orders/events?key=k", "x")
+            .basic_auth("anyone", Some("old-secret")),
+    )
+    .await
+    .ok();
+    write(&gateway, "orders", "wrong", "x")
+        .await
+        .refused(401, "unauthenticated", "");
     // The body is over the limit, so a 413 would show that it was looked at first.
-    Reply::of(gateway.request("orders/events", vec![0; 17 << 20])).await.refused(401, "unauthenticated", "");
+    Reply::of(gateway.request("orders/events", vec![0; 17 << 20]))
+        .await
+        .refused(401, "unauthenticated", "");
     for topic in ["payroll", "absent"] {
-        write(&gateway, topic, "old-secret", "x").await.refused(403, "forbidden", topic);
+        write(&gateway, topic, "old-secret", "x")
+            .await
+            .refused(403, "forbidden", topic);
     }
     assert_eq!(
-        Reply::of(gateway.client.get(gateway.url("/topics")).bearer_auth("old-secret")).await.ok(),
+        Reply::of(
+            gateway
+                .client
+                .get(gateway.url("/topics"))
+                .bearer_auth("old-secret")
+        )
+        .await
+        .ok(),
         json!(["orders", "shop.eu"])
     );
 
     for path in ["/", "/v1/status", "/v1/topics/orders/skew"] {
-        let status =
-            async |token| Reply::of(gateway.client.get(gateway.admin_url(path)).bearer_auth(token)).await.status;
+        let status = async |token| {
+            Reply::of(
+                gateway
+                    .client
+                    .get(gateway.admin_url(path))
+                    .bearer_auth(token),
+            )
+            .await
+            .status
+        };
         assert_eq!(
-            [status("wrong").await, status("old-secret").await, status("admin-secret").await],
+            [
+                status("wrong").await,
+                status("old-secret").await,
+                status("admin-secret").await
+            ],
             [401, 403, 200],
             "{path}"
         );
     }
     assert_eq!(
-        Reply::of(gateway.client.post(gateway.admin_url("/v1/topics/orders/route?key=k")).body("x")).await.status,
+        Reply::of(
+            gateway
+                .client
+                .post(gateway.admin_url("/v1/topics/orders/route?key=k"))
+                .body("x")
+        )
+        .await
+        .status,
         401
     );
     assert!(!gateway.log().contains("secret"));
@@ -67,20 +111,25 @@ async fn tokens_reach_only_their_topics() {
 
 #[tokio::test]
 async fn a_rate_is_enforced_with_retry_after() {
-    let tokens =
-        "{name: a, token: a, topics: ['*'], rate: {events: 3}}, {name: b, token: b, topics: ['*'], rate: {bytes: 10}}";
+    let tokens = "{name: a, token: a, topics: ['*'], rate: {events: 3}}, {name: b, token: b, topics: ['*'], rate: {bytes: 10}}";
     let gateway = Gateway::dev(&format!("{TOPICS}\nauth: {{tokens: [{tokens}]}}")).await;
-    for (token, body, too_much, code) in
-        [("a", "[1,2,3]", "[1,2,3,4]", "too_many_events"), ("b", "ten bytes.", "eleven bytes", "body_too_large")]
-    {
+    for (token, body, too_much, code) in [
+        ("a", "[1,2,3]", "[1,2,3,4]", "too_many_events"),
+        ("b", "ten bytes.", "eleven bytes", "body_too_large"),
+    ] {
         write(&gateway, "orders", token, body).await.ok();
         let mut reply = None;
         eventually("the rate is reached", async || {
-            reply.insert(write(&gateway, "orders", token, body).await).status != 200
+            reply
+                .insert(write(&gateway, "orders", token, body).await)
+                .status
+                != 200
         })
         .await;
         reply.unwrap().refused(429, "rate_limited", "a second");
-        write(&gateway, "orders", token, too_much).await.refused(413, code, "can never fit");
+        write(&gateway, "orders", token, too_much)
+            .await
+            .refused(413, code, "can never fit");
     }
 }
 
@@ -90,13 +139,21 @@ fn key_set(key: &Ed25519KeyPair, id: &str) -> Value {
 
 fn jwt(key: &Ed25519KeyPair, header: Value, changes: Value) -> String {
     let mut claims = json!({"iss": "issuer", "aud": "keyway", "sub": "shop", "exp": now() + 600, "topics": ["orders"]});
-    claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    let signed = [&header, &claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+    claims
+        .as_object_mut()
+        .unwrap()
+        .extend(changes.as_object().unwrap().clone());
+    let signed = [&header, &claims]
+        .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()))
+        .join(".");
     let signature = match header["alg"].as_str().unwrap() {
         "none" => Vec::new(),
-        "HS256" => {
-            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key.public_key().as_ref()), signed.as_bytes()).as_ref().into()
-        }
+        "HS256" => hmac::sign(
+            &hmac::Key::new(hmac::HMAC_SHA256, key.public_key().as_ref()),
+            signed.as_bytes(),
+        )
+        .as_ref()
+        .into(),
         _ => key.sign(signed.as_bytes()).as_ref().into(),
     };
     format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature))
@@ -114,8 +171,22 @@ async fn a_bad_jwt_gets_401_on_every_route() {
     let gateway = Gateway::new(None, &jwt_settings("jwks_file: keys.json"));
     gateway.write("keys.json", key_set(&key, "1").to_string());
     let (gateway, header) = (gateway.started().await, json!({"alg": "EdDSA", "kid": "1"}));
-    write(&gateway, "orders", &jwt(&key, header.clone(), json!({})), "x").await.ok();
-    write(&gateway, "payroll", &jwt(&key, header.clone(), json!({})), "x").await.refused(403, "forbidden", "");
+    write(
+        &gateway,
+        "orders",
+        &jwt(&key, header.clone(), json!({})),
+        "x",
+    )
+    .await
+    .ok();
+    write(
+        &gateway,
+        "payroll",
+        &jwt(&key, header.clone(), json!({})),
+        "x",
+    )
+    .await
+    .refused(403, "forbidden", "");
     let claims = [
         json!({"exp": now() - 60}),
         json!({"exp": null}),
@@ -128,9 +199,17 @@ async fn a_bad_jwt_gets_401_on_every_route() {
         jwt(&key, json!({"alg": "none"}), json!({})),
         jwt(&key, json!({"alg": "HS256"}), json!({})),
     ];
-    for token in claims.map(|claims| jwt(&key, header.clone(), claims)).into_iter().chain(signatures) {
-        let writes =
-            ["/v1/topics/orders/events", "/v1/topics/orders/records", "/topics/orders", "/topics/orders/partitions/0"];
+    for token in claims
+        .map(|claims| jwt(&key, header.clone(), claims))
+        .into_iter()
+        .chain(signatures)
+    {
+        let writes = [
+            "/v1/topics/orders/events",
+            "/v1/topics/orders/records",
+            "/topics/orders",
+            "/topics/orders/partitions/0",
+        ];
         let reads = [
             "/v1/topics",
             "/v1/topics/orders",
@@ -156,14 +235,27 @@ async fn keys_from_a_url_follow_a_rotation() {
     let [first, second] = [(); 2].map(|()| Ed25519KeyPair::generate().unwrap());
     let published = std::sync::Arc::new(parking_lot::Mutex::new(key_set(&first, "1")));
     let served = published.clone();
-    let gateway =
-        Gateway::dev(&jwt_settings(&format!("jwks_url: {}", json_server(move |_| (200, served.lock().clone()))))).await;
+    let gateway = Gateway::dev(&jwt_settings(&format!(
+        "jwks_url: {}",
+        json_server(move |_| (200, served.lock().clone()))
+    )))
+    .await;
     let status = async |key, id| {
-        write(&gateway, "orders", &jwt(key, json!({"alg": "EdDSA", "kid": id}), json!({})), "x").await.status
+        write(
+            &gateway,
+            "orders",
+            &jwt(key, json!({"alg": "EdDSA", "kid": id}), json!({})),
+            "x",
+        )
+        .await
+        .status
     };
     assert_eq!(status(&first, "1").await, 200);
     *published.lock() = key_set(&second, "2");
-    eventually("the new key is accepted", async || status(&second, "2").await == 200).await;
+    eventually("the new key is accepted", async || {
+        status(&second, "2").await == 200
+    })
+    .await;
     assert_eq!(status(&first, "1").await, 401);
 }
 
@@ -176,18 +268,34 @@ async fn a_webhook_signature_covers_the_body_and_the_time() {
     );
     let gateway = Gateway::dev(&settings).await;
     let send = async |topic: &str, time: i64, body: &'static str| {
-        let signature =
-            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), format!("msg_1.{time}.signed").as_bytes());
+        let signature = hmac::sign(
+            &hmac::Key::new(hmac::HMAC_SHA256, secret),
+            format!("msg_1.{time}.signed").as_bytes(),
+        );
         let request = gateway
             .request(&format!("{topic}/events?key=k"), body)
             .header("webhook-id", "msg_1")
             .header("webhook-timestamp", time);
-        Reply::of(request.header("webhook-signature", format!("v1,b2xk v1,{}", STANDARD.encode(signature)))).await
+        Reply::of(request.header(
+            "webhook-signature",
+            format!("v1,b2xk v1,{}", STANDARD.encode(signature)),
+        ))
+        .await
     };
     send("orders", now(), "signed").await.ok();
-    send("orders", now() - 600, "signed").await.refused(401, "unauthenticated", "webhook-timestamp");
-    for (topic, body) in [("orders", "altered"), ("payroll", "signed"), ("absent", "signed")] {
-        send(topic, now(), body).await.refused(401, "unauthenticated", "not valid for this topic");
+    send("orders", now() - 600, "signed").await.refused(
+        401,
+        "unauthenticated",
+        "webhook-timestamp",
+    );
+    for (topic, body) in [
+        ("orders", "altered"),
+        ("payroll", "signed"),
+        ("absent", "signed"),
+    ] {
+        send(topic, now(), body)
+            .await
+            .refused(401, "unauthenticated", "not valid for this topic");
     }
     assert_eq!(gateway.metric("keyway_events_total").await, 1.0);
 }

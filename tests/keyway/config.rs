@@ -5,7 +5,10 @@ use crate::support::{Ran, assert_contains, keyway};
 const KAFKA: &str = "kafka: {brokers: [127.0.0.1:1]}\n";
 
 fn check(file: &str, others: &[(&str, &str)]) -> Ran {
-    keyway("check --offline --show --config k.yaml", &[&[("k.yaml", file)], others].concat())
+    keyway(
+        "check --offline --show --config k.yaml",
+        &[&[("k.yaml", file)], others].concat(),
+    )
 }
 
 #[test]
@@ -57,9 +60,20 @@ topics:
         "27: `partitions` is already set on line 27",
         "28: topics.g.partitions: the environment variable NO_SUCH_VARIABLE is not set",
     ];
-    for ran in [check(file, &[]), keyway("serve --config k.yaml", &[("k.yaml", file)])] {
-        assert_eq!((ran.code, ran.err.lines().count()), (2, expected.len()), "{}", ran.err);
-        ran.err.lines().zip(expected).for_each(|(line, expected)| assert_contains(line, expected));
+    for ran in [
+        check(file, &[]),
+        keyway("serve --config k.yaml", &[("k.yaml", file)]),
+    ] {
+        assert_eq!(
+            (ran.code, ran.err.lines().count()),
+            (2, expected.len()),
+            "{}",
+            ran.err
+        );
+        ran.err
+            .lines()
+            .zip(expected)
+            .for_each(|(line, expected)| assert_contains(line, expected));
     }
 }
 
@@ -69,13 +83,19 @@ fn unreadable_and_doubtful_files_say_why() {
     for (file, message) in [
         (String::new(), "the file is empty"),
         ("topics: [\n".into(), "k.yaml:2: invalid YAML"),
-        (format!("{KAFKA}topics: {{t: {{partitions: 1, key: {{/id}}}}}}"), "needs quotes"),
+        (
+            format!("{KAFKA}topics: {{t: {{partitions: 1, key: {{/id}}}}}}"),
+            "needs quotes",
+        ),
         (format!("{KAFKA}auth:\n{topics}"), "k.yaml:2: auth: "),
         (
             format!("{KAFKA}limits: {{memory: 20MiB}}\n{topics}"),
             "`limits.memory` (20MiB) must be at least twice `limits.body` (16MiB)",
         ),
-        (format!("{KAFKA}topics: {{t: {{partitions: 1, fingerprint: abc}}}}"), "the routing now has the fingerprint"),
+        (
+            format!("{KAFKA}topics: {{t: {{partitions: 1, fingerprint: abc}}}}"),
+            "the routing now has the fingerprint",
+        ),
         (topics.into(), "kafka.brokers: list at least one broker"),
     ] {
         let ran = check(&file, &[]);
@@ -92,12 +112,21 @@ fn a_lookup_table_is_read_as_a_spreadsheet_saves_it() {
     let with = |table| check(&file, &[("keys.csv", table)]);
     let clean = with("007,1\nm-2,3\n");
     assert_eq!(
-        (clean.code, &with("\u{feff}Big ones;\r\nkey;partition\r\n\r\nm-2;3\r\n007;1\r\n").out),
+        (
+            clean.code,
+            &with("\u{feff}Big ones;\r\nkey;partition\r\n\r\nm-2;3\r\n007;1\r\n").out
+        ),
         (0, &clean.out)
     );
     assert_ne!(with("7,1\nm-2,3\n").out, clean.out);
-    assert_contains(&with("a,1\nb,2\na,3\n").err, "keys.csv: line 3: the key \"a\" is already on line 1");
-    assert_contains(&with("a,4\n").err, "keys.csv: line 1: partition 4 does not exist");
+    assert_contains(
+        &with("a,1\nb,2\na,3\n").err,
+        "keys.csv: line 3: the key \"a\" is already on line 1",
+    );
+    assert_contains(
+        &with("a,4\n").err,
+        "keys.csv: line 1: partition 4 does not exist",
+    );
 }
 
 #[test]
@@ -110,9 +139,16 @@ fn secrets_are_never_shown() {
     };
     let (good, bad) = (
         check(&file(""), &[("secret", "hunter3\n")]),
-        check(&file(", format: \"${file:secret}\""), &[("secret", "hunter3\n")]),
+        check(
+            &file(", format: \"${file:secret}\""),
+            &[("secret", "hunter3\n")],
+        ),
     );
     assert_eq!((good.code, bad.code), (0, 2));
     assert_contains(&good.out, r#""sasl.password": "[redacted]""#);
-    assert!(![good.out, good.err, bad.out, bad.err].concat().contains("hunter"));
+    assert!(
+        ![good.out, good.err, bad.out, bad.err]
+            .concat()
+            .contains("hunter")
+    );
 }

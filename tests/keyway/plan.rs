@@ -5,12 +5,18 @@ use serde_json::Value;
 use crate::support::{assert_contains, keyway};
 
 fn file(topic: &str) -> String {
-    format!("kafka: {{brokers: [127.0.0.1:1]}}\ntopics:\n  t:\n    {}\n", topic.replace('\n', "\n    "))
+    format!(
+        "kafka: {{brokers: [127.0.0.1:1]}}\ntopics:\n  t:\n    {}\n",
+        topic.replace('\n', "\n    ")
+    )
 }
 
 fn plan(old: &str, new: &str, keys: (&str, &str), options: &str) -> String {
     let ran = keyway(
-        &format!("plan --config new --from old --topic t --keys {}{options}", keys.0),
+        &format!(
+            "plan --config new --from old --topic t --keys {}{options}",
+            keys.0
+        ),
         &[("old", &file(old)), ("new", &file(new)), keys],
     );
     assert_eq!(ran.code, 0, "{}", ran.err);
@@ -19,11 +25,18 @@ fn plan(old: &str, new: &str, keys: (&str, &str), options: &str) -> String {
 
 #[test]
 fn growing_to_sixteen_moves_three_quarters_or_with_jump_one_quarter() {
-    let keys: String = (0..20_000).map(|number| format!("order-{number}\r\n")).collect();
+    let keys: String = (0..20_000)
+        .map(|number| format!("order-{number}\r\n"))
+        .collect();
     for (hash, expected) in [("murmur2", 0.75), ("jump", 0.25)] {
-        let [old, new] = [12, 16].map(|count| format!("partitions: {count}\nrouting: {{hash: {hash}}}"));
-        let moved: Value = serde_json::from_str(&plan(&old, &new, ("keys", &keys), " --json")).unwrap();
-        assert!((moved["moved_key_share"].as_f64().unwrap() - expected).abs() < 0.02, "{moved}");
+        let [old, new] =
+            [12, 16].map(|count| format!("partitions: {count}\nrouting: {{hash: {hash}}}"));
+        let moved: Value =
+            serde_json::from_str(&plan(&old, &new, ("keys", &keys), " --json")).unwrap();
+        assert!(
+            (moved["moved_key_share"].as_f64().unwrap() - expected).abs() < 0.02,
+            "{moved}"
+        );
         assert_contains(&plan(&old, &old, ("keys", &keys), ""), "No key moves.");
     }
 }
@@ -31,14 +44,25 @@ fn growing_to_sixteen_moves_three_quarters_or_with_jump_one_quarter() {
 #[test]
 fn the_suggested_rules_do_what_the_plan_says() {
     let header = "key,count\n".to_owned();
-    let keys =
-        (0..2000).fold(header, |table, number| table + &format!("k{number},{}\n", if number < 12 { 900 } else { 5 }));
+    let keys = (0..2000).fold(header, |table, number| {
+        table + &format!("k{number},{}\n", if number < 12 { 900 } else { 5 })
+    });
     let today = "partitions: 12";
-    let first: Value = serde_json::from_str(&plan(today, today, ("keys.csv", &keys), " --suggest --json")).unwrap();
+    let first: Value = serde_json::from_str(&plan(
+        today,
+        today,
+        ("keys.csv", &keys),
+        " --suggest --json",
+    ))
+    .unwrap();
     let suggestion = &first["suggestion"];
-    let second: Value =
-        serde_json::from_str(&plan(today, suggestion["yaml"].as_str().unwrap(), ("keys.csv", &keys), " --json"))
-            .unwrap();
+    let second: Value = serde_json::from_str(&plan(
+        today,
+        suggestion["yaml"].as_str().unwrap(),
+        ("keys.csv", &keys),
+        " --json",
+    ))
+    .unwrap();
     assert_eq!(
         (&second["moved_keys"], &second["after"]["skew_ratio"]),
         (&suggestion["moved_keys"], &suggestion["skew_ratio"])

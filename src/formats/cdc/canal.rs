@@ -8,13 +8,17 @@ use crate::{
 
 pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
     let table = TableName::new([message.text("database"), message.text("table")]);
-    let Some(kind) = message.text("type") else { refuse!(InvalidEvent, "a Canal message has a `type`") };
+    let Some(kind) = message.text("type") else {
+        refuse!(InvalidEvent, "a Canal message has a `type`")
+    };
     let operation = match &*kind {
         _ if message.get("isDdl") == Some(b"true") => return Ok(Change::Schema(table)),
         b"CREATE" | b"ALTER" | b"ERASE" | b"TRUNCATE" | b"RENAME" | b"CINDEX" | b"DINDEX" => {
             return Ok(Change::Schema(table));
         }
-        b"QUERY" | b"GTID" | b"XACOMMIT" | b"XAROLLBACK" | b"MHEARTBEAT" => return Ok(Change::Nothing),
+        b"QUERY" | b"GTID" | b"XACOMMIT" | b"XAROLLBACK" | b"MHEARTBEAT" => {
+            return Ok(Change::Nothing);
+        }
         // Alibaba's hosted Canal labels its first copy of a table INIT.
         b"INSERT" | b"INIT" => Operation::Insert,
         b"UPDATE" => Operation::Update,
@@ -22,8 +26,15 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
         other => refuse!(InvalidEvent, "{} is not a `type` of Canal's", quote(other)),
     };
     let list = |name| match message.get(name).map(|raw| (json::elements(raw), raw)) {
-        Some((None, raw)) => refuse!(InvalidEvent, "`{name}` is {}; Canal has a list there", json::kind(raw)),
-        list => Ok(list.and_then(|(elements, _)| elements).into_iter().flatten()),
+        Some((None, raw)) => refuse!(
+            InvalidEvent,
+            "`{name}` is {}; Canal has a list there",
+            json::kind(raw)
+        ),
+        list => Ok(list
+            .and_then(|(elements, _)| elements)
+            .into_iter()
+            .flatten()),
     };
     // Rows are not collected, so that a message with too many is refused before it takes memory.
     let (data, mut old) = (list("data")?, list("old")?);
@@ -45,7 +56,10 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
         raw => raw.and_then(column_names),
     };
 
-    let rows = Box::new(data.map(move |image| Row { image, old: old.next().filter(|raw| !json::is_null(raw)) }));
+    let rows = Box::new(data.map(move |image| Row {
+        image,
+        old: old.next().filter(|raw| !json::is_null(raw)),
+    }));
     Ok(Change::Rows(Rows {
         table: table.complete("`database` and `table`")?,
         operation,

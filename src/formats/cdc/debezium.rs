@@ -16,8 +16,16 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
         Some(payload) => &object(payload, "`payload`")?,
         None => return Ok(Change::Nothing),
     };
-    let source = envelope.get("source").map(|source| object(source, "`source`")).transpose()?.unwrap_or_default();
-    let table = TableName::new([source.text("db"), source.text("schema"), source.text("table")]);
+    let source = envelope
+        .get("source")
+        .map(|source| object(source, "`source`"))
+        .transpose()?
+        .unwrap_or_default();
+    let table = TableName::new([
+        source.text("db"),
+        source.text("schema"),
+        source.text("table"),
+    ]);
     let has = |name: &str| envelope.raw(name.as_bytes()).is_some();
     let (operation, member) = match envelope.text("op").as_deref() {
         Some(b"c" | b"r") => (Operation::Insert, "after"),
@@ -25,13 +33,22 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
         Some(b"d") => (Operation::Delete, "before"),
         Some(b"t") => return Ok(Change::Schema(table)),
         Some(b"m") => return Ok(Change::Nothing),
-        Some(other) => refuse!(InvalidEvent, "{} is not an `op` of Debezium's", quote(other)),
+        Some(other) => refuse!(
+            InvalidEvent,
+            "{} is not an `op` of Debezium's",
+            quote(other)
+        ),
         None if has("ddl") || has("tableChanges") => return Ok(Change::Schema(table)),
-        None if matches!(envelope.text("status").as_deref(), Some(b"BEGIN" | b"END")) => return Ok(Change::Nothing),
+        None if matches!(envelope.text("status").as_deref(), Some(b"BEGIN" | b"END")) => {
+            return Ok(Change::Nothing);
+        }
         None if has("ts_ms") && envelope.0.iter().all(|(name, _)| name.starts_with(b"ts_")) => {
             return Ok(Change::Nothing);
         }
-        None => refuse!(InvalidEvent, "a Debezium change has an `op`; send the envelope, not the flattened row"),
+        None => refuse!(
+            InvalidEvent,
+            "a Debezium change has an `op`; send the envelope, not the flattened row"
+        ),
     };
     Ok(Change::Rows(Rows {
         table: table.complete("`source.db` and `source.table`")?,
@@ -53,7 +70,11 @@ fn rewrite(message: &Object, operation: Operation, row: Row) -> Vec<u8> {
         Operation::Delete => [("op", b"\"d\""), ("before", row.image), ("after", b"null")],
         _ => [("op", b"\"c\""), ("before", b"null"), ("after", row.image)],
     };
-    match message.get("payload").filter(|_| is_wrapped(message)).and_then(Object::parse) {
+    match message
+        .get("payload")
+        .filter(|_| is_wrapped(message))
+        .and_then(Object::parse)
+    {
         Some(envelope) => message.write_with(&[("payload", &envelope.write_with(&changes))]),
         None => message.write_with(&changes),
     }

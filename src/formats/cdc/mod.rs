@@ -64,16 +64,27 @@ impl Changes {
     pub fn build(topic: &config::Topic, at: &At, faults: &mut Faults) -> Option<Self> {
         if topic.format == Format::Plain {
             if topic.cdc.is_some() && !faults.is_incomplete(&at.to("format")) {
-                faults.add(&at.to("cdc"), "has no effect without a `format` of canal, debezium or maxwell");
+                faults.add(
+                    &at.to("cdc"),
+                    "has no effect without a `format` of canal, debezium or maxwell",
+                );
             }
             return None;
         }
         if topic.key.is_some() || topic.key_regex.is_some() {
-            faults.add(&at.to("key"), "`format` keys each row itself; put a template under `cdc.tables` instead");
+            faults.add(
+                &at.to("key"),
+                "`format` keys each row itself; put a template under `cdc.tables` instead",
+            );
         }
         let cdc = topic.cdc.clone().unwrap_or_default();
         let keys = RowKeys::build(&cdc, &at.to("cdc"), faults);
-        Some(Self { format: topic.format, keys, ddl: cdc.ddl, tombstones: cdc.tombstones })
+        Some(Self {
+            format: topic.format,
+            keys,
+            ddl: cdc.ddl,
+            tombstones: cdc.tombstones,
+        })
     }
 
     pub fn describe(&self, print: &mut Fingerprint) {
@@ -87,16 +98,27 @@ impl Changes {
             return out.skip(Skip::NoRows);
         }
         let Some(message) = Object::parse(text) else {
-            refuse!(InvalidEvent, "a {} message is an object, not {}", config::word(self.format), json::kind(text))
+            refuse!(
+                InvalidEvent,
+                "a {} message is an object, not {}",
+                config::word(self.format),
+                json::kind(text)
+            )
         };
         let change = match self.format {
             Format::Canal => canal::read(&message),
             Format::Maxwell => maxwell::read(&message),
             Format::Debezium | Format::Plain => debezium::read(&message),
         };
-        let is_wrapped =
-            draft.value.is_some_and(|whole| crate::text::without_bom(whole).trim_ascii() != text.trim_ascii());
-        let mut writer = Writer { draft, original: text, is_wrapped, out };
+        let is_wrapped = draft
+            .value
+            .is_some_and(|whole| crate::text::without_bom(whole).trim_ascii() != text.trim_ascii());
+        let mut writer = Writer {
+            draft,
+            original: text,
+            is_wrapped,
+            out,
+        };
         match change? {
             Change::Nothing => writer.out.skip(Skip::NoRows),
             Change::Rows(rows) => self.split_rows(&message, rows, &mut writer),
@@ -113,7 +135,14 @@ impl Changes {
     }
 
     fn split_rows(&self, message: &Object, rows: Rows, writer: &mut Writer) -> Result<(), Refusal> {
-        let Rows { table, operation, key_columns, rows, is_single, rewrite } = rows;
+        let Rows {
+            table,
+            operation,
+            key_columns,
+            rows,
+            is_single,
+            rewrite,
+        } = rows;
         let keyer = self.keys.for_table(&table, key_columns)?;
         let (request, original) = (writer.out.context.headers, writer.original);
         let mut write = |key: &[u8], operation, value: &[u8]| {
@@ -137,17 +166,32 @@ impl Changes {
                 .filter(|_| operation == Operation::Update)
                 .map(|old| object(old, "an old image"))
                 .transpose()?;
-            let before = old.filter(|old| keyer.reads_any_of(old)).map(|old| overlay(&image, &old));
-            let old_key =
-                before.as_ref().map(|before| keyer.key(&object(before, "a row")?, before, request)).transpose()?;
+            let before = old
+                .filter(|old| keyer.reads_any_of(old))
+                .map(|old| overlay(&image, &old));
+            let old_key = before
+                .as_ref()
+                .map(|before| keyer.key(&object(before, "a row")?, before, request))
+                .transpose()?;
             match before.zip(old_key).filter(|(_, old_key)| *old_key != key) {
                 Some((before, old_key)) => {
                     write(
                         &old_key,
                         Operation::Delete,
-                        &rewrite(message, Operation::Delete, Row { image: &before, old: None }),
+                        &rewrite(
+                            message,
+                            Operation::Delete,
+                            Row {
+                                image: &before,
+                                old: None,
+                            },
+                        ),
                     )?;
-                    write(&key, Operation::Insert, &rewrite(message, Operation::Insert, Row { old: None, ..row }))?;
+                    write(
+                        &key,
+                        Operation::Insert,
+                        &rewrite(message, Operation::Insert, Row { old: None, ..row }),
+                    )?;
                 }
                 None if is_single => write(&key, operation, original)?,
                 None => write(&key, operation, &rewrite(message, operation, row))?,
@@ -165,11 +209,23 @@ struct Writer<'w, 'a> {
 }
 
 impl Writer<'_, '_> {
-    fn write(&mut self, key: &[u8], value: Option<&[u8]>, destination: Destination) -> Result<(), Refusal> {
+    fn write(
+        &mut self,
+        key: &[u8],
+        value: Option<&[u8]>,
+        destination: Destination,
+    ) -> Result<(), Refusal> {
         let draft = self.draft;
-        if let Some(given) = draft.key.as_ref().filter(|given| !given.text.is_empty() && *given.text != *key) {
+        if let Some(given) = draft
+            .key
+            .as_ref()
+            .filter(|given| !given.text.is_empty() && *given.text != *key)
+        {
             let [given, key] = [&*given.text, key].map(crate::refusal::quote);
-            refuse!(KeyMismatch, "the key {given} differs from {key}, which the change gives");
+            refuse!(
+                KeyMismatch,
+                "the key {given} differs from {key}, which the change gives"
+            );
         }
         let mut fields = Found::default();
         if let Some(value) = value.filter(|_| !self.out.decoder.pointers.is_empty()) {
@@ -186,21 +242,37 @@ impl Writer<'_, '_> {
             }
             value => value,
         };
-        self.out.route(Draft { key: Some(KeyText::string(key)), value, destination, ..*draft }, &fields)
+        self.out.route(
+            Draft {
+                key: Some(KeyText::string(key)),
+                value,
+                destination,
+                ..*draft
+            },
+            &fields,
+        )
     }
 }
 
 fn object<'t>(raw: &'t [u8], what: &str) -> Result<Object<'t>, Refusal> {
     let Some(object) = Object::parse(raw) else {
-        refuse!(InvalidEvent, "{what} must be an object, not {}", json::kind(raw))
+        refuse!(
+            InvalidEvent,
+            "{what} must be an object, not {}",
+            json::kind(raw)
+        )
     };
     Ok(object)
 }
 
 /// The row as it was before an update.
 fn overlay(image: &Object, old: &Object) -> Vec<u8> {
-    let mut earlier: hashbrown::HashMap<_, _> = old.0.iter().map(|(name, value)| (name, *value)).collect();
-    let columns = image.0.iter().map(|(name, value)| (name.clone(), earlier.remove(name).unwrap_or(value)));
+    let mut earlier: hashbrown::HashMap<_, _> =
+        old.0.iter().map(|(name, value)| (name, *value)).collect();
+    let columns = image
+        .0
+        .iter()
+        .map(|(name, value)| (name.clone(), earlier.remove(name).unwrap_or(value)));
     Object(columns.collect()).write_with(&[])
 }
 

@@ -19,13 +19,22 @@ pub struct TableName<'t>(Vec<Cow<'t, [u8]>>);
 
 impl<'t> TableName<'t> {
     pub fn new(parts: impl IntoIterator<Item = Option<Cow<'t, [u8]>>>) -> Self {
-        Self(parts.into_iter().flatten().filter(|part| !part.is_empty()).collect())
+        Self(
+            parts
+                .into_iter()
+                .flatten()
+                .filter(|part| !part.is_empty())
+                .collect(),
+        )
     }
 
     /// A table that rows belong to must be named in full.
     pub fn complete(self, members: &str) -> Result<Self, Refusal> {
         if self.0.len() < 2 {
-            refuse!(InvalidEvent, "a row change must name its table in {members}");
+            refuse!(
+                InvalidEvent,
+                "a row change must name its table in {members}"
+            );
         }
         Ok(self)
     }
@@ -82,17 +91,22 @@ impl RowKeys {
         for (name, table) in &cdc.tables {
             let (at, mut pointers) = (at.to("tables").to(name), Pointers::default());
             let key = match (&table.columns, &table.key) {
-                _ if !name.contains('.') => Err("name the table with its database, as in `shop.products`".to_owned()),
-                (Some(columns), None) => Ok(TableKey::Columns(columns.clone())),
-                (None, Some(text)) => {
-                    Template::parse(text, &mut pointers).map(|template| TableKey::Template(template, pointers))
+                _ if !name.contains('.') => {
+                    Err("name the table with its database, as in `shop.products`".to_owned())
                 }
+                (Some(columns), None) => Ok(TableKey::Columns(columns.clone())),
+                (None, Some(text)) => Template::parse(text, &mut pointers)
+                    .map(|template| TableKey::Template(template, pointers)),
                 _ if faults.is_incomplete(&at) => continue,
                 _ => Err("give exactly one of `columns` and `key`".to_owned()),
             };
             tables.extend(faults.ok(&at, key).map(|key| (name.clone(), key)));
         }
-        Self { by: cdc.key, unknown_table: cdc.unknown_table, tables }
+        Self {
+            by: cdc.key,
+            unknown_table: cdc.unknown_table,
+            tables,
+        }
     }
 
     pub fn describe(&self, print: &mut Fingerprint) {
@@ -101,17 +115,30 @@ impl RowKeys {
         for (name, key) in &self.tables {
             print.add("table", name);
             match key {
-                TableKey::Columns(columns) => columns.iter().for_each(|column| print.add("column", column)),
+                TableKey::Columns(columns) => columns
+                    .iter()
+                    .for_each(|column| print.add("column", column)),
                 TableKey::Template(template, _) => print.add("key", template.to_string()),
             }
         }
     }
 
-    pub fn for_table<'k>(&'k self, table: &TableName, named: Option<Vec<Cow<'k, [u8]>>>) -> Result<Keyer<'k>, Refusal> {
-        let configured = (!self.tables.is_empty()).then(|| self.tables.get(&table.text())).flatten();
+    pub fn for_table<'k>(
+        &'k self,
+        table: &TableName,
+        named: Option<Vec<Cow<'k, [u8]>>>,
+    ) -> Result<Keyer<'k>, Refusal> {
+        let configured = (!self.tables.is_empty())
+            .then(|| self.tables.get(&table.text()))
+            .flatten();
         let columns = match (configured, named) {
-            (Some(TableKey::Template(template, pointers)), _) => return Ok(Keyer::Template(template, pointers)),
-            (Some(TableKey::Columns(columns)), _) => columns.iter().map(|column| column.as_bytes().into()).collect(),
+            (Some(TableKey::Template(template, pointers)), _) => {
+                return Ok(Keyer::Template(template, pointers));
+            }
+            (Some(TableKey::Columns(columns)), _) => columns
+                .iter()
+                .map(|column| column.as_bytes().into())
+                .collect(),
             _ if self.by == CdcKey::Table => Vec::new(),
             (None, Some(columns)) if columns.len() > MAX_KEY_COLUMNS => {
                 refuse!(
@@ -151,17 +178,30 @@ impl Keyer<'_> {
     }
 
     /// `image` is `raw`, parsed.
-    pub fn key(&self, image: &Object, raw: &[u8], request_headers: &HeaderMap) -> Result<Vec<u8>, Refusal> {
+    pub fn key(
+        &self,
+        image: &Object,
+        raw: &[u8],
+        request_headers: &HeaderMap,
+    ) -> Result<Vec<u8>, Refusal> {
         match self {
             Keyer::Columns(table, columns) => {
                 let mut key = Vec::with_capacity(table.len() + 48);
                 key.extend_from_slice(table);
                 for column in columns {
                     let place = || format!("the key column {} of {}", quote(column), quote(table));
-                    match image.raw(column).filter(|raw| !json::is_null(raw)).map(|raw| (json::scalar(raw), raw)) {
-                        _ if image.names_twice(column) => refuse!(InvalidKey, "{} is named twice", place()),
+                    match image
+                        .raw(column)
+                        .filter(|raw| !json::is_null(raw))
+                        .map(|raw| (json::scalar(raw), raw))
+                    {
+                        _ if image.names_twice(column) => {
+                            refuse!(InvalidKey, "{} is named twice", place())
+                        }
                         Some((Some(text), _)) => append(&mut key, &text),
-                        Some((None, raw)) => refuse!(InvalidKey, "{} is {}", place(), json::kind(raw)),
+                        Some((None, raw)) => {
+                            refuse!(InvalidKey, "{} is {}", place(), json::kind(raw))
+                        }
                         None => refuse!(MissingKey, "{} is missing or null in the row", place()),
                     }
                 }

@@ -14,11 +14,18 @@ use crate::{
 };
 
 fn topic(format: &str, cdc: &str) -> Decoder {
-    decoder(&format!("{{partitions: 12, format: {format}, cdc: {{{cdc}}}}}"))
+    decoder(&format!(
+        "{{partitions: 12, format: {format}, cdc: {{{cdc}}}}}"
+    ))
 }
 
 fn send(decoder: &Decoder, body: impl AsRef<[u8]>) -> Result<Batch, Refusal> {
-    decode(decoder, Form::Events, &[("content-type", "application/json")], body)
+    decode(
+        decoder,
+        Form::Events,
+        &[("content-type", "application/json")],
+        body,
+    )
 }
 
 const COLUMNS: &str = "tables: {shop.t: {columns: [id]}}";
@@ -29,35 +36,52 @@ const MAXWELL_UPDATE: &str = r#"{"database":"shop","table":"t","type":"update","
 #[test]
 fn rows_are_split_and_a_key_change_becomes_a_delete_and_an_insert() {
     let batch = send(&topic("canal", "tombstones: true"), CANAL_UPDATE).unwrap();
-    assert_eq!(texts(&batch, Batch::key), ["shop.t.1", "shop.t.1", "shop.t.2", "shop.t.5"]);
+    assert_eq!(
+        texts(&batch, Batch::key),
+        ["shop.t.1", "shop.t.1", "shop.t.2", "shop.t.5"]
+    );
     let record = |kind, rest| {
-        format!(r#"{{"database":"shop","table":"t","type":"{kind}","pkNames":["id"],"es":1.50,"data":{rest}}}"#)
+        format!(
+            r#"{{"database":"shop","table":"t","type":"{kind}","pkNames":["id"],"es":1.50,"data":{rest}}}"#
+        )
     };
     let expected = [
         record("DELETE", r#"[{"id":"1","v":"é"}],"old":null"#),
         "<null>".into(),
         record("INSERT", r#"[{"id":"2","v":"é"}],"old":null"#),
-        record("UPDATE", r#"[{"id":"5","v":"y"}],"old":[{"id":"5","v":"x"}]"#),
+        record(
+            "UPDATE",
+            r#"[{"id":"5","v":"y"}],"old":[{"id":"5","v":"x"}]"#,
+        ),
     ];
     assert_eq!(texts(&batch, Batch::value), expected);
 
-    let halves = texts(&send(&topic("debezium", COLUMNS), DEBEZIUM_UPDATE).unwrap(), Batch::value);
+    let halves = texts(
+        &send(&topic("debezium", COLUMNS), DEBEZIUM_UPDATE).unwrap(),
+        Batch::value,
+    );
     assert!(
-        halves[0].starts_with(r#"{"schema":{},"payload":{"op":"d","before":{"id":1,"v":1.50},"after":null"#),
+        halves[0].starts_with(
+            r#"{"schema":{},"payload":{"op":"d","before":{"id":1,"v":1.50},"after":null"#
+        ),
         "{halves:?}"
     );
     assert!(halves[1].contains(r#""op":"c","before":null,"after":{"id":2,"v":1.50}"#));
-    let halves = texts(&send(&topic("maxwell", ""), MAXWELL_UPDATE).unwrap(), Batch::value);
+    let halves = texts(
+        &send(&topic("maxwell", ""), MAXWELL_UPDATE).unwrap(),
+        Batch::value,
+    );
     assert!(
-        halves[0].ends_with(r#""type":"delete","primary_key":[1],"primary_key_columns":["id"],"data":{"id":1}}"#),
+        halves[0].ends_with(
+            r#""type":"delete","primary_key":[1],"primary_key_columns":["id"],"data":{"id":1}}"#
+        ),
         "{halves:?}"
     );
 }
 
 #[test]
 fn other_messages_are_stored_byte_for_byte_under_an_escaped_key() {
-    let message =
-        r#"{ "database":"a.b", "table":"t", "type":"DELETE", "pkNames":["x","y"], "data":[ {"y":"c\\d","x":"1.5"} ] }"#;
+    let message = r#"{ "database":"a.b", "table":"t", "type":"DELETE", "pkNames":["x","y"], "data":[ {"y":"c\\d","x":"1.5"} ] }"#;
     let keys = |cdc| {
         let batch = send(&topic("canal", cdc), message).unwrap();
         assert_eq!(texts(&batch, Batch::value), [message]);
@@ -77,12 +101,18 @@ fn key_columns_are_never_guessed() {
         "\"shop.t\": {columns: [...]}` under the topic's `cdc.tables`",
     );
     assert_eq!(
-        texts(&send(&topic("debezium", "unknown_table: table"), DEBEZIUM_UPDATE).unwrap(), Batch::key),
+        texts(
+            &send(&topic("debezium", "unknown_table: table"), DEBEZIUM_UPDATE).unwrap(),
+            Batch::key
+        ),
         ["shop.t"]
     );
-    let wide =
-        json!({"database": "a", "table": "b", "type": "INSERT", "pkNames": vec!["id"; 65], "data": [{"id": "1"}]});
-    assert_refused(send(&topic("canal", ""), wide.to_string()), Code::InvalidKey, "65 key columns");
+    let wide = json!({"database": "a", "table": "b", "type": "INSERT", "pkNames": vec!["id"; 65], "data": [{"id": "1"}]});
+    assert_refused(
+        send(&topic("canal", ""), wide.to_string()),
+        Code::InvalidKey,
+        "65 key columns",
+    );
     let imageless = r#"{"op":"d","before":null,"source":{"db":"shop","table":"t"}}"#;
     assert_refused(
         send(&topic("debezium", COLUMNS), imageless),
@@ -96,16 +126,34 @@ fn schema_changes_follow_the_setting_and_markers_never_stop_the_sender() {
     let truncate = r#"{"op":"t","source":{"db":"shop","schema":"public","table":"t"}}"#;
     let with = |ddl| send(&topic("debezium", &format!("ddl: {ddl}")), truncate).unwrap();
     assert_eq!(texts(&with("table"), Batch::key), ["shop.public.t"]);
-    assert!(with("broadcast").events.iter().map(|event| event.partition).eq(0..12));
+    assert!(
+        with("broadcast")
+            .events
+            .iter()
+            .map(|event| event.partition)
+            .eq(0..12)
+    );
     assert_eq!(with("skip").skipped, [(0, Skip::SchemaChange)]);
     assert_eq!(with("{topic: ddl}").events[0].target, Target::SchemaChanges);
     for (format, markers) in [
-        ("debezium", r#"[{"ts_ms":1},{"status":"BEGIN","id":"1"},null,{"schema":null,"payload":null}]"#),
-        ("canal", r#"{"type":"QUERY","isDdl":false,"data":null} null {"type":"MHEARTBEAT"}"#),
-        ("maxwell", r#"{"database":"shop","table":"t","type":"bootstrap-start","data":{}}"#),
+        (
+            "debezium",
+            r#"[{"ts_ms":1},{"status":"BEGIN","id":"1"},null,{"schema":null,"payload":null}]"#,
+        ),
+        (
+            "canal",
+            r#"{"type":"QUERY","isDdl":false,"data":null} null {"type":"MHEARTBEAT"}"#,
+        ),
+        (
+            "maxwell",
+            r#"{"database":"shop","table":"t","type":"bootstrap-start","data":{}}"#,
+        ),
     ] {
         let batch = send(&topic(format, ""), markers).unwrap();
-        assert_eq!((batch.events.len(), batch.skipped.len()), (0, batch.messages as usize));
+        assert_eq!(
+            (batch.events.len(), batch.skipped.len()),
+            (0, batch.messages as usize)
+        );
     }
 }
 
@@ -116,7 +164,11 @@ fn changes(rng: &mut fastrand::Rng, table: &mut Table) -> Vec<[Option<(u64, u64)
     let mut change = |version| {
         let (id, other) = (rng.u64(..12), rng.u64(..12));
         let before = table.remove_entry(&id);
-        let new_id = if before.is_some() && !table.contains_key(&other) && rng.bool() { other } else { id };
+        let new_id = if before.is_some() && !table.contains_key(&other) && rng.bool() {
+            other
+        } else {
+            id
+        };
         let after = (before.is_none() || rng.u8(..4) > 0).then_some((new_id, version));
         table.extend(after);
         [before, after]
@@ -125,8 +177,11 @@ fn changes(rng: &mut fastrand::Rng, table: &mut Table) -> Vec<[Option<(u64, u64)
 }
 
 fn messages(format: &str, changes: &[[Option<(u64, u64)>; 2]]) -> Value {
-    let row = |row: &Option<(u64, u64)>| row.map_or(Value::Null, |(id, v)| json!({"id": id, "v": v}));
-    let kind = |[before, after]: &[Option<_>; 2]| usize::from(before.is_some()) + usize::from(after.is_none());
+    let row =
+        |row: &Option<(u64, u64)>| row.map_or(Value::Null, |(id, v)| json!({"id": id, "v": v}));
+    let kind = |[before, after]: &[Option<_>; 2]| {
+        usize::from(before.is_some()) + usize::from(after.is_none())
+    };
     let image = |[before, after]: &[Option<(u64, u64)>; 2]| row(&after.or(*before));
     let runs = changes.chunk_by(|a, b| format == "canal" && kind(a) == kind(b));
     let message = |run: &[[Option<(u64, u64)>; 2]]| {
@@ -140,8 +195,10 @@ fn messages(format: &str, changes: &[[Option<(u64, u64)>; 2]]) -> Value {
                 json!({"database": "shop", "table": "t", "type": name, "data": image(&run[0]), "old": row(before)})
             }
             _ => {
-                let (data, old): (Value, Value) =
-                    (run.iter().map(image).collect(), run.iter().map(|change| row(&change[0])).collect());
+                let (data, old): (Value, Value) = (
+                    run.iter().map(image).collect(),
+                    run.iter().map(|change| row(&change[0])).collect(),
+                );
                 json!({"database": "shop", "table": "t", "type": name.to_uppercase(), "data": data, "old": old})
             }
         }

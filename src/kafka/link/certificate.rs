@@ -14,7 +14,10 @@ use openssl::{
 };
 use openssl_sys::{SSL, SSL_CTX, stack_st_X509_NAME};
 
-pub fn set_chain(context: &mut SslContextBuilder, chain: impl IntoIterator<Item = X509>) -> anyhow::Result<()> {
+pub fn set_chain(
+    context: &mut SslContextBuilder,
+    chain: impl IntoIterator<Item = X509>,
+) -> anyhow::Result<()> {
     let mut chain = chain.into_iter();
     context.set_certificate(&*chain.next().context("it holds no certificate")?)?;
     // SAFETY: the context is live, and the callback takes no argument.
@@ -38,13 +41,20 @@ unsafe extern "C" fn on_certificate_wanted(handle: *mut SSL, _: *mut c_void) -> 
     // SAFETY: OpenSSL passes a live session, which owns the list. Nothing is borrowed when the certificate is cleared.
     unsafe {
         let (session, named) = (SslRef::from_ptr(handle), SSL_get_client_CA_list(handle));
-        if let Some(named) =
-            (!named.is_null()).then(|| StackRef::<X509Name>::from_ptr(named)).filter(|named| !named.is_empty())
+        if let Some(named) = (!named.is_null())
+            .then(|| StackRef::<X509Name>::from_ptr(named))
+            .filter(|named| !named.is_empty())
         {
-            let mut chain = session.certificate().into_iter().chain(extra_chain(session.ssl_context()));
-            if !chain
-                .any(|own| named.iter().any(|name| name.try_cmp(own.issuer_name()).is_ok_and(|order| order.is_eq())))
-            {
+            let mut chain = session
+                .certificate()
+                .into_iter()
+                .chain(extra_chain(session.ssl_context()));
+            if !chain.any(|own| {
+                named.iter().any(|name| {
+                    name.try_cmp(own.issuer_name())
+                        .is_ok_and(|order| order.is_eq())
+                })
+            }) {
                 SSL_certs_clear(handle);
             }
         }
@@ -57,6 +67,9 @@ fn extra_chain(context: &SslContextRef) -> impl Iterator<Item = &X509Ref> {
     // SAFETY: the context is live and owns the chain. The crate's own accessor assumes that there is one.
     unsafe {
         openssl_sys::SSL_CTX_get_extra_chain_certs(context.as_ptr(), &mut chain);
-        (!chain.is_null()).then(|| StackRef::<X509>::from_ptr(chain)).into_iter().flatten()
+        (!chain.is_null())
+            .then(|| StackRef::<X509>::from_ptr(chain))
+            .into_iter()
+            .flatten()
     }
 }

@@ -18,7 +18,9 @@ pub struct Properties(NativeClientConfig);
 
 impl Properties {
     pub fn new(settings: &ClientConfig) -> anyhow::Result<Self> {
-        Ok(Self(settings.create_native_config().map_err(without_values)?))
+        Ok(Self(
+            settings.create_native_config().map_err(without_values)?,
+        ))
     }
 
     pub fn text(&self, name: &str) -> Option<String> {
@@ -38,7 +40,10 @@ impl Properties {
     }
 
     fn backoff(&self, of: &str) -> Backoff {
-        Backoff { first: self.time(&format!("{of}.backoff.ms")), max: self.time(&format!("{of}.backoff.max.ms")) }
+        Backoff {
+            first: self.time(&format!("{of}.backoff.ms")),
+            max: self.time(&format!("{of}.backoff.max.ms")),
+        }
     }
 }
 
@@ -51,7 +56,9 @@ pub struct Backoff {
 impl Backoff {
     /// Doubles with each failure, and is spread a little so that replicas do not come back together.
     pub fn after(self, failures: u32) -> Duration {
-        let doubled = self.first.saturating_mul(1 << failures.saturating_sub(1).min(16));
+        let doubled = self
+            .first
+            .saturating_mul(1 << failures.saturating_sub(1).min(16));
         doubled.min(self.max).mul_f32(0.8 + 0.4 * fastrand::f32())
     }
 }
@@ -83,7 +90,10 @@ impl Dialer {
     pub(in crate::kafka) fn new(connection: &Connection) -> anyhow::Result<Arc<Self>> {
         let given = Properties::new(&connection.settings())?;
         let protocol = given.text("security.protocol").unwrap_or_default();
-        let login = protocol.starts_with("sasl").then(|| Login::new(&given, connection.tokens.clone())).transpose()?;
+        let login = protocol
+            .starts_with("sasl")
+            .then(|| Login::new(&given, connection.tokens.clone()))
+            .transpose()?;
         Ok(Arc::new(Self {
             source: connection.identity,
             health: connection.health.clone(),
@@ -94,10 +104,18 @@ impl Dialer {
             client_id: given.text("client.id").unwrap_or_default().into(),
             setup_timeout: given.time("socket.connection.setup.timeout.ms"),
             socket_timeout: given.time("socket.timeout.ms"),
-            max_idle: Some(given.time("connections.max.idle.ms")).filter(|max| !max.is_zero()).unwrap_or(Duration::MAX),
+            max_idle: Some(given.time("connections.max.idle.ms"))
+                .filter(|max| !max.is_zero())
+                .unwrap_or(Duration::MAX),
             login: login.map(Arc::new),
-            tls: protocol.ends_with("ssl").then(|| Tls::new(&given)).transpose()?,
-            wants_ipv4: given.text("broker.address.family").filter(|family| family != "any").map(|only| only == "v4"),
+            tls: protocol
+                .ends_with("ssl")
+                .then(|| Tls::new(&given))
+                .transpose()?,
+            wants_ipv4: given
+                .text("broker.address.family")
+                .filter(|family| family != "any")
+                .map(|only| only == "v4"),
             no_delay: given.is("socket.nagle.disable", "true"),
             keep_alive: given.is("socket.keepalive.enable", "true"),
             send_buffer: given.positive("socket.send.buffer.bytes"),
@@ -107,11 +125,17 @@ impl Dialer {
 
     pub(super) async fn dial(&self, broker: &Address) -> anyhow::Result<Box<dyn Stream>> {
         let found = lookup_host((&*broker.host, broker.port)).await?;
-        let found: Vec<_> = found.filter(|ip| self.wants_ipv4.is_none_or(|wanted| wanted == ip.is_ipv4())).collect();
+        let found: Vec<_> = found
+            .filter(|ip| self.wants_ipv4.is_none_or(|wanted| wanted == ip.is_ipv4()))
+            .collect();
         let mut connected = Err(anyhow!("its name has no address of broker.address.family"));
         for &address in &found {
             // An address that stays silent must leave the others some time.
-            connected = super::within(self.setup_timeout / found.len() as u32, self.connect(address)).await;
+            connected = super::within(
+                self.setup_timeout / found.len() as u32,
+                self.connect(address),
+            )
+            .await;
             if connected.is_ok() {
                 break;
             }
@@ -123,11 +147,19 @@ impl Dialer {
     }
 
     async fn connect(&self, address: SocketAddr) -> anyhow::Result<TcpStream> {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
         socket.set_nodelay(self.no_delay)?;
         socket.set_keepalive(self.keep_alive)?;
-        self.send_buffer.map(|bytes| socket.set_send_buffer_size(bytes)).transpose()?;
-        self.receive_buffer.map(|bytes| socket.set_recv_buffer_size(bytes)).transpose()?;
+        self.send_buffer
+            .map(|bytes| socket.set_send_buffer_size(bytes))
+            .transpose()?;
+        self.receive_buffer
+            .map(|bytes| socket.set_recv_buffer_size(bytes))
+            .transpose()?;
         Ok(socket.connect(address).await?)
     }
 }

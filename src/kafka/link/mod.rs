@@ -83,14 +83,23 @@ impl Link {
         let timeout = dialer.setup_timeout;
         let open = async {
             let stream = dialer.dial(broker).await?;
-            let mut link =
-                Self { dialer, stream, versions: Vec::new(), correlation: 0, idle_since: None, expires: None };
+            let mut link = Self {
+                dialer,
+                stream,
+                versions: Vec::new(),
+                correlation: 0,
+                idle_since: None,
+                expires: None,
+            };
             let offered = link.exchange(&ApiVersionsRequest::default(), 0).await?;
             check(offered.error_code)?;
             link.versions = offered.api_keys;
             if let Some(login) = link.dialer.login.clone() {
                 let began = Instant::now();
-                let session = login.run(&mut link).await.context("authentication failed")?;
+                let session = login
+                    .run(&mut link)
+                    .await
+                    .context("authentication failed")?;
                 link.expires = session.and_then(|session| began.checked_add(session.mul_f32(0.85)));
             }
             Ok(link)
@@ -113,7 +122,8 @@ impl Link {
 
     /// A request on a link that the broker has closed would leave its events in doubt for nothing.
     pub fn is_usable(&mut self, now: Instant) -> bool {
-        self.idle_since.is_some_and(|since| now.saturating_duration_since(since) < self.dialer.max_idle)
+        self.idle_since
+            .is_some_and(|since| now.saturating_duration_since(since) < self.dialer.max_idle)
             && self.expires.is_none_or(|expires| now < expires)
             && self.stream.read(&mut [0]).now_or_never().is_none()
     }
@@ -124,8 +134,13 @@ impl Link {
             offer.api_key == R::KEY as i16 && offer.min_version <= max && offer.max_version >= min
         };
         let offer = self.versions.iter().find(is_common);
-        let offer = offer.with_context(|| format!("the broker lacks versions {min} to {max} of {:?}", R::KEY))?;
-        within(self.dialer.socket_timeout, self.exchange(request, offer.max_version.min(max))).await
+        let offer = offer
+            .with_context(|| format!("the broker lacks versions {min} to {max} of {:?}", R::KEY))?;
+        within(
+            self.dialer.socket_timeout,
+            self.exchange(request, offer.max_version.min(max)),
+        )
+        .await
     }
 
     async fn exchange<R: Ask>(&mut self, request: &R, version: i16) -> anyhow::Result<R::Answer> {
@@ -135,7 +150,8 @@ impl Link {
             .with_request_api_version(version)
             .with_correlation_id(self.correlation)
             .with_client_id(Some(self.dialer.client_id.clone()));
-        let size = header.compute_size(R::header_version(version))? + request.compute_size(version)?;
+        let size =
+            header.compute_size(R::header_version(version))? + request.compute_size(version)?;
         let mut frame = BytesMut::with_capacity(4 + size);
         frame.put_u32(size.try_into()?);
         header.encode(&mut frame, R::header_version(version))?;
@@ -145,7 +161,10 @@ impl Link {
 
         let mut answer = self.read_frame().await?.freeze();
         let header = ResponseHeader::decode(&mut answer, R::Answer::header_version(version))?;
-        ensure!(header.correlation_id == self.correlation, "the broker answered another request");
+        ensure!(
+            header.correlation_id == self.correlation,
+            "the broker answered another request"
+        );
         let answer = R::Answer::decode(&mut answer, version)?;
         self.idle_since = Some(Instant::now());
         Ok(answer)
@@ -154,9 +173,20 @@ impl Link {
     async fn read_frame(&mut self) -> anyhow::Result<BytesMut> {
         let mut frame = BytesMut::with_capacity(1000);
         loop {
-            ensure!(self.stream.read_buf(&mut frame).await? > 0, "the broker closed the connection");
-            let Some(size) = frame.first_chunk().map(|size| u32::from_be_bytes(*size) as usize) else { continue };
-            ensure!(size <= MAX_ANSWER, "the answer is not Kafka's; check security.protocol");
+            ensure!(
+                self.stream.read_buf(&mut frame).await? > 0,
+                "the broker closed the connection"
+            );
+            let Some(size) = frame
+                .first_chunk()
+                .map(|size| u32::from_be_bytes(*size) as usize)
+            else {
+                continue;
+            };
+            ensure!(
+                size <= MAX_ANSWER,
+                "the answer is not Kafka's; check security.protocol"
+            );
             if frame.len() >= 4 + size {
                 frame.advance(4);
                 return Ok(frame);
@@ -166,6 +196,12 @@ impl Link {
     }
 }
 
-pub async fn within<T>(timeout: Duration, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::time::timeout(timeout, work).await.ok().with_context(|| format!("no answer within {timeout:?}"))?
+pub async fn within<T>(
+    timeout: Duration,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    tokio::time::timeout(timeout, work)
+        .await
+        .ok()
+        .with_context(|| format!("no answer within {timeout:?}"))?
 }

@@ -27,20 +27,42 @@ struct Setup<'a> {
 
 impl Tls {
     pub fn new(given: &Properties) -> anyhow::Result<Self> {
-        let mut setup = Setup { context: SslContext::builder(SslMethod::tls_client())?, given };
+        let mut setup = Setup {
+            context: SslContext::builder(SslMethod::tls_client())?,
+            given,
+        };
         let verifies = given.is("enable.ssl.certificate.verification", "true");
-        setup.context.set_verify(if verifies { SslVerifyMode::PEER } else { SslVerifyMode::NONE });
-        setup.context.set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE);
-        setup.apply("ssl.cipher.suites", |context, list| Ok(context.set_cipher_list(list)?))?;
-        setup.apply("ssl.curves.list", |context, list| Ok(context.set_groups_list(list)?))?;
-        setup.apply("ssl.sigalgs.list", |context, list| Ok(context.set_sigalgs_list(list)?))?;
+        setup.context.set_verify(if verifies {
+            SslVerifyMode::PEER
+        } else {
+            SslVerifyMode::NONE
+        });
+        setup
+            .context
+            .set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE);
+        setup.apply("ssl.cipher.suites", |context, list| {
+            Ok(context.set_cipher_list(list)?)
+        })?;
+        setup.apply("ssl.curves.list", |context, list| {
+            Ok(context.set_groups_list(list)?)
+        })?;
+        setup.apply("ssl.sigalgs.list", |context, list| {
+            Ok(context.set_sigalgs_list(list)?)
+        })?;
         setup.trust()?;
         setup.present()?;
         let checks_name = !given.is("ssl.endpoint.identification.algorithm", "none");
-        Ok(Self { context: setup.context.build(), checks_name })
+        Ok(Self {
+            context: setup.context.build(),
+            checks_name,
+        })
     }
 
-    pub async fn secure(&self, stream: TcpStream, host: &str) -> anyhow::Result<SslStream<TcpStream>> {
+    pub async fn secure(
+        &self,
+        stream: TcpStream,
+        host: &str,
+    ) -> anyhow::Result<SslStream<TcpStream>> {
         let (mut session, host) = (Ssl::new(&self.context)?, host.trim_end_matches('.'));
         let ip = host.parse::<IpAddr>().ok();
         if ip.is_none() {
@@ -52,7 +74,10 @@ impl Tls {
             None => session.param_mut().set_host(host)?,
         }
         let mut stream = SslStream::new(session, stream)?;
-        Pin::new(&mut stream).connect().await.context("TLS failed")?;
+        Pin::new(&mut stream)
+            .connect()
+            .await
+            .context("TLS failed")?;
         Ok(stream)
     }
 }
@@ -63,14 +88,21 @@ impl Setup<'_> {
         name: &str,
         apply: impl FnOnce(&mut SslContextBuilder, &str) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let Some(value) = self.given.text(name) else { return Ok(()) };
+        let Some(value) = self.given.text(name) else {
+            return Ok(());
+        };
         apply(&mut self.context, &value).with_context(|| format!("cannot use `{name}`"))
     }
 
     fn trust(&mut self) -> anyhow::Result<()> {
-        let location = self.given.text("ssl.ca.location").filter(|location| location != "probe");
+        let location = self
+            .given
+            .text("ssl.ca.location")
+            .filter(|location| location != "probe");
         if location.is_some() {
-            self.apply("ssl.ca.location", |context, location| load_authorities(context, Path::new(location)))?;
+            self.apply("ssl.ca.location", |context, location| {
+                load_authorities(context, Path::new(location))
+            })?;
         } else if self.given.text("ssl.ca.pem").is_none() {
             let system = openssl_probe::probe();
             system
@@ -81,17 +113,20 @@ impl Setup<'_> {
         }
         self.apply("ssl.ca.pem", |context, pem| {
             let mut authorities = X509::stack_from_pem(pem.as_bytes())?.into_iter();
-            Ok(authorities.try_for_each(|authority| context.cert_store_mut().add_cert(authority))?)
+            Ok(authorities
+                .try_for_each(|authority| context.cert_store_mut().add_cert(authority))?)
         })?;
         self.apply("ssl.crl.location", |context, location| {
             load_authorities(context, Path::new(location))?;
-            Ok(context.cert_store_mut().set_flags(X509VerifyFlags::CRL_CHECK)?)
+            Ok(context
+                .cert_store_mut()
+                .set_flags(X509VerifyFlags::CRL_CHECK)?)
         })
     }
 
     fn present(&mut self) -> anyhow::Result<()> {
-        let [key_password, store_password] =
-            ["ssl.key.password", "ssl.keystore.password"].map(|name| self.given.text(name).unwrap_or_default());
+        let [key_password, store_password] = ["ssl.key.password", "ssl.keystore.password"]
+            .map(|name| self.given.text(name).unwrap_or_default());
         let set_key = |context: &mut SslContextBuilder, pem: &[u8]| {
             let key = PKey::private_key_from_pem_passphrase(pem, key_password.as_bytes())?;
             Ok(context.set_private_key(&key)?)
@@ -99,19 +134,31 @@ impl Setup<'_> {
         self.apply("ssl.certificate.location", |context, path| {
             set_chain(context, X509::stack_from_pem(&fs::read(path)?)?)
         })?;
-        self.apply("ssl.certificate.pem", |context, pem| set_chain(context, X509::stack_from_pem(pem.as_bytes())?))?;
-        self.apply("ssl.key.location", |context, path| set_key(context, &fs::read(path)?))?;
-        self.apply("ssl.key.pem", |context, pem| set_key(context, pem.as_bytes()))?;
+        self.apply("ssl.certificate.pem", |context, pem| {
+            set_chain(context, X509::stack_from_pem(pem.as_bytes())?)
+        })?;
+        self.apply("ssl.key.location", |context, path| {
+            set_key(context, &fs::read(path)?)
+        })?;
+        self.apply("ssl.key.pem", |context, pem| {
+            set_key(context, pem.as_bytes())
+        })?;
         self.apply("ssl.keystore.location", |context, path| {
             let store = Pkcs12::from_der(&fs::read(path)?)?.parse2(&store_password)?;
-            set_chain(context, store.cert.into_iter().chain(store.ca.into_iter().flatten()))?;
+            set_chain(
+                context,
+                store.cert.into_iter().chain(store.ca.into_iter().flatten()),
+            )?;
             Ok(context.set_private_key(&*store.pkey.context("it holds no key")?)?)
         })
     }
 }
 
 fn load_authorities(context: &mut SslContextBuilder, path: &Path) -> anyhow::Result<()> {
-    Ok(context.load_verify_locations(Some(path).filter(|_| !path.is_dir()), Some(path).filter(|_| path.is_dir()))?)
+    Ok(context.load_verify_locations(
+        Some(path).filter(|_| !path.is_dir()),
+        Some(path).filter(|_| path.is_dir()),
+    )?)
 }
 
 #[cfg(test)]
@@ -128,7 +175,11 @@ mod tests {
     use super::*;
 
     fn self_signed(name: &str) -> anyhow::Result<(X509, PKey<Private>)> {
-        let (key, mut subject, mut draft) = (PKey::ec_gen("prime256v1")?, X509Name::builder()?, X509::builder()?);
+        let (key, mut subject, mut draft) = (
+            PKey::ec_gen("prime256v1")?,
+            X509Name::builder()?,
+            X509::builder()?,
+        );
         subject.append_entry_by_text("CN", name)?;
         let subject = subject.build();
         draft.set_version(2)?;
@@ -138,7 +189,10 @@ mod tests {
         draft.set_not_before(&*Asn1Time::from_unix(0)?)?;
         draft.set_not_after(&*Asn1Time::days_from_now(1)?)?;
         draft.append_extension(
-            SubjectAlternativeName::new().dns(name).ip("10.0.0.1").build(&draft.x509v3_context(None, None))?,
+            SubjectAlternativeName::new()
+                .dns(name)
+                .ip("10.0.0.1")
+                .build(&draft.x509v3_context(None, None))?,
         )?;
         draft.sign(&key, MessageDigest::sha256())?;
         Ok((draft.build(), key))
@@ -146,12 +200,16 @@ mod tests {
 
     /// librdkafka meets a bad broker first, so no test of the whole program would notice a check that is missing here.
     #[tokio::test]
-    async fn a_broker_needs_a_trusted_certificate_for_its_name_unless_that_is_switched_off() -> anyhow::Result<()> {
+    async fn a_broker_needs_a_trusted_certificate_for_its_name_unless_that_is_switched_off()
+    -> anyhow::Result<()> {
         let ((own, key), (other, _)) = (self_signed("broker.test")?, self_signed("other.test")?);
         let mut acceptor = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls())?;
         acceptor.set_certificate(&own)?;
         acceptor.set_private_key(&key)?;
-        let (acceptor, listener) = (acceptor.build(), tokio::net::TcpListener::bind("127.0.0.1:0").await?);
+        let (acceptor, listener) = (
+            acceptor.build(),
+            tokio::net::TcpListener::bind("127.0.0.1:0").await?,
+        );
         for (trusted, host, property, is_accepted) in [
             (Some(&own), "broker.test.", None, true),
             (Some(&own), "10.0.0.1", None, true),
@@ -159,19 +217,38 @@ mod tests {
             (Some(&own), "10.0.0.2", None, false),
             (Some(&other), "broker.test", None, false),
             (None, "broker.test", None, false),
-            (Some(&own), "other.test", Some(("ssl.endpoint.identification.algorithm", "none")), true),
-            (Some(&other), "broker.test", Some(("ssl.endpoint.identification.algorithm", "none")), false),
-            (Some(&other), "broker.test", Some(("enable.ssl.certificate.verification", "false")), true),
+            (
+                Some(&own),
+                "other.test",
+                Some(("ssl.endpoint.identification.algorithm", "none")),
+                true,
+            ),
+            (
+                Some(&other),
+                "broker.test",
+                Some(("ssl.endpoint.identification.algorithm", "none")),
+                false,
+            ),
+            (
+                Some(&other),
+                "broker.test",
+                Some(("enable.ssl.certificate.verification", "false")),
+                true,
+            ),
         ] {
             let mut settings = ClientConfig::new();
             settings.extend(property.map(|(name, value)| (name.to_owned(), value.to_owned())));
             if let Some(authority) = trusted {
                 settings.set("ssl.ca.pem", String::from_utf8(authority.to_pem()?)?);
             }
-            let (tls, client) =
-                (Tls::new(&Properties::new(&settings)?)?, TcpStream::connect(listener.local_addr()?).await?);
-            let mut server = SslStream::new(Ssl::new(acceptor.context())?, listener.accept().await?.0)?;
-            let (secured, _) = tokio::join!(tls.secure(client, host), Pin::new(&mut server).accept());
+            let (tls, client) = (
+                Tls::new(&Properties::new(&settings)?)?,
+                TcpStream::connect(listener.local_addr()?).await?,
+            );
+            let mut server =
+                SslStream::new(Ssl::new(acceptor.context())?, listener.accept().await?.0)?;
+            let (secured, _) =
+                tokio::join!(tls.secure(client, host), Pin::new(&mut server).accept());
             assert_eq!(secured.is_ok(), is_accepted, "{host} {property:?}");
         }
         Ok(())

@@ -22,12 +22,22 @@ pub struct ClusterIdentity {
 impl ClusterIdentity {
     /// Asks on the connection itself, since cached metadata may still describe the cluster that was wiped.
     pub async fn read(link: &mut Link, topic: String) -> anyhow::Result<Self> {
-        let wanted = MetadataRequestTopic::default().with_name(Some(StrBytes::from(topic.clone()).into()));
-        let request = MetadataRequest::default().with_topics(Some(vec![wanted])).with_allow_auto_topic_creation(false);
+        let wanted =
+            MetadataRequestTopic::default().with_name(Some(StrBytes::from(topic.clone()).into()));
+        let request = MetadataRequest::default()
+            .with_topics(Some(vec![wanted]))
+            .with_allow_auto_topic_creation(false);
         let response = link.ask(&request).await?;
-        let described = response.topics.first().filter(|topic| topic.error_code == 0);
+        let described = response
+            .topics
+            .first()
+            .filter(|topic| topic.error_code == 0);
         let topic_id = described.map(|topic| topic.topic_id.as_u128());
-        Ok(Self { topic, cluster_id: response.cluster_id.map(|id| id.to_string()), topic_id })
+        Ok(Self {
+            topic,
+            cluster_id: response.cluster_id.map(|id| id.to_string()),
+            topic_id,
+        })
     }
 
     /// A topic that is missing both times proves nothing.

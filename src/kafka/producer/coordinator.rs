@@ -18,7 +18,10 @@ pub const STEP: Duration = Duration::from_secs(5);
 /// Any broker can say where a coordinator is, so a frozen one is not waited for.
 const FIND_TIMEOUT: Duration = Duration::from_secs(2);
 /// A transaction that follows another at once is often asked to try again.
-const BACKOFF: Backoff = Backoff { first: Duration::from_millis(1), max: Duration::from_millis(100) };
+const BACKOFF: Backoff = Backoff {
+    first: Duration::from_millis(1),
+    max: Duration::from_millis(100),
+};
 
 #[derive(Clone, Copy)]
 pub enum Role {
@@ -39,10 +42,22 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn new<'a>(dialer: Arc<Dialer>, role: Role, key: &str, brokers: impl Iterator<Item = &'a Address>) -> Self {
+    pub fn new<'a>(
+        dialer: Arc<Dialer>,
+        role: Role,
+        key: &str,
+        brokers: impl Iterator<Item = &'a Address>,
+    ) -> Self {
         let mut brokers: Vec<_> = brokers.cloned().collect();
         fastrand::shuffle(&mut brokers);
-        Self { key: key.to_owned().into(), has_strays: false, role, dialer, brokers, link: None }
+        Self {
+            key: key.to_owned().into(),
+            has_strays: false,
+            role,
+            dialer,
+            brokers,
+            link: None,
+        }
     }
 
     /// Asks again after every passing error, for one step's time. `errors` gives an answer's error codes.
@@ -54,7 +69,12 @@ impl Coordinator {
         let (deadline, mut failures) = (Instant::now() + STEP, 0);
         loop {
             let attempt = async {
-                let answer = self.link().await?.ask(request).await.inspect_err(|_| self.has_strays = true)?;
+                let answer = self
+                    .link()
+                    .await?
+                    .ask(request)
+                    .await
+                    .inspect_err(|_| self.has_strays = true)?;
                 // When one partition fails, the others say only that they were not tried.
                 let skipped = ResponseError::OperationNotAttempted.code();
                 errors(&answer)
@@ -64,10 +84,11 @@ impl Coordinator {
                     .map_or(Ok(()), check)?;
                 Ok(answer)
             };
-            let error = match within(deadline.saturating_duration_since(Instant::now()), attempt).await {
-                Ok(answer) => return Ok(answer),
-                Err(error) => error,
-            };
+            let error =
+                match within(deadline.saturating_duration_since(Instant::now()), attempt).await {
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => error,
+                };
             match error.downcast_ref() {
                 Some(ResponseError::ConcurrentTransactions) => {}
                 Some(lasting) if !lasting.is_retriable() => return Err(error),
@@ -86,13 +107,28 @@ impl Coordinator {
         if let Some(link) = self.link.take_if(|link| link.is_usable(Instant::now())) {
             return Ok(self.link.insert(link));
         }
-        let guide = self.brokers.pop().context("no broker of the topic is known")?;
+        let guide = self
+            .brokers
+            .pop()
+            .context("no broker of the topic is known")?;
         self.brokers.insert(0, guide.clone());
-        let request = FindCoordinatorRequest::default().with_key(self.key.clone()).with_key_type(self.role as i8);
-        let find = async { Link::open(self.dialer.clone(), &guide).await?.ask(&request).await };
+        let request = FindCoordinatorRequest::default()
+            .with_key(self.key.clone())
+            .with_key_type(self.role as i8);
+        let find = async {
+            Link::open(self.dialer.clone(), &guide)
+                .await?
+                .ask(&request)
+                .await
+        };
         let found = within(FIND_TIMEOUT, find).await?;
         check(found.error_code)?;
-        let broker = Address { host: found.host.as_str().into(), port: found.port.try_into()? };
-        Ok(self.link.insert(Link::open(self.dialer.clone(), &broker).await?))
+        let broker = Address {
+            host: found.host.as_str().into(),
+            port: found.port.try_into()?,
+        };
+        Ok(self
+            .link
+            .insert(Link::open(self.dialer.clone(), &broker).await?))
     }
 }

@@ -88,11 +88,17 @@ impl Producer {
 
     /// Goes on with these settings, and says whether they are new. Flights that are under way still land.
     pub fn follow(&mut self, connection: &Connection) -> bool {
-        let Some(dialer) = connection.dialer().ok().filter(|dialer| !Arc::ptr_eq(dialer, &self.dialer)) else {
+        let Some(dialer) = connection
+            .dialer()
+            .ok()
+            .filter(|dialer| !Arc::ptr_eq(dialer, &self.dialer))
+        else {
             return false;
         };
         (self.dialer, self.identity) = (dialer, None);
-        self.pools.values_mut().for_each(|pool| (pool.idle, pool.not_before) = (Vec::new(), None));
+        self.pools
+            .values_mut()
+            .for_each(|pool| (pool.idle, pool.not_before) = (Vec::new(), None));
         true
     }
 
@@ -120,10 +126,12 @@ impl Producer {
         if pool.in_use >= limit || pool.not_before.is_some_and(|not_before| now < not_before) {
             return None;
         }
-        let usable = std::iter::from_fn(|| pool.idle.pop()).find_map(|mut link| link.is_usable(now).then_some(link));
+        let usable = std::iter::from_fn(|| pool.idle.pop())
+            .find_map(|mut link| link.is_usable(now).then_some(link));
         let (Some(mut link), Some(identity)) = (usable, self.identity) else {
             if !std::mem::replace(&mut pool.is_opening, true) {
-                let (dialer, broker, needs_identity) = (self.dialer.clone(), broker.clone(), self.identity.is_none());
+                let (dialer, broker, needs_identity) =
+                    (self.dialer.clone(), broker.clone(), self.identity.is_none());
                 let known = self.cluster.as_ref().filter(|_| !needs_identity);
                 let topic = known.map_or(topic, |cluster| &cluster.topic).to_owned();
                 self.under_way.push(Box::pin(async move {
@@ -139,7 +147,8 @@ impl Producer {
             return None;
         };
         self.flights += 1;
-        let (number, broker, shipment) = (self.flights, broker.clone(), load(self.flights, identity));
+        let (number, broker, shipment) =
+            (self.flights, broker.clone(), load(self.flights, identity));
         if shipment.is_empty() {
             pool.idle.push(link);
             return None;
@@ -154,7 +163,9 @@ impl Producer {
 
     /// Drives what is under way until some of it ends. Dropping this loses nothing.
     pub async fn landing(&mut self) -> Landing {
-        let Some((broker, finished)) = self.under_way.next().await else { return std::future::pending().await };
+        let Some((broker, finished)) = self.under_way.next().await else {
+            return std::future::pending().await;
+        };
         let (pool, now) = (self.pools.entry_ref(&broker).or_default(), Instant::now());
         let (link, landing) = match finished {
             Finished::Opening(Ok((link, identity, cluster))) => {
@@ -164,9 +175,17 @@ impl Producer {
                 }
                 if self.identity.is_none() {
                     (self.identity, self.cluster) = (identity, Some(cluster));
-                } else if !self.cluster.as_ref().is_some_and(|known| known.is_same_cluster(&cluster)) {
+                } else if !self
+                    .cluster
+                    .as_ref()
+                    .is_some_and(|known| known.is_same_cluster(&cluster))
+                {
                     // A connection that asked about another topic at the start is only dropped.
-                    if self.cluster.as_ref().is_some_and(|known| known.topic != cluster.topic) {
+                    if self
+                        .cluster
+                        .as_ref()
+                        .is_some_and(|known| known.topic != cluster.topic)
+                    {
                         return Landing::Connected;
                     }
                     self.identity = None;
@@ -178,41 +197,58 @@ impl Producer {
             Finished::Opening(Err(error)) => {
                 (pool.is_opening, pool.failures) = (false, pool.failures.saturating_add(1));
                 pool.not_before = Some(now + self.dialer.reconnect.after(pool.failures));
-                self.dialer.health.note(format!("cannot write to {broker}: {error:#}"), false);
+                self.dialer
+                    .health
+                    .note(format!("cannot write to {broker}: {error:#}"), false);
                 return Landing::Unreachable;
             }
             Finished::Flight(number, link, (verdicts, throttle)) => {
                 pool.in_use -= 1;
-                pool.not_before = pool.not_before.max((!throttle.is_zero()).then(|| now + throttle));
+                pool.not_before = pool
+                    .not_before
+                    .max((!throttle.is_zero()).then(|| now + throttle));
                 (link, Landing::Answered(number, verdicts))
             }
         };
         let pool = self.pools.entry_ref(&broker).or_default();
-        pool.idle.extend(Arc::ptr_eq(&link.dialer, &self.dialer).then_some(link));
+        pool.idle
+            .extend(Arc::ptr_eq(&link.dialer, &self.dialer).then_some(link));
         landing
     }
 
     /// Connects to a broker and gets a producer id, as the first wave would. Blocks, and writes nothing.
     pub fn probe(connection: &Connection, broker: &Address) -> anyhow::Result<()> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(open(connection.dialer()?, broker, true)).map(drop)
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        runtime
+            .block_on(open(connection.dialer()?, broker, true))
+            .map(drop)
     }
 
     /// Closes the connections that are spent, and forgets the brokers that have none.
     pub fn tidy(&mut self, now: Instant) {
         self.pools.retain(|_, pool| {
             pool.idle.retain_mut(|link| link.is_usable(now));
-            pool.is_opening || pool.in_use + pool.idle.len() > 0 || pool.not_before.is_some_and(|time| now < time)
+            pool.is_opening
+                || pool.in_use + pool.idle.len() > 0
+                || pool.not_before.is_some_and(|time| now < time)
         });
     }
 }
 
-async fn open(dialer: Arc<Dialer>, broker: &Address, needs_identity: bool) -> anyhow::Result<(Link, Option<Identity>)> {
+async fn open(
+    dialer: Arc<Dialer>,
+    broker: &Address,
+    needs_identity: bool,
+) -> anyhow::Result<(Link, Option<Identity>)> {
     let (source, mut link) = (dialer.source, Link::open(dialer, broker).await?);
     if !needs_identity {
         return Ok((link, None));
     }
-    let request = InitProducerIdRequest::default().with_transactional_id(None).with_transaction_timeout_ms(-1);
+    let request = InitProducerIdRequest::default()
+        .with_transactional_id(None)
+        .with_transaction_timeout_ms(-1);
     let mut answer = link.ask(&request).await?;
     // A broker that has never given an id must fetch some first.
     for attempt in 1..=ID_RETRIES {
@@ -223,5 +259,12 @@ async fn open(dialer: Arc<Dialer>, broker: &Address, needs_identity: bool) -> an
         answer = link.ask(&request).await?;
     }
     check(answer.error_code).context("it gives no producer id")?;
-    Ok((link, Some(Identity { source, id: answer.producer_id.0, epoch: answer.producer_epoch })))
+    Ok((
+        link,
+        Some(Identity {
+            source,
+            id: answer.producer_id.0,
+            epoch: answer.producer_epoch,
+        }),
+    ))
 }

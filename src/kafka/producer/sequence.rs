@@ -21,7 +21,10 @@ pub struct Numbering {
 impl Numbering {
     /// Kafka's sequence numbers start again at 0 after the largest.
     pub fn after(self, events: usize) -> Self {
-        Self { first: self.first.wrapping_add(events as i32) & i32::MAX, ..self }
+        Self {
+            first: self.first.wrapping_add(events as i32) & i32::MAX,
+            ..self
+        }
     }
 }
 
@@ -65,13 +68,22 @@ impl Sequence {
 
     /// The numbers for a wave's next attempt. `current` is the identity that a sequence starts with.
     pub fn attempt(&mut self, current: Identity) -> Numbering {
-        self.next.take_if(|next| self.attempts == 0 && next.identity.source != current.source);
+        self.next
+            .take_if(|next| self.attempts == 0 && next.identity.source != current.source);
         self.attempts += 1;
-        *self.next.get_or_insert(Numbering { identity: current, first: 0 })
+        *self.next.get_or_insert(Numbering {
+            identity: current,
+            first: 0,
+        })
     }
 
     /// `None` asks for another attempt.
-    pub fn judge(&mut self, verdict: Verdict, events: usize, current: &mut Option<Identity>) -> Option<Report> {
+    pub fn judge(
+        &mut self,
+        verdict: Verdict,
+        events: usize,
+        current: &mut Option<Identity>,
+    ) -> Option<Report> {
         let is_only_copy = self.attempts == 1;
         let report = match verdict {
             Verdict::Passing => return None,
@@ -81,7 +93,12 @@ impl Sequence {
             _ => Report::Unknown,
         };
         match report {
-            Report::Written(_) => *self = Self { next: self.next.map(|next| next.after(events)), attempts: 0 },
+            Report::Written(_) => {
+                *self = Self {
+                    next: self.next.map(|next| next.after(events)),
+                    attempts: 0,
+                }
+            }
             Report::Refused(_) => self.attempts = 0,
             Report::Returned | Report::Unknown => self.restart(current),
         }
@@ -91,9 +108,16 @@ impl Sequence {
     /// Goes on under a later epoch, whose first batch shuts out any copy that is still on its way.
     /// When the epochs are used up, `current` becomes `None`, and a new id is needed.
     pub fn restart(&mut self, current: &mut Option<Identity>) {
-        if let Some(used) = std::mem::take(self).next.map(|next| next.identity).filter(|used| *current == Some(*used)) {
+        if let Some(used) = std::mem::take(self)
+            .next
+            .map(|next| next.identity)
+            .filter(|used| *current == Some(*used))
+        {
             // Brokers keep the very last epoch for themselves.
-            *current = (used.epoch < i16::MAX - 1).then(|| Identity { epoch: used.epoch + 1, ..used });
+            *current = (used.epoch < i16::MAX - 1).then(|| Identity {
+                epoch: used.epoch + 1,
+                ..used
+            });
         }
     }
 }
@@ -102,25 +126,52 @@ impl Sequence {
 mod tests {
     use super::*;
 
-    const IDENTITY: Identity = Identity { source: 1, id: 5, epoch: i16::MAX - 2 };
+    const IDENTITY: Identity = Identity {
+        source: 1,
+        id: 5,
+        epoch: i16::MAX - 2,
+    };
 
     #[test]
     fn numbers_wrap_and_epochs_run_out() {
-        assert_eq!(Numbering { identity: IDENTITY, first: i32::MAX - 1 }.after(3).first, 1);
+        assert_eq!(
+            Numbering {
+                identity: IDENTITY,
+                first: i32::MAX - 1
+            }
+            .after(3)
+            .first,
+            1
+        );
         let (mut sequence, mut current) = (Sequence::default(), Some(IDENTITY));
         for left in [Some(i16::MAX - 1), None] {
             sequence.attempt(current.unwrap());
-            assert_eq!(sequence.judge(Verdict::Unclear, 1, &mut current), Some(Report::Unknown));
+            assert_eq!(
+                sequence.judge(Verdict::Unclear, 1, &mut current),
+                Some(Report::Unknown)
+            );
             assert_eq!(current.map(|identity| identity.epoch), left);
         }
     }
 
     #[test]
     fn other_settings_start_a_new_sequence_with_the_next_wave() {
-        let (mut sequence, other) = (Sequence::default(), Identity { source: 2, ..IDENTITY });
+        let (mut sequence, other) = (
+            Sequence::default(),
+            Identity {
+                source: 2,
+                ..IDENTITY
+            },
+        );
         let first = sequence.attempt(IDENTITY);
         assert_eq!(sequence.attempt(other), first);
         sequence.judge(Verdict::Written(0), 4, &mut Some(other));
-        assert_eq!(sequence.attempt(other), Numbering { identity: other, first: 0 });
+        assert_eq!(
+            sequence.attempt(other),
+            Numbering {
+                identity: other,
+                first: 0
+            }
+        );
     }
 }

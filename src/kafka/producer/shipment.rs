@@ -47,11 +47,18 @@ impl Shipment {
 
     /// The bytes that another wave may have. The first may have any size.
     pub fn room(&self) -> usize {
-        if self.is_empty() { usize::MAX } else { MAX_BYTES.saturating_sub(self.size) }
+        if self.is_empty() {
+            usize::MAX
+        } else {
+            MAX_BYTES.saturating_sub(self.size)
+        }
     }
 
     pub fn fits<'a>(&self, records: impl Iterator<Item = Record<'a>>) -> bool {
-        records.map(|record| record.event.wire_size()).sum::<usize>() <= self.room()
+        records
+            .map(|record| record.event.wire_size())
+            .sum::<usize>()
+            <= self.room()
     }
 
     /// Adds a wave, whose verdict will carry `id`. `attempts` counts this one too.
@@ -64,54 +71,89 @@ impl Shipment {
     ) {
         let draft = Draft::new(numbering, jiff::Timestamp::now().as_millisecond(), records);
         (self.size, self.attempts) = (self.size + draft.size(), self.attempts.max(attempts));
-        let place = self.topics.iter().rposition(|(name, _)| name == topic).unwrap_or_else(|| {
-            self.topics.push((topic.to_owned(), Vec::new()));
-            self.waves.push(Vec::new());
-            self.topics.len() - 1
-        });
+        let place = self
+            .topics
+            .iter()
+            .rposition(|(name, _)| name == topic)
+            .unwrap_or_else(|| {
+                self.topics.push((topic.to_owned(), Vec::new()));
+                self.waves.push(Vec::new());
+                self.topics.len() - 1
+            });
         self.topics[place].1.push((partition, draft));
         self.waves[place].push(id);
     }
 
-    pub(super) async fn send(mut self, link: &mut Link, transaction: Option<TransactionalId>) -> Answer {
+    pub(super) async fn send(
+        mut self,
+        link: &mut Link,
+        transaction: Option<TransactionalId>,
+    ) -> Answer {
         let (waves, dialer) = (std::mem::take(&mut self.waves), link.dialer.clone());
         let exchange = async {
-            let request = if dialer.compression.0 == Compression::None || self.size <= COMPRESS_INLINE {
-                self.request(&dialer, transaction)
-            } else {
-                let dialer = dialer.clone();
-                tokio::task::spawn_blocking(move || self.request(&dialer, transaction)).await?
-            };
+            let request =
+                if dialer.compression.0 == Compression::None || self.size <= COMPRESS_INLINE {
+                    self.request(&dialer, transaction)
+                } else {
+                    let dialer = dialer.clone();
+                    tokio::task::spawn_blocking(move || self.request(&dialer, transaction)).await?
+                };
             anyhow::Ok((link.ask(&request).await?, request))
         };
         let waves = waves.into_iter().flatten();
         let (answer, request) = match exchange.await {
             Ok(exchanged) => exchanged,
             Err(error) => {
-                dialer.health.note(format!("a batch got no answer: {error:#}"), false);
-                return (waves.map(|id| (id, Verdict::Passing)).collect(), Duration::ZERO);
+                dialer
+                    .health
+                    .note(format!("a batch got no answer: {error:#}"), false);
+                return (
+                    waves.map(|id| (id, Verdict::Passing)).collect(),
+                    Duration::ZERO,
+                );
             }
         };
         // A broker answers in an order of its own.
         let answered: HashMap<_, _> = (answer.responses.iter())
-            .flat_map(|topic| topic.partition_responses.iter().map(|part| ((topic.name.as_str(), part.index), part)))
+            .flat_map(|topic| {
+                topic
+                    .partition_responses
+                    .iter()
+                    .map(|part| ((topic.name.as_str(), part.index), part))
+            })
             .collect();
-        let asked = (request.topic_data.iter())
-            .flat_map(|topic| topic.partition_data.iter().map(|part| (topic.name.as_str(), part.index)));
-        let verdicts = asked.map(|place| answered.get(&place).map_or(Verdict::Passing, |part| judge(part, &dialer)));
-        (waves.zip(verdicts).collect(), Duration::from_millis(answer.throttle_time_ms.max(0) as u64))
+        let asked = (request.topic_data.iter()).flat_map(|topic| {
+            topic
+                .partition_data
+                .iter()
+                .map(|part| (topic.name.as_str(), part.index))
+        });
+        let verdicts = asked.map(|place| {
+            answered
+                .get(&place)
+                .map_or(Verdict::Passing, |part| judge(part, &dialer))
+        });
+        (
+            waves.zip(verdicts).collect(),
+            Duration::from_millis(answer.throttle_time_ms.max(0) as u64),
+        )
     }
 
     fn request(self, dialer: &Dialer, transaction: Option<TransactionalId>) -> ProduceRequest {
         let partition = |(partition, draft): (u32, Draft)| {
             let records = draft.seal(dialer.compression, transaction.is_some());
-            PartitionProduceData::default().with_index(partition as i32).with_records(Some(records))
+            PartitionProduceData::default()
+                .with_index(partition as i32)
+                .with_records(Some(records))
         };
         let topic = |(name, drafts): (String, Vec<_>)| {
             let partitions = drafts.into_iter().map(partition).collect();
-            TopicProduceData::default().with_name(StrBytes::from(name).into()).with_partition_data(partitions)
+            TopicProduceData::default()
+                .with_name(StrBytes::from(name).into())
+                .with_partition_data(partitions)
         };
-        let wait = (FIRST_WAIT * (1 << self.attempts.saturating_sub(1).min(10))).min(dialer.request_timeout);
+        let wait = (FIRST_WAIT * (1 << self.attempts.saturating_sub(1).min(10)))
+            .min(dialer.request_timeout);
         ProduceRequest::default()
             .with_acks(-1)
             .with_timeout_ms(wait.as_millis() as i32)
@@ -125,7 +167,9 @@ fn judge(answer: &PartitionProduceResponse, dialer: &Dialer) -> Verdict {
         Ok(()) if answer.base_offset >= 0 => Verdict::Written(answer.base_offset),
         Ok(()) => Verdict::Unclear,
         Err(error) => {
-            dialer.health.note(format!("a batch failed: {error}"), false);
+            dialer
+                .health
+                .note(format!("a batch failed: {error}"), false);
             verdict_on(error)
         }
     }
@@ -136,9 +180,13 @@ fn verdict_on(error: ResponseError) -> Verdict {
     match error {
         MessageTooLarge | RecordListTooLarge => Verdict::Refused(Code::EventTooLarge),
         InvalidTimestamp => Verdict::Refused(Code::InvalidTimestamp),
-        InvalidRecord | CorruptMessage | UnsupportedCompressionType => Verdict::Refused(Code::BrokerRefused),
+        InvalidRecord | CorruptMessage | UnsupportedCompressionType => {
+            Verdict::Refused(Code::BrokerRefused)
+        }
         TopicAuthorizationFailed => Verdict::Refused(Code::TopicUnavailable),
-        OutOfOrderSequenceNumber | UnknownProducerId | InvalidProducerEpoch => Verdict::OutOfSequence,
+        OutOfOrderSequenceNumber | UnknownProducerId | InvalidProducerEpoch => {
+            Verdict::OutOfSequence
+        }
         _ if error.is_retriable() => Verdict::Passing,
         _ => Verdict::Unclear,
     }

@@ -19,34 +19,75 @@ fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
         sleep(Duration::from_millis(100));
         attempt()
     };
-    (0..600).find_map(patiently).expect("it happens within a minute")
+    (0..600)
+        .find_map(patiently)
+        .expect("it happens within a minute")
 }
 
 #[test]
 #[ignore = "needs real Kafka: scripts/test"]
 fn an_owner_that_has_lost_its_place_cannot_commit() {
-    let brokers = fs::read_to_string(PathBuf::from(std::env::var("KAFKA_DIR").unwrap()).join("brokers")).unwrap();
-    let kafka = Kafka { brokers: vec![brokers.trim().into()], ..Kafka::default() };
-    let (connection, name) =
-        (Connection::build(&kafka, &mut Faults::default()), format!("fence-{}", fastrand::u32(..)));
+    let brokers =
+        fs::read_to_string(PathBuf::from(std::env::var("KAFKA_DIR").unwrap()).join("brokers"))
+            .unwrap();
+    let kafka = Kafka {
+        brokers: vec![brokers.trim().into()],
+        ..Kafka::default()
+    };
+    let (connection, name) = (
+        Connection::build(&kafka, &mut Faults::default()),
+        format!("fence-{}", fastrand::u32(..)),
+    );
     let creator: AdminClient<DefaultClientContext> = connection.settings().create().unwrap();
-    let (topic, options) = (NewTopic::new(&name, 1, TopicReplication::Fixed(3)), AdminOptions::new());
+    let (topic, options) = (
+        NewTopic::new(&name, 1, TopicReplication::Fixed(3)),
+        AdminOptions::new(),
+    );
     let created = creator.create_topics([&topic], &options);
-    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(created).unwrap();
+    tokio::runtime::Builder::new_current_thread()
+        .build()
+        .unwrap()
+        .block_on(created)
+        .unwrap();
     let admin = Admin::new(&connection, Duration::from_secs(5)).unwrap();
-    let facts = eventually(|| admin.topic(&name).ok().filter(|facts| facts.partitions[0].leader.is_some()));
+    let facts = eventually(|| {
+        admin
+            .topic(&name)
+            .ok()
+            .filter(|facts| facts.partitions[0].leader.is_some())
+    });
     let join = |member| {
         let group = Group::join(&connection, &name, &name, member).unwrap();
         (eventually(|| group.poll().unwrap().flatten()), group)
     };
     let write = |value: &[u8], assignment: &Assignment| {
-        let mut transactions = eventually(|| Transactions::open(&connection, &name, &facts, &name, &name).ok());
+        let mut transactions =
+            eventually(|| Transactions::open(&connection, &name, &facts, &name, &name).ok());
         let mut batch = Batch::default();
-        let event = &Event { value: Some(batch.intern(value)), ..Event::default() };
-        let waves = BTreeMap::from([(0, vec![Record { batch: &batch, event, added: &[] }])]);
-        let verdicts = transactions.write(&waves, |_, _| facts.brokers.get(&facts.partitions[0].leader?).cloned());
+        let event = &Event {
+            value: Some(batch.intern(value)),
+            ..Event::default()
+        };
+        let waves = BTreeMap::from([(
+            0,
+            vec![Record {
+                batch: &batch,
+                event,
+                added: &[],
+            }],
+        )]);
+        let verdicts = transactions.write(&waves, |_, _| {
+            facts.brokers.get(&facts.partitions[0].leader?).cloned()
+        });
         assert!(matches!(verdicts.unwrap()[&0], Verdict::Written(_)));
-        transactions.fence(vec![Note { partition: 0, offset: 0, text: String::new() }], assignment)?;
+        transactions.fence(
+            vec![Note {
+                partition: 0,
+                offset: 0,
+                text: String::new(),
+            }],
+            assignment,
+        )?;
         transactions.commit()
     };
 
@@ -57,7 +98,14 @@ fn an_owner_that_has_lost_its_place_cannot_commit() {
     assert!(format!("{:#}", write(b"stalled", &former).unwrap_err()).contains("UnknownMemberId"));
     write(b"after", &current).unwrap();
 
-    let (reader, mut log) = (Reader::new(&connection, &name, "reader").unwrap(), Vec::new());
-    reader.read(&reader.extents([0]).unwrap(), |record| log.push(record.value().unwrap().to_vec())).unwrap();
+    let (reader, mut log) = (
+        Reader::new(&connection, &name, "reader").unwrap(),
+        Vec::new(),
+    );
+    reader
+        .read(&reader.extents([0]).unwrap(), |record| {
+            log.push(record.value().unwrap().to_vec())
+        })
+        .unwrap();
     assert_eq!(log, [&b"before"[..], b"after"]);
 }

@@ -66,18 +66,46 @@ impl Transactions {
         group: &str,
         id: &str,
     ) -> anyhow::Result<Self> {
-        let (dialer, runtime) = (connection.dialer()?, runtime::Builder::new_current_thread().enable_all().build()?);
-        let coordinator = |role, key: &str| Coordinator::new(dialer.clone(), role, key, facts.brokers.values());
-        let (mut transactions, group) = (coordinator(Role::Transactions, id), coordinator(Role::Group, group));
-        let (id, topic) = (TransactionalId(transactions.key.clone()), StrBytes::from(topic.to_owned()).into());
+        let (dialer, runtime) = (
+            connection.dialer()?,
+            runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()?,
+        );
+        let coordinator =
+            |role, key: &str| Coordinator::new(dialer.clone(), role, key, facts.brokers.values());
+        let (mut transactions, group) = (
+            coordinator(Role::Transactions, id),
+            coordinator(Role::Group, group),
+        );
+        let (id, topic) = (
+            TransactionalId(transactions.key.clone()),
+            StrBytes::from(topic.to_owned()).into(),
+        );
         let request = InitProducerIdRequest::default()
             .with_transactional_id(Some(id.clone()))
             .with_transaction_timeout_ms(TIMEOUT_MS);
         let answer = runtime.block_on(transactions.ask(&request, |answer| vec![answer.error_code]));
         let answer = answer.context("cannot start transactions")?;
-        let identity = Identity { source: dialer.source, id: answer.producer_id.0, epoch: answer.producer_epoch };
-        let waves = Waves { dialer, id, topic, identity, links: HashMap::new(), next: HashMap::new() };
-        Ok(Self { transactions, group, waves, runtime })
+        let identity = Identity {
+            source: dialer.source,
+            id: answer.producer_id.0,
+            epoch: answer.producer_epoch,
+        };
+        let waves = Waves {
+            dialer,
+            id,
+            topic,
+            identity,
+            links: HashMap::new(),
+            next: HashMap::new(),
+        };
+        Ok(Self {
+            transactions,
+            group,
+            waves,
+            runtime,
+        })
     }
 
     /// Begins a transaction with one wave for each partition, and returns their verdicts.
@@ -87,7 +115,14 @@ impl Transactions {
         waves: &BTreeMap<u32, Vec<Record>>,
         leader: impl Fn(u32, bool) -> Option<Address>,
     ) -> anyhow::Result<BTreeMap<u32, Verdict>> {
-        let (id, Identity { id: producer, epoch, .. }) = (self.waves.id.clone(), self.waves.identity);
+        let (
+            id,
+            Identity {
+                id: producer,
+                epoch,
+                ..
+            },
+        ) = (self.waves.id.clone(), self.waves.identity);
         let topic = AddPartitionsToTxnTopic::default()
             .with_name(self.waves.topic.clone())
             .with_partitions(waves.keys().map(|&partition| partition as i32).collect());
@@ -104,21 +139,36 @@ impl Transactions {
         self.runtime.block_on(async {
             if !waves.is_empty() {
                 let errors = |answer: &AddPartitionsToTxnResponse| {
-                    let partitions =
-                        answer.results_by_topic_v3_and_below.iter().flat_map(|it| &it.results_by_partition);
-                    partitions.map(|partition| partition.partition_error_code).collect()
+                    let partitions = answer
+                        .results_by_topic_v3_and_below
+                        .iter()
+                        .flat_map(|it| &it.results_by_partition);
+                    partitions
+                        .map(|partition| partition.partition_error_code)
+                        .collect()
                 };
-                self.transactions.ask(&add_partitions, errors).await.context("cannot begin a transaction")?;
+                self.transactions
+                    .ask(&add_partitions, errors)
+                    .await
+                    .context("cannot begin a transaction")?;
             }
-            let add_group = self.transactions.ask(&add_group, |answer| vec![answer.error_code]);
+            let add_group = self
+                .transactions
+                .ask(&add_group, |answer| vec![answer.error_code]);
             let (added, verdicts) = tokio::join!(add_group, self.waves.write(waves, leader));
-            added.context("cannot add the group to a transaction").map(|_| verdicts)
+            added
+                .context("cannot add the group to a transaction")
+                .map(|_| verdicts)
         })
     }
 
     /// Must follow the write: a successor relies on finding the records of any transaction that got past this.
     pub fn fence(&mut self, notes: Vec<Note>, assignment: &Assignment) -> anyhow::Result<()> {
-        let entry = |Note { partition, offset, text }| {
+        let entry = |Note {
+                         partition,
+                         offset,
+                         text,
+                     }| {
             TxnOffsetCommitRequestPartition::default()
                 .with_partition_index(partition as i32)
                 .with_committed_offset(offset)
@@ -137,9 +187,17 @@ impl Transactions {
             .with_group_instance_id(assignment.instance.clone().map(Into::into))
             .with_topics(vec![topic]);
         let errors = |answer: &TxnOffsetCommitResponse| {
-            answer.topics.iter().flat_map(|topic| &topic.partitions).map(|partition| partition.error_code).collect()
+            answer
+                .topics
+                .iter()
+                .flat_map(|topic| &topic.partitions)
+                .map(|partition| partition.error_code)
+                .collect()
         };
-        self.runtime.block_on(self.group.ask(&request, errors)).map(drop).context("the group refuses a transaction")
+        self.runtime
+            .block_on(self.group.ask(&request, errors))
+            .map(drop)
+            .context("the group refuses a transaction")
     }
 
     /// Kafka would apply a stray copy of a commit to whichever transaction is open. A successor's epoch shuts it out.
@@ -154,8 +212,13 @@ impl Transactions {
             .with_producer_id(self.waves.identity.id.into())
             .with_producer_epoch(self.waves.identity.epoch)
             .with_committed(true);
-        let committed = self.transactions.ask(&request, |answer| vec![answer.error_code]);
-        self.runtime.block_on(committed).map(drop).context("cannot commit a transaction")
+        let committed = self
+            .transactions
+            .ask(&request, |answer| vec![answer.error_code]);
+        self.runtime
+            .block_on(committed)
+            .map(drop)
+            .context("cannot commit a transaction")
     }
 }
 
@@ -166,16 +229,28 @@ impl Waves {
         waves: &BTreeMap<u32, Vec<Record<'_>>>,
         leader: impl Fn(u32, bool) -> Option<Address>,
     ) -> BTreeMap<u32, Verdict> {
-        let mut verdicts: BTreeMap<_, _> = waves.keys().map(|&partition| (partition, Verdict::Passing)).collect();
+        let mut verdicts: BTreeMap<_, _> = waves
+            .keys()
+            .map(|&partition| (partition, Verdict::Passing))
+            .collect();
         let attempts = async {
             for attempt in 1.. {
-                let open = verdicts.iter().filter(|(_, verdict)| **verdict == Verdict::Passing);
+                let open = verdicts
+                    .iter()
+                    .filter(|(_, verdict)| **verdict == Verdict::Passing);
                 let open = open.filter_map(|(partition, _)| {
-                    Some((leader(*partition, attempt > 1)?, *partition, &waves[partition][..]))
+                    Some((
+                        leader(*partition, attempt > 1)?,
+                        *partition,
+                        &waves[partition][..],
+                    ))
                 });
                 let answered = self.attempt(open, attempt).await;
                 verdicts.extend(answered);
-                if !verdicts.values().any(|verdict| *verdict == Verdict::Passing) {
+                if !verdicts
+                    .values()
+                    .any(|verdict| *verdict == Verdict::Passing)
+                {
                     break;
                 }
                 tokio::time::sleep(self.dialer.retry.after(attempt)).await;
@@ -196,10 +271,20 @@ impl Waves {
     ) -> Vec<(u32, Verdict)> {
         let mut shipments = HashMap::<_, Vec<Shipment>>::new();
         for (leader, partition, records) in waves {
-            let numbering = *self.next.entry(partition).or_insert(Numbering { identity: self.identity, first: 0 });
+            let numbering = *self.next.entry(partition).or_insert(Numbering {
+                identity: self.identity,
+                first: 0,
+            });
             let list = shipments.entry(leader).or_default();
-            let mut shipment = list.pop_if(|last| last.fits(records.iter().copied())).unwrap_or_default();
-            shipment.add(partition as usize, (&self.topic, partition), (numbering, attempt), records.iter().copied());
+            let mut shipment = list
+                .pop_if(|last| last.fits(records.iter().copied()))
+                .unwrap_or_default();
+            shipment.add(
+                partition as usize,
+                (&self.topic, partition),
+                (numbering, attempt),
+                records.iter().copied(),
+            );
             list.push(shipment);
         }
         let (dialer, id) = (&self.dialer, &self.id);
@@ -208,14 +293,22 @@ impl Waves {
             for shipment in shipments {
                 match Link::revive(&mut link, dialer, &broker).await {
                     Ok(link) => verdicts.extend(shipment.send(link, Some(id.clone())).await.0),
-                    Err(error) => dialer.health.note(format!("cannot write to {broker}: {error:#}"), false),
+                    Err(error) => dialer
+                        .health
+                        .note(format!("cannot write to {broker}: {error:#}"), false),
                 }
             }
             (link.map(|link| (broker, link)), verdicts)
         };
-        let sends = shipments.into_iter().map(|(broker, list)| send(broker.clone(), self.links.remove(&broker), list));
+        let sends = shipments
+            .into_iter()
+            .map(|(broker, list)| send(broker.clone(), self.links.remove(&broker), list));
         let (links, verdicts): (Vec<_>, Vec<_>) = join_all(sends).await.into_iter().unzip();
         self.links.extend(links.into_iter().flatten());
-        verdicts.into_iter().flatten().map(|(partition, verdict)| (partition as u32, verdict)).collect()
+        verdicts
+            .into_iter()
+            .flatten()
+            .map(|(partition, verdict)| (partition as u32, verdict))
+            .collect()
     }
 }

@@ -12,33 +12,62 @@ use serde_json::{Value, json};
 use crate::support::{assert_contains, cluster::Cluster, eventually, keyway, succeed};
 
 fn keys() -> Vec<String> {
-    (0..10_000).map(|number| format!("{}{number}", ["order-", "订单", "é", "😀-", ""][number % 5])).collect()
+    (0..10_000)
+        .map(|number| format!("{}{number}", ["order-", "订单", "é", "😀-", ""][number % 5]))
+        .collect()
 }
 
 fn write_with_java(cluster: &Cluster, topic: &str, keys: &[String]) {
     let lines = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&lines, keys.iter().map(|key| format!("{key}\tv\n")).collect::<String>()).unwrap();
+    std::fs::write(
+        &lines,
+        keys.iter()
+            .map(|key| format!("{key}\tv\n"))
+            .collect::<String>(),
+    )
+    .unwrap();
     succeed(
         cluster
-            .tool("ConsoleProducer", &format!("--topic {topic} --reader-property parse.key=true"))
+            .tool(
+                "ConsoleProducer",
+                &format!("--topic {topic} --reader-property parse.key=true"),
+            )
             .stdin(lines.reopen().unwrap()),
     );
 }
 
 fn write_with_librdkafka(cluster: &Cluster, topic: &str, keys: &[String], partitioner: &str) {
-    let producer: BaseProducer =
-        cluster.settings().set("partitioner", partitioner).set("enable.idempotence", "true").create().unwrap();
-    keys.iter().for_each(|key| producer.send(BaseRecord::to(topic).key(key).payload("v")).unwrap());
+    let producer: BaseProducer = cluster
+        .settings()
+        .set("partitioner", partitioner)
+        .set("enable.idempotence", "true")
+        .create()
+        .unwrap();
+    keys.iter().for_each(|key| {
+        producer
+            .send(BaseRecord::to(topic).key(key).payload("v"))
+            .unwrap()
+    });
     producer.flush(Duration::from_secs(60)).unwrap();
 }
 
 fn homes(cluster: &Cluster, topic: &str) -> BTreeMap<Vec<u8>, i32> {
-    cluster.read(topic).iter().map(|record| (record.key().unwrap().to_vec(), record.partition())).collect()
+    cluster
+        .read(topic)
+        .iter()
+        .map(|record| (record.key().unwrap().to_vec(), record.partition()))
+        .collect()
 }
 
 fn plan(cluster: &Cluster, topic: &str, settings: &str, options: &str) -> (i32, Value) {
-    let file = format!("kafka: {{{}}}\ntopics: {{{topic}: {{{settings}}}}}", cluster.listener(0));
-    let ran = keyway(&format!("plan --json --config k.yaml --topic {topic}{options}"), &[("k.yaml", &file)]);
+    let file = format!(
+        "kafka: {{{}}}\ntopics: {{{topic}: {{{settings}}}}}",
+        cluster.listener(0)
+    );
+    let ran = keyway(
+        &format!("plan --json --config k.yaml --topic {topic}{options}"),
+        &[("k.yaml", &file)],
+    );
     (ran.code, serde_json::from_str(&ran.out).expect(&ran.err))
 }
 
@@ -46,14 +75,20 @@ fn plan(cluster: &Cluster, topic: &str, settings: &str, options: &str) -> (i32, 
 #[ignore = "needs real Kafka: scripts/test"]
 async fn ten_thousand_keys_land_where_java_and_librdkafka_put_them() {
     let (cluster, keys) = (Cluster::shared().await, keys());
-    for (hash, partitioner) in [("murmur2", None), ("crc32", Some("consistent_random")), ("fnv1a", Some("fnv1a"))] {
+    for (hash, partitioner) in [
+        ("murmur2", None),
+        ("crc32", Some("consistent_random")),
+        ("fnv1a", Some("fnv1a")),
+    ] {
         let (theirs, ours) = (cluster.topic(12).await, cluster.topic(12).await);
         match partitioner {
             Some(partitioner) => write_with_librdkafka(&cluster, &theirs, &keys, partitioner),
             None => write_with_java(&cluster, &theirs, &keys),
         }
         let settings = format!("partitions: 12, routing: {{hash: {hash}}}");
-        let gateway = cluster.gateway(&format!("topics: {{{ours}: {{{settings}}}}}")).await;
+        let gateway = cluster
+            .gateway(&format!("topics: {{{ours}: {{{settings}}}}}"))
+            .await;
         gateway
             .post(
                 &format!("{ours}/records"),
@@ -62,14 +97,28 @@ async fn ten_thousand_keys_land_where_java_and_librdkafka_put_them() {
             .await
             .ok();
         let expected = homes(&cluster, &theirs);
-        assert!(expected.len() == keys.len() && homes(&cluster, &ours) == expected, "{hash}");
+        assert!(
+            expected.len() == keys.len() && homes(&cluster, &ours) == expected,
+            "{hash}"
+        );
 
         let (code, same) = plan(&cluster, &theirs, &settings, "");
-        assert_eq!((code, &same["keys"], &same["moved_keys"]), (0, &json!(10_000), &json!(0)));
-        let (code, other) = plan(&cluster, &theirs, "partitions: 12, routing: {hash: jump}", "");
+        assert_eq!(
+            (code, &same["keys"], &same["moved_keys"]),
+            (0, &json!(10_000), &json!(0))
+        );
+        let (code, other) = plan(
+            &cluster,
+            &theirs,
+            "partitions: 12, routing: {hash: jump}",
+            "",
+        );
         assert_eq!(
             (code, &other["old_producer"]),
-            (1, &json!({"hash": hash, "partitions": 12, "key_encoding": "text", "explains": 1.0}))
+            (
+                1,
+                &json!({"hash": hash, "partitions": 12, "key_encoding": "text", "explains": 1.0})
+            )
         );
         cluster.delete(&theirs).await;
         cluster.delete(&ours).await;
@@ -80,8 +129,14 @@ async fn ten_thousand_keys_land_where_java_and_librdkafka_put_them() {
 #[ignore = "needs real Kafka: scripts/test"]
 async fn plan_finds_quoted_keys_an_old_count_split_keys_and_lag() {
     let cluster = Cluster::shared().await;
-    let (topic, quoted) =
-        (cluster.topic(6).await, keys().iter().take(1000).map(|key| format!("\"{key}\"")).collect::<Vec<_>>());
+    let (topic, quoted) = (
+        cluster.topic(6).await,
+        keys()
+            .iter()
+            .take(1000)
+            .map(|key| format!("\"{key}\""))
+            .collect::<Vec<_>>(),
+    );
     write_with_librdkafka(&cluster, &topic, &quoted, "murmur2");
     cluster.grow(&topic, 8).await;
     eventually("the topic has grown", async || {
@@ -95,22 +150,48 @@ async fn plan_finds_quoted_keys_an_old_count_split_keys_and_lag() {
     let (code, found) = plan(&cluster, &topic, "partitions: 6", "");
     assert_eq!(
         (code, &found["old_producer"]),
-        (1, &json!({"hash": "murmur2", "partitions": 6, "key_encoding": "json", "explains": 1.0}))
+        (
+            1,
+            &json!({"hash": "murmur2", "partitions": 6, "key_encoding": "json", "explains": 1.0})
+        )
     );
-    assert_eq!(plan(&cluster, &topic, "partitions: 6, key_encoding: json", "").0, 0);
+    assert_eq!(
+        plan(&cluster, &topic, "partitions: 6, key_encoding: json", "").0,
+        0
+    );
 
     let group: BaseConsumer = cluster.settings().set("group.id", &topic).create().unwrap();
     let mut offsets = TopicPartitionList::new();
-    offsets.add_partition_offset(&topic, 0, Offset::Offset(10)).unwrap();
-    eventually("the offset is committed", async || group.commit(&offsets, CommitMode::Sync).is_ok()).await;
-    let (_, lagging) = plan(&cluster, &topic, "partitions: 8, key_encoding: json", &format!(" --group {topic}"));
+    offsets
+        .add_partition_offset(&topic, 0, Offset::Offset(10))
+        .unwrap();
+    eventually("the offset is committed", async || {
+        group.commit(&offsets, CommitMode::Sync).is_ok()
+    })
+    .await;
+    let (_, lagging) = plan(
+        &cluster,
+        &topic,
+        "partitions: 8, key_encoding: json",
+        &format!(" --group {topic}"),
+    );
     assert_eq!(
         lagging["lag"][0],
         json!({"partition": 0, "records": lagging["before"]["events"][0].as_u64().unwrap() - 10})
     );
 
     write_with_librdkafka(&cluster, &topic, &quoted, "murmur2");
-    assert!(plan(&cluster, &topic, "partitions: 8, key_encoding: json", "").1["split_keys"].as_u64() > Some(500));
-    let file = keyway(&format!("init --rest-proxy --brokers {}", cluster.brokers), &[]).out;
-    assert_contains(&keyway("check --offline --config k.yaml", &[("k.yaml", &file)]).out, "is good");
+    assert!(
+        plan(&cluster, &topic, "partitions: 8, key_encoding: json", "").1["split_keys"].as_u64()
+            > Some(500)
+    );
+    let file = keyway(
+        &format!("init --rest-proxy --brokers {}", cluster.brokers),
+        &[],
+    )
+    .out;
+    assert_contains(
+        &keyway("check --offline --config k.yaml", &[("k.yaml", &file)]).out,
+        "is good",
+    );
 }

@@ -16,7 +16,8 @@ use base64::{
 use serde_json::json;
 
 use crate::support::{
-    assert_contains, cluster::Cluster, eventually, gateway::Gateway, json_server, keyway, pki, succeed,
+    assert_contains, cluster::Cluster, eventually, gateway::Gateway, json_server, keyway, pki,
+    succeed,
 };
 
 const SASL: u16 = 30;
@@ -28,18 +29,26 @@ fn gateway(cluster: &Cluster, listener: u16, topic: &str, properties: &str) -> G
         "{}, properties: {{security.protocol: {protocol}, ssl.ca.location: ca.pem, {properties}}}",
         cluster.listener(listener)
     );
-    let gateway = Gateway::new(Some(&kafka), &format!("log: {{level: debug}}\ntopics: {{{topic}: {{partitions: 1}}}}"));
+    let gateway = Gateway::new(
+        Some(&kafka),
+        &format!("log: {{level: debug}}\ntopics: {{{topic}: {{partitions: 1}}}}"),
+    );
     gateway.write("ca.pem", std::fs::read(Cluster::file("cert.pem")).unwrap());
     gateway.write("password", "test-secret");
     gateway
 }
 
 fn password(mechanism: &str) -> String {
-    format!("sasl.mechanism: {mechanism}, sasl.username: gateway, sasl.password: \"${{file:password}}\"")
+    format!(
+        "sasl.mechanism: {mechanism}, sasl.username: gateway, sasl.password: \"${{file:password}}\""
+    )
 }
 
 fn complaint(gateway: &Gateway) -> String {
-    let ran = keyway(&format!("check --config {}", gateway.path("keyway.yaml").display()), &[]);
+    let ran = keyway(
+        &format!("check --config {}", gateway.path("keyway.yaml").display()),
+        &[],
+    );
     assert!(ran.code == 1 && !ran.err.contains("-secret"), "{}", ran.err);
     ran.err
 }
@@ -52,16 +61,35 @@ async fn passwords_and_client_certificates_work() {
     let folder = tempfile::tempdir().unwrap();
     let [certificate, key] = ["cert.pem", "key.pem"].map(Cluster::file);
     let [locked, store, foreign, foreign_key] =
-        ["locked.pem", "store.p12", "foreign.pem", "foreign.key"].map(|name| folder.path().join(name));
+        ["locked.pem", "store.p12", "foreign.pem", "foreign.key"]
+            .map(|name| folder.path().join(name));
     let openssl = |arguments: &str| {
         let mut command = Command::new("openssl");
-        command.args(arguments.split(' ')).args(["-passout", "pass:test-secret"]);
+        command
+            .args(arguments.split(' '))
+            .args(["-passout", "pass:test-secret"]);
         command
     };
-    succeed(openssl("pkey -aes256").arg("-in").arg(&key).arg("-out").arg(&locked));
-    succeed(openssl("pkcs12 -export").arg("-in").arg(&certificate).arg("-inkey").arg(&key).arg("-out").arg(&store));
+    succeed(
+        openssl("pkey -aes256")
+            .arg("-in")
+            .arg(&key)
+            .arg("-out")
+            .arg(&locked),
+    );
+    succeed(
+        openssl("pkcs12 -export")
+            .arg("-in")
+            .arg(&certificate)
+            .arg("-inkey")
+            .arg(&key)
+            .arg("-out")
+            .arg(&store),
+    );
     pki::certificate(folder.path(), "foreign");
-    let files = |certificate, key| format!("ssl.certificate.location: {certificate:?}, ssl.key.location: {key:?}");
+    let files = |certificate, key| {
+        format!("ssl.certificate.location: {certificate:?}, ssl.key.location: {key:?}")
+    };
     let inline = |name, path: &Path| format!("ssl.{name}.pem: \"${{file:{}}}\"", path.display());
     let ways = [
         (SASL, password("SCRAM-SHA-512")),
@@ -76,9 +104,14 @@ async fn passwords_and_client_certificates_work() {
         (MUTUAL, format!("ssl.keystore.location: {store:?}, ssl.keystore.password: test-secret")),
     ];
     for (listener, properties) in &ways {
-        let gateway = gateway(&cluster, *listener, &topic, properties).started().await;
+        let gateway = gateway(&cluster, *listener, &topic, properties)
+            .started()
+            .await;
         // Large enough for many TLS records.
-        gateway.post(&format!("{topic}/events?key=k"), "x".repeat(900_000)).await.ok();
+        gateway
+            .post(&format!("{topic}/events?key=k"), "x".repeat(900_000))
+            .await
+            .ok();
         assert!(!gateway.log().contains("test-secret"));
     }
     assert_eq!(cluster.read(&topic).len(), ways.len());
@@ -91,7 +124,10 @@ async fn a_wrong_password_or_authority_is_named_and_a_mended_one_is_picked_up() 
     let topic = cluster.topic(1).await;
     let untrusting = gateway(&cluster, SASL, &topic, &password("PLAIN"));
     pki::certificate(untrusting.folder.path(), "ca");
-    assert_contains(&complaint(&untrusting), "the broker's certificate is not trusted");
+    assert_contains(
+        &complaint(&untrusting),
+        "the broker's certificate is not trusted",
+    );
 
     let mut gateway = gateway(&cluster, SASL, &topic, &password("SCRAM-SHA-512"));
     gateway.write("password", "wrong-secret");
@@ -99,14 +135,23 @@ async fn a_wrong_password_or_authority_is_named_and_a_mended_one_is_picked_up() 
     gateway.spawn();
     eventually("it serves", async || gateway.log().contains("serving")).await;
     let post = async || gateway.post(&format!("{topic}/events?key=k"), "x").await;
-    eventually("the cause is named", async || post().await.text.contains("authentication failed")).await;
+    eventually("the cause is named", async || {
+        post().await.text.contains("authentication failed")
+    })
+    .await;
     gateway.write("password", "test-secret");
-    eventually("the new password is used", async || post().await.status == 200).await;
+    eventually("the new password is used", async || {
+        post().await.status == 200
+    })
+    .await;
 
     // Settings that no client can be made from leave the old ones in force.
     gateway.write("ca.pem", "not a certificate");
     let status = async || gateway.admin("/v1/status").await.text;
-    eventually("the new settings are refused", async || status().await.contains("cannot be used")).await;
+    eventually("the new settings are refused", async || {
+        status().await.contains("cannot be used")
+    })
+    .await;
     post().await.ok();
 }
 
@@ -122,7 +167,10 @@ async fn an_oauth_token_is_renewed_without_traffic() {
         }
         counted.fetch_add(1, Relaxed);
         let now = jiff::Timestamp::now().as_second();
-        let parts = [json!({"alg": "none"}), json!({"sub": "gateway", "iat": now - 1, "exp": now + 5})];
+        let parts = [
+            json!({"alg": "none"}),
+            json!({"sub": "gateway", "iat": now - 1, "exp": now + 5}),
+        ];
         (
             200,
             json!({"access_token": parts.map(|part| URL_SAFE_NO_PAD.encode(part.to_string()) + ".").concat(), "expires_in": 4}),
@@ -133,11 +181,26 @@ async fn an_oauth_token_is_renewed_without_traffic() {
          sasl.oauthbearer.client.id: gateway, sasl.oauthbearer.client.secret: \"${{file:password}}\""
     );
     let gateway = gateway(&cluster, SASL, &topic, &properties).started().await;
-    gateway.post(&format!("{topic}/events?key=k"), "x").await.ok();
+    gateway
+        .post(&format!("{topic}/events?key=k"), "x")
+        .await
+        .ok();
     let before = issued.load(Relaxed);
-    eventually("the first token has long expired", async || issued.load(Relaxed) >= before + 3).await;
-    gateway.post(&format!("{topic}/events?key=k"), "x").await.ok();
-    let planned = keyway(&format!("plan --topic {topic} --config {}", gateway.path("keyway.yaml").display()), &[]);
+    eventually("the first token has long expired", async || {
+        issued.load(Relaxed) >= before + 3
+    })
+    .await;
+    gateway
+        .post(&format!("{topic}/events?key=k"), "x")
+        .await
+        .ok();
+    let planned = keyway(
+        &format!(
+            "plan --topic {topic} --config {}",
+            gateway.path("keyway.yaml").display()
+        ),
+        &[],
+    );
     assert_contains(&(planned.out + &planned.err), "1 keys in 2 events");
     gateway.write("password", "wrong-secret");
     assert_contains(&complaint(&gateway), "invalid_client");

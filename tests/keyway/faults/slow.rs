@@ -35,32 +35,59 @@ async fn five_million_events_under_every_fault() {
 async fn five_hundred_callers_on_frozen_kafka() {
     let cluster = Cluster::alone().await;
     let topic = cluster.topic(12).await;
-    let large: String = (0..100).map(|key| format!("{{\"k\":{key},\"pad\":\"{}\"}}\n", "x".repeat(9980))).collect();
-    let tiny: String = (0..100_000).map(|key| format!("{{\"k\":{}}}", key % 1000)).collect();
+    let large: String = (0..100)
+        .map(|key| format!("{{\"k\":{key},\"pad\":\"{}\"}}\n", "x".repeat(9980)))
+        .collect();
+    let tiny: String = (0..100_000)
+        .map(|key| format!("{{\"k\":{}}}", key % 1000))
+        .collect();
     for (name, body) in [("1 MB bodies", large), ("100,000 tiny events", tiny)] {
-        let gateway = cluster.gateway(&format!("topics: {{{topic}: {{partitions: 12, key: \"{{/k}}\"}}}}")).await;
-        let (route, packed) =
-            (format!("{topic}/events"), bytes::Bytes::from(zstd::encode_all(body.as_bytes(), 1).unwrap()));
+        let gateway = cluster
+            .gateway(&format!(
+                "topics: {{{topic}: {{partitions: 12, key: \"{{/k}}\"}}}}"
+            ))
+            .await;
+        let (route, packed) = (
+            format!("{topic}/events"),
+            bytes::Bytes::from(zstd::encode_all(body.as_bytes(), 1).unwrap()),
+        );
         gateway.post(&route, &body).await.ok();
         (1..=3).for_each(|broker| cluster.fault(&format!("pause {broker}")));
         let (body, started) = (bytes::Bytes::from(body), Instant::now());
         let call = async |caller: usize| {
             let request = match caller % 3 {
                 0 => gateway.request(&route, body.clone()),
-                1 => gateway.request(&route, body.clone()).header("transfer-encoding", "chunked"),
-                _ => gateway.request(&route, packed.clone()).header("content-encoding", "zstd"),
+                1 => gateway
+                    .request(&route, body.clone())
+                    .header("transfer-encoding", "chunked"),
+                _ => gateway
+                    .request(&route, packed.clone())
+                    .header("content-encoding", "zstd"),
             };
             let response = request.send().await.unwrap();
-            assert!(matches!(response.status().as_u16(), 429 | 503) && response.headers().contains_key("retry-after"));
+            assert!(
+                matches!(response.status().as_u16(), 429 | 503)
+                    && response.headers().contains_key("retry-after")
+            );
             started.elapsed()
         };
         let (waits, probe) = tokio::join!(join_all((0..500).map(call)), gateway.admin("/healthz"));
         assert_eq!(probe.status, 200);
         (1..=3).for_each(|broker| cluster.fault(&format!("resume {broker}")));
-        let (thawed, all_partitions) =
-            (Instant::now(), (0..100).map(|key| format!("{{\"k\":{key}}}")).collect::<String>());
-        eventually("service resumes", async || gateway.post(&route, &all_partitions).await.status == 200).await;
-        let (slowest, peak) = (waits.into_iter().max().unwrap(), gateway.process_status("VmHWM") as f64 / MIB);
+        let (thawed, all_partitions) = (
+            Instant::now(),
+            (0..100)
+                .map(|key| format!("{{\"k\":{key}}}"))
+                .collect::<String>(),
+        );
+        eventually("service resumes", async || {
+            gateway.post(&route, &all_partitions).await.status == 200
+        })
+        .await;
+        let (slowest, peak) = (
+            waits.into_iter().max().unwrap(),
+            gateway.process_status("VmHWM") as f64 / MIB,
+        );
         println!(
             "frozen Kafka, {name}: peak {peak:.0} MiB, slowest answer {slowest:.1?}, resumed after {:.1?}",
             thawed.elapsed()
@@ -84,7 +111,9 @@ async fn one_partition_stalled_for_a_minute() {
         while started.elapsed() < Duration::from_secs(seconds) {
             let sent = Instant::now();
             answers.push((
-                Reply::of(gateway.request(&format!("{topic}/records"), body.clone())).await.status,
+                Reply::of(gateway.request(&format!("{topic}/records"), body.clone()))
+                    .await
+                    .status,
                 sent.elapsed(),
             ));
             pause(0.01).await;
@@ -98,7 +127,10 @@ async fn one_partition_stalled_for_a_minute() {
     let mut healthy = answers.concat();
     assert!(healthy.iter().all(|(status, _)| *status == 200));
     healthy.sort();
-    let (waves, batches) = (gateway.metric("keyway_waves_total").await, proxy.plan.lock().batches.len());
+    let (waves, batches) = (
+        gateway.metric("keyway_waves_total").await,
+        proxy.plan.lock().batches.len(),
+    );
     println!(
         "stalled partition: p99 {:.1?} of {} other requests; {waves} waves in {batches} batches",
         healthy[healthy.len() * 99 / 100].1,
@@ -115,28 +147,55 @@ async fn fifty_thousand_short_connections() {
     let topic = cluster.topic(12).await;
     // Connections to brokers open on demand, so they are limited to one each and opened before the count.
     let kafka = format!("{}, producers: 1", cluster.listener(0));
-    let gateway = Gateway::new(Some(&kafka), &format!("topics: {{{topic}: {{partitions: 12}}}}")).started().await;
+    let gateway = Gateway::new(
+        Some(&kafka),
+        &format!("topics: {{{topic}: {{partitions: 12}}}}"),
+    )
+    .started()
+    .await;
     for key in 0..100 {
-        gateway.post(&format!("{topic}/events?key={key}"), "x").await.ok();
+        gateway
+            .post(&format!("{topic}/events?key={key}"), "x")
+            .await
+            .ok();
     }
     let connect = async |first: usize| {
         for number in (first..50_000).step_by(50) {
-            let (path, status) = if number % 2 == 0 { (topic.clone(), "200") } else { (format!("t{number}"), "404") };
+            let (path, status) = if number % 2 == 0 {
+                (topic.clone(), "200")
+            } else {
+                (format!("t{number}"), "404")
+            };
             let request = format!(
                 "POST /v1/topics/{path}/events?key={number} HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: 1\r\n\r\nx"
             );
-            let (mut stream, mut answer) =
-                (tokio::net::TcpStream::connect(("127.0.0.1", gateway.port)).await.unwrap(), String::new());
-            stream.write_all(request.as_bytes()).await.and(stream.read_to_string(&mut answer).await).unwrap();
+            let (mut stream, mut answer) = (
+                tokio::net::TcpStream::connect(("127.0.0.1", gateway.port))
+                    .await
+                    .unwrap(),
+                String::new(),
+            );
+            stream
+                .write_all(request.as_bytes())
+                .await
+                .and(stream.read_to_string(&mut answer).await)
+                .unwrap();
             assert_eq!(&answer[9..12], status);
         }
     };
-    let census =
-        async || (gateway.admin("/metrics").await.text.lines().count(), gateway.metric("process_open_fds").await);
+    let census = async || {
+        (
+            gateway.admin("/metrics").await.text.lines().count(),
+            gateway.metric("process_open_fds").await,
+        )
+    };
     pause(2.0).await;
     let before = census().await;
     join_all((0..50).map(connect)).await;
-    eventually("series and descriptors are as before", async || census().await == before).await;
+    eventually("series and descriptors are as before", async || {
+        census().await == before
+    })
+    .await;
     println!("short connections: {before:?} metric lines and descriptors, before and after");
     cluster.delete(&topic).await;
 }
@@ -146,13 +205,18 @@ async fn fifty_thousand_short_connections() {
 async fn soak_for_ten_minutes() {
     let cluster = Cluster::alone().await;
     let topic = cluster.topic(12).await;
-    let gateways = [cluster.gateway(&format!("topics: {{{topic}: {{partitions: 12}}}}")).await];
-    let options = "--events 20000000 --duration 605s --senders 4 --keys 2500 --batch 20 --hang-up 2";
+    let gateways = [cluster
+        .gateway(&format!("topics: {{{topic}: {{partitions: 12}}}}"))
+        .await];
+    let options =
+        "--events 20000000 --duration 605s --senders 4 --keys 2500 --batch 20 --hang-up 2";
     let verify = Verify::start(&cluster, &urls(&gateways), &topic, options);
     for minute in 1..=10 {
         pause(60.0).await;
-        let (resident, threads) =
-            (gateways[0].process_status("VmRSS") as f64 / MIB, gateways[0].process_status("Threads"));
+        let (resident, threads) = (
+            gateways[0].process_status("VmRSS") as f64 / MIB,
+            gateways[0].process_status("Threads"),
+        );
         println!(
             "soak, minute {minute}: {resident:.1} MiB, {threads} threads, {} descriptors",
             gateways[0].metric("process_open_fds").await

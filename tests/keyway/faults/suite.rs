@@ -30,8 +30,14 @@ struct Suite {
 pub async fn run(length: Length) -> u64 {
     let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
     let cluster = Cluster::alone().await;
-    let mut suite = Suite { topic: cluster.topic(12).await, cluster, length, rng: fastrand::Rng::with_seed(seed) };
-    let sent = suite.real_faults().await + suite.proxy_faults().await + suite.topic_made_again().await;
+    let mut suite = Suite {
+        topic: cluster.topic(12).await,
+        cluster,
+        length,
+        rng: fastrand::Rng::with_seed(seed),
+    };
+    let sent =
+        suite.real_faults().await + suite.proxy_faults().await + suite.topic_made_again().await;
     suite.cluster.delete(&suite.topic).await;
     sent
 }
@@ -42,16 +48,24 @@ impl Suite {
             "request_timeout: 3s\nabandon_after: 6s\nshutdown_delay: 200ms\ntopics: {{{}: {{partitions: 12}}}}",
             self.topic
         );
-        let [first, second] = [(); 2].map(|()| Gateway::new(Some(&self.cluster.listener(listener)), &settings));
+        let [first, second] =
+            [(); 2].map(|()| Gateway::new(Some(&self.cluster.listener(listener)), &settings));
         [first.started().await, second.started().await]
     }
 
     fn options(&mut self, more: &str) -> String {
-        format!("--deadline 10s --hang-up 2 --seed {} {more}", self.rng.u32(..))
+        format!(
+            "--deadline 10s --hang-up 2 --seed {} {more}",
+            self.rng.u32(..)
+        )
     }
 
     fn by_length(&self, short: f64, long: f64) -> f64 {
-        if self.length == Length::Long { long } else { short }
+        if self.length == Length::Long {
+            long
+        } else {
+            short
+        }
     }
 
     async fn real_faults(&mut self) -> u64 {
@@ -64,9 +78,15 @@ impl Suite {
             pause(calm).await;
         };
         // Two frozen brokers stay so past `abandon_after`.
-        for (fault, count, seconds) in [("kill", 1, 4.0), ("term", 1, 1.0), ("pause", 1, 5.0), ("pause", 2, 8.0)] {
+        for (fault, count, seconds) in [
+            ("kill", 1, 4.0),
+            ("term", 1, 1.0),
+            ("pause", 1, 5.0),
+            ("pause", 2, 8.0),
+        ] {
             let first = self.rng.usize(..3);
-            (first..first + count).for_each(|broker| cluster.fault(&format!("{fault} {}", broker % 3 + 1)));
+            (first..first + count)
+                .for_each(|broker| cluster.fault(&format!("{fault} {}", broker % 3 + 1)));
             pause(seconds).await;
             recover(&gateways).await;
         }
@@ -74,10 +94,15 @@ impl Suite {
         recover(&gateways).await;
         cluster.set(topic, "max.message.bytes", "10000").await;
         let refused = async |gateway: &Gateway| {
-            gateway.metric("keyway_rejected_requests_total{code=\"event_too_large\"").await > 0.0
+            gateway
+                .metric("keyway_rejected_requests_total{code=\"event_too_large\"")
+                .await
+                > 0.0
         };
-        eventually("the lower limit is known", async || refused(&gateways[0]).await && refused(&gateways[1]).await)
-            .await;
+        eventually("the lower limit is known", async || {
+            refused(&gateways[0]).await && refused(&gateways[1]).await
+        })
+        .await;
         recover(&gateways).await;
         cluster.set(topic, "max.message.bytes", "1048588").await;
         cluster.grow(topic, 16).await;
@@ -88,7 +113,10 @@ impl Suite {
             recover(&gateways).await;
         }
         let verdict = verify.stop().await.passed("real faults");
-        assert!(verdict.count("unknown") > 0 && verdict.count("not_written") > 0, "the faults did not bite");
+        assert!(
+            verdict.count("unknown") > 0 && verdict.count("not_written") > 0,
+            "the faults did not bite"
+        );
         for gateway in gateways {
             gateway.finish().await;
         }
@@ -99,15 +127,22 @@ impl Suite {
     fn move_leaders(&self) {
         let order = |partition: usize| json!({"topic": self.topic, "partition": partition, "replicas": ([0, 1, 2].map(|place| (partition / 4 + place) % 3 + 1))});
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, json!({"version": 1, "partitions": (0..12).map(order).collect::<Vec<_>>()}).to_string())
-            .unwrap();
+        std::fs::write(
+            &file,
+            json!({"version": 1, "partitions": (0..12).map(order).collect::<Vec<_>>()}).to_string(),
+        )
+        .unwrap();
         succeed(&mut self.cluster.tool(
             "reassign.ReassignPartitionsCommand",
-            &format!("--execute --reassignment-json-file {}", file.path().display()),
+            &format!(
+                "--execute --reassignment-json-file {}",
+                file.path().display()
+            ),
         ));
-        let elected = succeed(
-            &mut self.cluster.tool("LeaderElectionCommand", "--election-type preferred --all-topic-partitions"),
-        );
+        let elected = succeed(&mut self.cluster.tool(
+            "LeaderElectionCommand",
+            "--election-type preferred --all-topic-partitions",
+        ));
         crate::support::assert_contains(&elected, "Successfully completed leader election");
     }
 
@@ -120,12 +155,24 @@ impl Suite {
                 let mut plan = proxy.plan.lock();
                 (plan.spoiled, plan.refused) = (spoiled, refused);
             }
-            pause(if spoiled == 0 { 0.0 } else { self.by_length(6.0, 25.0) }).await;
+            pause(if spoiled == 0 {
+                0.0
+            } else {
+                self.by_length(6.0, 25.0)
+            })
+            .await;
             writes_flow(&gateways).await;
         }
-        let (verdict, faults) = (verify.stop().await.passed("proxy faults"), proxy.plan.lock().faults);
-        let replaced = gateways[0].metric("keyway_producer_replacements_total").await
-            + gateways[1].metric("keyway_producer_replacements_total").await;
+        let (verdict, faults) = (
+            verify.stop().await.passed("proxy faults"),
+            proxy.plan.lock().faults,
+        );
+        let replaced = gateways[0]
+            .metric("keyway_producer_replacements_total")
+            .await
+            + gateways[1]
+                .metric("keyway_producer_replacements_total")
+                .await;
         println!("proxy faults: {faults} batches spoiled, {replaced} new epochs");
         assert!(faults > 20 && replaced > 0.0, "the faults did not bite");
         verdict.count("sent")
@@ -136,9 +183,18 @@ impl Suite {
         let (gateways, options) = (self.replicas(0).await, self.options(""));
         let doomed = Verify::until_stopped(&self.cluster, &gateways, &self.topic, &options).await;
         self.cluster.delete(&self.topic).await;
-        let post = async |gateway: &Gateway| gateway.post(&format!("{}/events?key=k", self.topic), "x").await;
-        eventually("the loss is named", async || post(&gateways[0]).await.text.contains("does not exist")).await;
-        self.cluster.create(NewTopic::new(&self.topic, 12, TopicReplication::Fixed(3))).await;
+        let post = async |gateway: &Gateway| {
+            gateway
+                .post(&format!("{}/events?key=k", self.topic), "x")
+                .await
+        };
+        eventually("the loss is named", async || {
+            post(&gateways[0]).await.text.contains("does not exist")
+        })
+        .await;
+        self.cluster
+            .create(NewTopic::new(&self.topic, 12, TopicReplication::Fixed(3)))
+            .await;
         writes_flow(&gateways).await;
         drop(doomed);
         let options = format!("{options} --events {}", self.by_length(20_000.0, 200_000.0));

@@ -16,7 +16,12 @@ use crate::support::{
 async fn a_producer_id_does_not_outlive_its_cluster() {
     let turn = Cluster::alone().await;
     let broker = LoneBroker::start(&turn);
-    let create_topic = async || broker.cluster().create(NewTopic::new("t", 1, TopicReplication::Fixed(1))).await;
+    let create_topic = async || {
+        broker
+            .cluster()
+            .create(NewTopic::new("t", 1, TopicReplication::Fixed(1)))
+            .await
+    };
     let write = async |gateway: &Gateway, value: &str| {
         let is_written = async || gateway.post("t/events?key=k", value).await.status == 200;
         eventually("the event is acknowledged", is_written).await;
@@ -41,6 +46,9 @@ async fn a_producer_id_does_not_outlive_its_cluster() {
     }
 
     let records = broker.cluster().read("t");
-    let stored: Vec<_> = records.iter().map(|record| str::from_utf8(record.payload().unwrap()).unwrap()).collect();
+    let stored: Vec<_> = records
+        .iter()
+        .map(|record| str::from_utf8(record.payload().unwrap()).unwrap())
+        .collect();
     assert_eq!(stored, acknowledged);
 }

@@ -16,8 +16,7 @@ use crate::support::{
 };
 
 pub const ONCE: &str = "delivery: exactly_once";
-const COUNTED: &str =
-    "delivery: exactly_once, order_by: {field: /at/version, contiguous: true, wait: 2s, unknown_key: reject}";
+const COUNTED: &str = "delivery: exactly_once, order_by: {field: /at/version, contiguous: true, wait: 2s, unknown_key: reject}";
 
 pub struct Fleet {
     pub cluster: Cluster,
@@ -31,7 +30,10 @@ impl Fleet {
         let cluster = Cluster::alone().await;
         let (topic, mut replicas) = (cluster.topic(12).await, Vec::new());
         for _ in 0..3 {
-            let peers = format!("peers: {{listen: 127.0.0.1:{}, secret: sixteen-characters}}", free_port());
+            let peers = format!(
+                "peers: {{listen: 127.0.0.1:{}, secret: sixteen-characters}}",
+                free_port()
+            );
             replicas.push(
                 cluster
                     .gateway(&format!(
@@ -40,7 +42,12 @@ impl Fleet {
                     .await,
             );
         }
-        let fleet = Self { cluster, topic, replicas, has_owners: !promises.is_empty() };
+        let fleet = Self {
+            cluster,
+            topic,
+            replicas,
+            has_owners: !promises.is_empty(),
+        };
         fleet.settled(0..3).await;
         fleet
     }
@@ -105,7 +112,11 @@ impl Fleet {
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn shuffled_and_repeated_versions_are_written_once_and_in_order_across_takeovers() {
-    let verdict = Fleet::start(COUNTED).await.under_faults("--senders 8 --batch 50", 0).await.passed("sequence");
+    let verdict = Fleet::start(COUNTED)
+        .await
+        .under_faults("--senders 8 --batch 50", 0)
+        .await
+        .passed("sequence");
     assert_eq!(verdict.count("written"), verdict.count("sent"));
 }
 
@@ -113,32 +124,71 @@ async fn shuffled_and_repeated_versions_are_written_once_and_in_order_across_tak
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_graceful_stop_fails_no_request_and_ids_outlive_every_replica() {
     let mut fleet = Fleet::start(ONCE).await;
-    let records: Vec<_> = (0..50).map(|key| json!({"key": key, "id": "x", "value": 1})).collect();
-    let (route, body) = (format!("{}/records", fleet.topic), json!({"records": records}));
-    let racing = join_all(fleet.replicas.iter().map(|replica| replica.post(&route, &body))).await;
-    assert!(racing.iter().all(|reply| reply.status == 200 && reply.each("offset") == racing[0].each("offset")));
+    let records: Vec<_> = (0..50)
+        .map(|key| json!({"key": key, "id": "x", "value": 1}))
+        .collect();
+    let (route, body) = (
+        format!("{}/records", fleet.topic),
+        json!({"records": records}),
+    );
+    let racing = join_all(
+        fleet
+            .replicas
+            .iter()
+            .map(|replica| replica.post(&route, &body)),
+    )
+    .await;
+    assert!(
+        racing
+            .iter()
+            .all(|reply| reply.status == 200 && reply.each("offset") == racing[0].each("offset"))
+    );
     assert_eq!(fleet.cluster.read(&fleet.topic).len(), 50);
 
-    let verify = Verify::until_stopped(&fleet.cluster, &fleet.replicas[..2], &fleet.topic, "--senders 4").await;
+    let verify = Verify::until_stopped(
+        &fleet.cluster,
+        &fleet.replicas[..2],
+        &fleet.topic,
+        "--senders 4",
+    )
+    .await;
     assert_eq!(fleet.replicas[2].stop("TERM").await, Some(0));
     fleet.settled(0..2).await;
     writes_flow(&fleet.replicas[..2]).await;
-    assert_eq!(verify.stop().await.passed("handover").count("failed_requests"), 0);
+    assert_eq!(
+        verify
+            .stop()
+            .await
+            .passed("handover")
+            .count("failed_requests"),
+        0
+    );
 
     fleet.replicas[0].stop("KILL").await;
     fleet.replicas[1].stop("KILL").await;
     fleet.replicas[2].start().await;
     fleet.settled(2..3).await;
     let repeat = fleet.replicas[2].post(&route, &body).await;
-    assert_eq!((repeat.each("duplicate"), repeat.each("offset")), (json!(vec![true; 50]), racing[0].each("offset")));
+    assert_eq!(
+        (repeat.each("duplicate"), repeat.each("offset")),
+        (json!(vec![true; 50]), racing[0].each("offset"))
+    );
 
     let settings = std::fs::read_to_string(fleet.replicas[2].path("keyway.yaml")).unwrap();
-    let peers = settings.split("peers: {listen: ").nth(1).unwrap().split(',').next().unwrap();
+    let peers = settings
+        .split("peers: {listen: ")
+        .nth(1)
+        .unwrap()
+        .split(',')
+        .next()
+        .unwrap();
     let forged = fleet.replicas[2]
         .client
         .post(format!("http://{peers}/v1/forward/{}", fleet.topic))
         .header("keyway-peer", "00 00");
-    Reply::of(forged.body("x")).await.refused(401, "unauthenticated", "peers.secret");
+    Reply::of(forged.body("x"))
+        .await
+        .refused(401, "unauthenticated", "peers.secret");
 }
 
 #[tokio::test]
@@ -149,7 +199,10 @@ async fn timestamps_shuffled_within_the_wait_come_out_sorted() {
         format!("{}/events?key=k", fleet.topic),
         Vec::from_iter((0..48).map(|n| format!("2026-01-01T00:00:{n:02}.5Z"))),
     );
-    let sorted: Vec<_> = times.iter().map(|time| json!({"time": time}).to_string()).collect();
+    let sorted: Vec<_> = times
+        .iter()
+        .map(|time| json!({"time": time}).to_string())
+        .collect();
     fastrand::Rng::with_seed(1).shuffle(&mut times);
     let sent = times
         .iter()
@@ -157,11 +210,22 @@ async fn timestamps_shuffled_within_the_wait_come_out_sorted() {
         .map(|(time, replica)| replica.post(&route, json!({"time": time})));
     assert!(join_all(sent).await.iter().all(|reply| reply.status == 200));
     let stored = fleet.cluster.read(&fleet.topic);
-    assert_eq!(stored.iter().map(|record| record.payload_view::<str>().unwrap().unwrap()).collect::<Vec<_>>(), sorted);
-    Verify::start(&fleet.cluster, &urls(&fleet.replicas), &fleet.topic, "--events 1600")
-        .verdict()
-        .await
-        .passed("sorted");
+    assert_eq!(
+        stored
+            .iter()
+            .map(|record| record.payload_view::<str>().unwrap().unwrap())
+            .collect::<Vec<_>>(),
+        sorted
+    );
+    Verify::start(
+        &fleet.cluster,
+        &urls(&fleet.replicas),
+        &fleet.topic,
+        "--events 1600",
+    )
+    .verdict()
+    .await
+    .passed("sorted");
 }
 
 #[tokio::test]
@@ -173,10 +237,19 @@ async fn transactions_behind_a_lying_proxy_write_each_event_once() {
     let gateways = [cluster.proxied_gateway(&settings).await];
     let verify = Verify::until_stopped(&cluster, &gateways, &topic, "--senders 8 --batch 20").await;
     proxy.plan.lock().spoiled = 50;
-    eventually("the faults have bitten", async || proxy.plan.lock().faults > 60).await;
+    eventually("the faults have bitten", async || {
+        proxy.plan.lock().faults > 60
+    })
+    .await;
     // A refusal aborts its transaction.
-    proxy.plan.lock().script = vec![Fate::Answer(TOO_LARGE), Fate::Late(Duration::from_millis(400))];
-    eventually("the refusal is out", async || proxy.plan.lock().script.is_empty()).await;
+    proxy.plan.lock().script = vec![
+        Fate::Answer(TOO_LARGE),
+        Fate::Late(Duration::from_millis(400)),
+    ];
+    eventually("the refusal is out", async || {
+        proxy.plan.lock().script.is_empty()
+    })
+    .await;
     proxy.plan.lock().spoiled = 0;
     writes_flow(&gateways).await;
     let verdict = verify.stop().await.passed("exactly once behind the proxy");

@@ -8,7 +8,10 @@ use std::{
 
 use rdkafka::{
     ClientConfig, Message, Offset, TopicPartitionList,
-    admin::{AdminClient, AdminOptions, AlterConfig, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication},
+    admin::{
+        AdminClient, AdminOptions, AlterConfig, NewPartitions, NewTopic, ResourceSpecifier,
+        TopicReplication,
+    },
     client::DefaultClientContext,
     consumer::{BaseConsumer, Consumer},
     error::KafkaError,
@@ -40,12 +43,22 @@ impl Cluster {
     }
 
     fn new(turn: Box<dyn Send + Sync>) -> Self {
-        let brokers = std::fs::read_to_string(Self::file("brokers")).unwrap().trim().to_owned();
-        Self { admin: settings(&brokers).create().unwrap(), brokers, _turn: turn }
+        let brokers = std::fs::read_to_string(Self::file("brokers"))
+            .unwrap()
+            .trim()
+            .to_owned();
+        Self {
+            admin: settings(&brokers).create().unwrap(),
+            brokers,
+            _turn: turn,
+        }
     }
 
     pub fn file(name: &str) -> PathBuf {
-        PathBuf::from(std::env::var_os("KAFKA_DIR").expect("this test needs real Kafka: run scripts/test")).join(name)
+        PathBuf::from(
+            std::env::var_os("KAFKA_DIR").expect("this test needs real Kafka: run scripts/test"),
+        )
+        .join(name)
     }
 
     /// The brokers' ports on the listener that `scripts/kafka` puts `offset` above the plain one.
@@ -58,16 +71,26 @@ impl Cluster {
 
     /// The `brokers` setting for one of the listeners.
     pub fn listener(&self, offset: u16) -> String {
-        format!("brokers: {:?}", self.ports(offset).iter().map(|port| format!("127.0.0.1:{port}")).collect::<Vec<_>>())
+        format!(
+            "brokers: {:?}",
+            self.ports(offset)
+                .iter()
+                .map(|port| format!("127.0.0.1:{port}"))
+                .collect::<Vec<_>>()
+        )
     }
 
     pub async fn gateway(&self, settings: &str) -> Gateway {
-        Gateway::new(Some(&self.listener(0)), settings).started().await
+        Gateway::new(Some(&self.listener(0)), settings)
+            .started()
+            .await
     }
 
     /// A gateway that reaches the brokers through a [`super::proxy::Proxy`].
     pub async fn proxied_gateway(&self, settings: &str) -> Gateway {
-        Gateway::new(Some(&self.listener(20)), settings).started().await
+        Gateway::new(Some(&self.listener(20)), settings)
+            .started()
+            .await
     }
 
     pub fn settings(&self) -> ClientConfig {
@@ -82,7 +105,10 @@ impl Cluster {
 
     /// One of Kafka's own tools, pointed at the cluster.
     pub fn tool(&self, class: &str, arguments: &str) -> Command {
-        self.script(&format!("tool org.apache.kafka.tools.{class} --bootstrap-server {} {arguments}", self.brokers))
+        self.script(&format!(
+            "tool org.apache.kafka.tools.{class} --bootstrap-server {} {arguments}",
+            self.brokers
+        ))
     }
 
     /// Such as `kill 2` or `pause 1`.
@@ -93,19 +119,26 @@ impl Cluster {
     /// Brings every broker back, and waits until all are in sync.
     pub async fn heal(&self) {
         (1..=3).for_each(|broker| {
-            ["resume", "up"].into_iter().for_each(|repair| self.fault(&format!("{repair} {broker}")))
+            ["resume", "up"]
+                .into_iter()
+                .for_each(|repair| self.fault(&format!("{repair} {broker}")))
         });
         eventually("the cluster is whole", async || self.is_in_sync(None)).await;
     }
 
     fn is_in_sync(&self, topic: Option<&str>) -> bool {
-        self.admin.inner().fetch_metadata(topic, TIMEOUT).is_ok_and(|metadata| {
-            let whole = |partition: &rdkafka::metadata::MetadataPartition| {
-                partition.leader() >= 0 && partition.isr().len() == partition.replicas().len()
-            };
-            metadata.brokers().len() == self.ports(0).len()
-                && metadata.topics().iter().all(|topic| topic.error().is_none() && topic.partitions().iter().all(whole))
-        })
+        self.admin
+            .inner()
+            .fetch_metadata(topic, TIMEOUT)
+            .is_ok_and(|metadata| {
+                let whole = |partition: &rdkafka::metadata::MetadataPartition| {
+                    partition.leader() >= 0 && partition.isr().len() == partition.replicas().len()
+                };
+                metadata.brokers().len() == self.ports(0).len()
+                    && metadata.topics().iter().all(|topic| {
+                        topic.error().is_none() && topic.partitions().iter().all(whole)
+                    })
+            })
     }
 
     pub fn fresh_name() -> String {
@@ -114,26 +147,41 @@ impl Cluster {
 
     pub async fn topic(&self, partitions: i32) -> String {
         let name = Self::fresh_name();
-        self.create(NewTopic::new(&name, partitions, TopicReplication::Fixed(3))).await;
+        self.create(NewTopic::new(&name, partitions, TopicReplication::Fixed(3)))
+            .await;
         name
     }
 
     pub async fn create(&self, topic: NewTopic<'_>) {
         eventually("the topic is created", async || {
-            self.admin.create_topics([&topic], &AdminOptions::new()).await.is_ok_and(|results| results[0].is_ok())
+            self.admin
+                .create_topics([&topic], &AdminOptions::new())
+                .await
+                .is_ok_and(|results| results[0].is_ok())
         })
         .await;
         // Each question goes to any broker, and all of them should know the topic.
-        eventually("the topic is known", async || (0..12).all(|_| self.is_in_sync(Some(topic.name)))).await;
+        eventually("the topic is known", async || {
+            (0..12).all(|_| self.is_in_sync(Some(topic.name)))
+        })
+        .await;
     }
 
     pub async fn delete(&self, topic: &str) {
-        self.admin.delete_topics(&[topic], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+        self.admin
+            .delete_topics(&[topic], &AdminOptions::new())
+            .await
+            .unwrap()
+            .remove(0)
+            .unwrap();
     }
 
     pub async fn grow(&self, topic: &str, partitions: usize) {
         self.admin
-            .create_partitions([&NewPartitions::new(topic, partitions)], &AdminOptions::new())
+            .create_partitions(
+                [&NewPartitions::new(topic, partitions)],
+                &AdminOptions::new(),
+            )
             .await
             .unwrap()
             .remove(0)
@@ -142,28 +190,53 @@ impl Cluster {
 
     pub async fn set(&self, topic: &str, name: &str, value: &str) {
         let change = AlterConfig::new(ResourceSpecifier::Topic(topic)).set(name, value);
-        self.admin.alter_configs([&change], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
+        self.admin
+            .alter_configs([&change], &AdminOptions::new())
+            .await
+            .unwrap()
+            .remove(0)
+            .unwrap();
     }
 
     /// The offsets in use, which is a little over the records where there are transactions.
     pub fn count(&self, topic: &str) -> i64 {
         (0..12)
-            .filter_map(|partition| self.admin.inner().fetch_watermarks(topic, partition, TIMEOUT).ok())
+            .filter_map(|partition| {
+                self.admin
+                    .inner()
+                    .fetch_watermarks(topic, partition, TIMEOUT)
+                    .ok()
+            })
             .map(|(_, end)| end)
             .sum()
     }
 
     /// Every committed record, sorted by partition and offset.
     pub fn read(&self, topic: &str) -> Vec<OwnedMessage> {
-        let consumer: BaseConsumer =
-            self.settings().set("group.id", "reader").set("enable.partition.eof", "true").create().unwrap();
-        let mut open = consumer.fetch_metadata(Some(topic), 4 * TIMEOUT).unwrap().topics()[0].partitions().len();
+        let consumer: BaseConsumer = self
+            .settings()
+            .set("group.id", "reader")
+            .set("enable.partition.eof", "true")
+            .create()
+            .unwrap();
+        let mut open = consumer
+            .fetch_metadata(Some(topic), 4 * TIMEOUT)
+            .unwrap()
+            .topics()[0]
+            .partitions()
+            .len();
         let mut all = TopicPartitionList::new();
-        (0..open).for_each(|partition| all.add_partition_offset(topic, partition as i32, Offset::Beginning).unwrap());
+        (0..open).for_each(|partition| {
+            all.add_partition_offset(topic, partition as i32, Offset::Beginning)
+                .unwrap()
+        });
         consumer.assign(&all).unwrap();
         let (mut records, started) = (Vec::new(), Instant::now());
         while open > 0 {
-            assert!(started.elapsed() < 24 * TIMEOUT, "cannot read {topic} to its end");
+            assert!(
+                started.elapsed() < 24 * TIMEOUT,
+                "cannot read {topic} to its end"
+            );
             match consumer.poll(Duration::from_millis(100)) {
                 Some(Ok(record)) => records.push(record.detach()),
                 Some(Err(KafkaError::PartitionEOF(_))) => open -= 1,
@@ -184,7 +257,10 @@ pub struct LoneBroker {
 impl LoneBroker {
     /// It takes the ports above the shared cluster's, so a test must have that cluster to itself.
     pub fn start(cluster: &Cluster) -> Self {
-        let broker = Self { folder: tempfile::tempdir().unwrap(), controller_port: cluster.ports(99)[0] };
+        let broker = Self {
+            folder: tempfile::tempdir().unwrap(),
+            controller_port: cluster.ports(99)[0],
+        };
         broker.run("start");
         broker
     }
@@ -192,13 +268,20 @@ impl LoneBroker {
     /// Runs `scripts/kafka` on this broker.
     pub fn run(&self, arguments: &str) -> String {
         let mut command = Command::new(root().join("scripts/kafka"));
-        command.args(arguments.split(' ')).env("KAFKA_DIR", self.folder.path()).env("KAFKA_BROKERS", "1");
+        command
+            .args(arguments.split(' '))
+            .env("KAFKA_DIR", self.folder.path())
+            .env("KAFKA_BROKERS", "1");
         succeed(command.env("KAFKA_PORT", self.controller_port.to_string()))
     }
 
     pub fn cluster(&self) -> Cluster {
         let brokers = format!("127.0.0.1:{}", self.controller_port + 1);
-        Cluster { admin: settings(&brokers).create().unwrap(), brokers, _turn: Box::new(()) }
+        Cluster {
+            admin: settings(&brokers).create().unwrap(),
+            brokers,
+            _turn: Box::new(()),
+        }
     }
 }
 
@@ -212,13 +295,18 @@ impl Drop for Cluster {
     /// A test that fails halfway must not leave brokers frozen for the next one.
     fn drop(&mut self) {
         for broker in (1..=3).filter(|_| std::thread::panicking()) {
-            ["resume", "up"].into_iter().for_each(|repair| drop(self.script(&format!("{repair} {broker}")).output()));
+            ["resume", "up"]
+                .into_iter()
+                .for_each(|repair| drop(self.script(&format!("{repair} {broker}")).output()));
         }
     }
 }
 
 fn settings(brokers: &str) -> ClientConfig {
     let mut settings = ClientConfig::new();
-    settings.set("bootstrap.servers", brokers).set("fetch.queue.backoff.ms", "10").set("fetch.wait.max.ms", "20");
+    settings
+        .set("bootstrap.servers", brokers)
+        .set("fetch.queue.backoff.ms", "10")
+        .set("fetch.wait.max.ms", "20");
     settings
 }

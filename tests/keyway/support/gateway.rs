@@ -32,9 +32,17 @@ pub struct Reply {
 impl Reply {
     pub async fn of(request: reqwest::RequestBuilder) -> Self {
         let response = request.send().await.unwrap();
-        let (status, headers, text) =
-            (response.status().as_u16(), response.headers().clone(), response.text().await.unwrap());
-        Self { status, headers, json: serde_json::from_str(&text).unwrap_or_default(), text }
+        let (status, headers, text) = (
+            response.status().as_u16(),
+            response.headers().clone(),
+            response.text().await.unwrap(),
+        );
+        Self {
+            status,
+            headers,
+            json: serde_json::from_str(&text).unwrap_or_default(),
+            text,
+        }
     }
 
     #[track_caller]
@@ -47,13 +55,20 @@ impl Reply {
     #[track_caller]
     pub fn refused(&self, status: u16, code: &str, detail: &str) {
         assert_eq!(
-            (self.status, self.json["code"].as_str(), self.json.get("results")),
+            (
+                self.status,
+                self.json["code"].as_str(),
+                self.json.get("results")
+            ),
             (status, Some(code), None),
             "{}",
             self.text
         );
         assert_eq!(self.headers["content-type"], "application/problem+json");
-        assert_eq!(self.headers.contains_key("retry-after"), self.json["retryable"] == true);
+        assert_eq!(
+            self.headers.contains_key("retry-after"),
+            self.json["retryable"] == true
+        );
         super::assert_contains(self.json["detail"].as_str().unwrap(), detail);
     }
 
@@ -69,7 +84,10 @@ impl Reply {
 }
 
 pub fn client() -> reqwest::ClientBuilder {
-    reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(Duration::from_secs(60))
+    reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .timeout(Duration::from_secs(60))
 }
 
 impl Gateway {
@@ -78,9 +96,19 @@ impl Gateway {
         let (port, admin_port) = (free_port(), free_port());
         let mut head = format!("listen: 127.0.0.1:{port}\nadmin_listen: 127.0.0.1:{admin_port}\n");
         head.extend(kafka.map(|kafka| format!("kafka: {{{kafka}}}\n")));
-        let (folder, command) = (tempfile::tempdir().unwrap(), if kafka.is_some() { "serve" } else { "dev" });
-        let gateway =
-            Self { port, admin_port, folder, client: client().build().unwrap(), head, command, process: None };
+        let (folder, command) = (
+            tempfile::tempdir().unwrap(),
+            if kafka.is_some() { "serve" } else { "dev" },
+        );
+        let gateway = Self {
+            port,
+            admin_port,
+            folder,
+            client: client().build().unwrap(),
+            head,
+            command,
+            process: None,
+        };
         gateway.configure(settings);
         gateway
     }
@@ -95,7 +123,11 @@ impl Gateway {
     }
 
     pub fn spawn(&mut self) {
-        let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(self.path("log"))
+            .unwrap();
         let mut command = binary();
         command
             .args([self.command, "--config"])
@@ -108,8 +140,17 @@ impl Gateway {
     pub async fn start(&mut self) {
         self.spawn();
         eventually("the gateway is ready", async || {
-            assert_eq!(self.process.as_mut().unwrap().try_wait().unwrap(), None, "{}", self.log());
-            self.client.get(self.admin_url("/readyz")).send().await.is_ok_and(|response| response.status() == 200)
+            assert_eq!(
+                self.process.as_mut().unwrap().try_wait().unwrap(),
+                None,
+                "{}",
+                self.log()
+            );
+            self.client
+                .get(self.admin_url("/readyz"))
+                .send()
+                .await
+                .is_ok_and(|response| response.status() == 200)
         })
         .await;
     }
@@ -133,7 +174,10 @@ impl Gateway {
         let series = format!("keyway_config_reloads_total{{result=\"{result}\"}}");
         let before = self.metric(&series).await;
         change();
-        eventually(&format!("a reload ends in {result}"), async || self.metric(&series).await > before).await;
+        eventually(&format!("a reload ends in {result}"), async || {
+            self.metric(&series).await > before
+        })
+        .await;
     }
 
     pub fn signal(&self, name: &str) {
@@ -142,7 +186,10 @@ impl Gateway {
 
     pub async fn exit_code(&mut self) -> Option<i32> {
         let process = self.process.as_mut().unwrap();
-        eventually("the gateway exits", async || process.try_wait().unwrap().is_some()).await;
+        eventually("the gateway exits", async || {
+            process.try_wait().unwrap().is_some()
+        })
+        .await;
         self.process.take().unwrap().wait().unwrap().code()
     }
 
@@ -153,8 +200,20 @@ impl Gateway {
 
     /// A number from the kernel's status of the process, such as `VmHWM` in KiB.
     pub fn process_status(&self, name: &str) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.process.as_ref().unwrap().id())).unwrap();
-        status.lines().find(|line| line.starts_with(name)).unwrap().split_whitespace().nth(1).unwrap().parse().unwrap()
+        let status = fs::read_to_string(format!(
+            "/proc/{}/status",
+            self.process.as_ref().unwrap().id()
+        ))
+        .unwrap();
+        status
+            .lines()
+            .find(|line| line.starts_with(name))
+            .unwrap()
+            .split_whitespace()
+            .nth(1)
+            .unwrap()
+            .parse()
+            .unwrap()
     }
 
     pub fn log(&self) -> String {
@@ -171,7 +230,9 @@ impl Gateway {
 
     /// `route` is what follows `/v1/topics/`.
     pub fn request(&self, route: &str, body: impl Into<reqwest::Body>) -> reqwest::RequestBuilder {
-        self.client.post(self.url(&format!("/v1/topics/{route}"))).body(body)
+        self.client
+            .post(self.url(&format!("/v1/topics/{route}")))
+            .body(body)
     }
 
     pub async fn post(&self, route: &str, body: impl ToString) -> Reply {
@@ -200,7 +261,10 @@ impl Gateway {
 
     /// Ends a test: no memory may still be held.
     pub async fn finish(self) {
-        eventually("all memory is given back", async || self.metric("keyway_queued_bytes").await == 0.0).await;
+        eventually("all memory is given back", async || {
+            self.metric("keyway_queued_bytes").await == 0.0
+        })
+        .await;
     }
 }
 
@@ -208,8 +272,14 @@ impl Drop for Gateway {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let log = self.log();
-            let lines: Vec<_> = log.lines().filter(|line| !line.contains("request failed")).collect();
-            eprintln!("the gateway's log ends with:\n{}", lines[lines.len().saturating_sub(25)..].join("\n"));
+            let lines: Vec<_> = log
+                .lines()
+                .filter(|line| !line.contains("request failed"))
+                .collect();
+            eprintln!(
+                "the gateway's log ends with:\n{}",
+                lines[lines.len().saturating_sub(25)..].join("\n")
+            );
         }
         if let Some(process) = &mut self.process {
             process.kill().ok();

@@ -29,9 +29,15 @@ pub struct Ran {
 }
 
 pub fn run(command: &mut Command) -> Ran {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    Ran { code: output.status.code().unwrap_or(-1), out: text(&output.stdout), err: text(&output.stderr) }
+    Ran {
+        code: output.status.code().unwrap_or(-1),
+        out: text(&output.stdout),
+        err: text(&output.stderr),
+    }
 }
 
 #[track_caller]
@@ -44,7 +50,9 @@ pub fn succeed(command: &mut Command) -> String {
 /// Runs `keyway` in a fresh folder that holds `files`.
 pub fn keyway(arguments: &str, files: &[(&str, &str)]) -> Ran {
     let folder = tempfile::tempdir().unwrap();
-    files.iter().for_each(|(name, content)| std::fs::write(folder.path().join(name), content).unwrap());
+    files
+        .iter()
+        .for_each(|(name, content)| std::fs::write(folder.path().join(name), content).unwrap());
     run(binary().args(arguments.split(' ')).current_dir(&folder))
 }
 
@@ -57,14 +65,19 @@ pub fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     let start = 21_000 + (std::process::id() % 10) as u16 * 1000;
     let mut ports = (0..1000).map(|_| start + NEXT.fetch_add(1, Relaxed) % 1000);
-    ports.find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok()).expect("a free port")
+    ports
+        .find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .expect("a free port")
 }
 
 /// Waits for a condition, generously: the bound only keeps a broken test from hanging.
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let started = Instant::now();
     while !holds().await {
-        assert!(started.elapsed() < Duration::from_secs(90), "gave up waiting until {what}");
+        assert!(
+            started.elapsed() < Duration::from_secs(90),
+            "gave up waiting until {what}"
+        );
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
 }
@@ -79,18 +92,33 @@ pub fn assert_contains(text: &str, part: &str) {
 }
 
 /// Answers every HTTP request on a loopback port with the JSON that `answer` makes of its `Authorization`.
-pub fn json_server(answer: impl Fn(&str) -> (u16, serde_json::Value) + Clone + Send + Sync + 'static) -> String {
+pub fn json_server(
+    answer: impl Fn(&str) -> (u16, serde_json::Value) + Clone + Send + Sync + 'static,
+) -> String {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/", listener.local_addr().unwrap());
     listener.set_nonblocking(true).unwrap();
-    let routes = axum::Router::new().fallback(async move |headers: http::HeaderMap, _: bytes::Bytes| {
-        let (status, body) = answer(headers.get("authorization").map_or("", |value| value.to_str().unwrap()));
-        (http::StatusCode::from_u16(status).unwrap(), axum::Json(body))
-    });
+    let routes =
+        axum::Router::new().fallback(async move |headers: http::HeaderMap, _: bytes::Bytes| {
+            let (status, body) = answer(
+                headers
+                    .get("authorization")
+                    .map_or("", |value| value.to_str().unwrap()),
+            );
+            (
+                http::StatusCode::from_u16(status).unwrap(),
+                axum::Json(body),
+            )
+        });
     // A thread of its own, since tests block while the gateway calls.
     std::thread::spawn(|| {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(async { axum::serve(tokio::net::TcpListener::from_std(listener).unwrap(), routes).await })
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
+        runtime.block_on(async {
+            axum::serve(tokio::net::TcpListener::from_std(listener).unwrap(), routes).await
+        })
     });
     url
 }

@@ -10,6 +10,10 @@ pub fn certificate(folder: &Path, name: &str) -> Vec<u8> {
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name} -keyout {name}.key -out {name}.pem \
          -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
     );
-    succeed(Command::new("openssl").args(arguments.split_whitespace()).current_dir(folder));
+    succeed(
+        Command::new("openssl")
+            .args(arguments.split_whitespace())
+            .current_dir(folder),
+    );
     std::fs::read(folder.join(format!("{name}.pem"))).unwrap()
 }

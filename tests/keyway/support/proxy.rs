@@ -69,8 +69,15 @@ pub struct Proxy {
 impl Proxy {
     /// Gateways reach it through the cluster's listener 20.
     pub fn start(cluster: &Cluster, seed: u64) -> Self {
-        let plan = Arc::new(Mutex::new(Plan { rng: Some(fastrand::Rng::with_seed(seed)), ..Plan::default() }));
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let plan = Arc::new(Mutex::new(Plan {
+            rng: Some(fastrand::Rng::with_seed(seed)),
+            ..Plan::default()
+        }));
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
         for (front, back) in cluster.ports(20).into_iter().zip(cluster.ports(10)) {
             let plan = plan.clone();
             runtime.spawn(async move {
@@ -80,7 +87,10 @@ impl Proxy {
                 }
             });
         }
-        Self { plan, runtime: Some(runtime) }
+        Self {
+            plan,
+            runtime: Some(runtime),
+        }
     }
 }
 
@@ -97,7 +107,9 @@ async fn read_frame(stream: &mut TcpStream) -> io::Result<Bytes> {
 }
 
 async fn write_frame(stream: &mut TcpStream, frame: &[u8]) -> io::Result<()> {
-    stream.write_all(&[&(frame.len() as u32).to_be_bytes(), frame].concat()).await
+    stream
+        .write_all(&[&(frame.len() as u32).to_be_bytes(), frame].concat())
+        .await
 }
 
 /// One request at a time, as a broker serves them.
@@ -112,13 +124,19 @@ async fn relay(mut client: TcpStream, port: u16, plan: Arc<Mutex<Plan>>) -> anyh
             continue;
         };
         let fates = plan.lock().decide(&produce.request);
-        if let Some(Fate::Late(delay)) = fates.iter().map(|(.., fate)| fate).find(|fate| matches!(fate, Fate::Late(_)))
+        if let Some(Fate::Late(delay)) = fates
+            .iter()
+            .map(|(.., fate)| fate)
+            .find(|fate| matches!(fate, Fate::Late(_)))
         {
             drop(client);
             tokio::time::sleep(*delay).await;
             let answer = produce.forward(&mut broker).await?;
-            let errors =
-                answer.responses.iter().flat_map(|topic| &topic.partition_responses).map(|part| part.error_code);
+            let errors = answer
+                .responses
+                .iter()
+                .flat_map(|topic| &topic.partition_responses)
+                .map(|part| part.error_code);
             plan.lock().late_errors.extend(errors);
             return Ok(());
         }
@@ -126,26 +144,41 @@ async fn relay(mut client: TcpStream, port: u16, plan: Arc<Mutex<Plan>>) -> anyh
         if befalls(Fate::Cut) {
             return Ok(());
         }
-        let mut reaches_broker = fates.iter().map(|(.., fate)| !matches!(fate, Fate::Answer(_)));
-        produce
-            .request
-            .topic_data
-            .iter_mut()
-            .for_each(|topic| topic.partition_data.retain(|_| reaches_broker.next().unwrap()));
+        let mut reaches_broker = fates
+            .iter()
+            .map(|(.., fate)| !matches!(fate, Fate::Answer(_)));
+        produce.request.topic_data.iter_mut().for_each(|topic| {
+            topic
+                .partition_data
+                .retain(|_| reaches_broker.next().unwrap())
+        });
         let mut answer = produce.forward(&mut broker).await?;
         if befalls(Fate::WriteThen(None)) {
             return Ok(());
         }
         for (topic, partition, fate) in fates {
-            let (Fate::Answer(code) | Fate::WriteThen(Some(code))) = fate else { continue };
+            let (Fate::Answer(code) | Fate::WriteThen(Some(code))) = fate else {
+                continue;
+            };
             let name = &produce.request.topic_data[topic].name;
-            let true_answers = answer.responses.iter_mut().filter(|topic| topic.name == *name);
-            true_answers.for_each(|topic| topic.partition_responses.retain(|part| part.index != partition));
-            let lie =
-                PartitionProduceResponse::default().with_index(partition).with_error_code(code).with_base_offset(-1);
-            answer
+            let true_answers = answer
                 .responses
-                .push(TopicProduceResponse::default().with_name(name.clone()).with_partition_responses(vec![lie]));
+                .iter_mut()
+                .filter(|topic| topic.name == *name);
+            true_answers.for_each(|topic| {
+                topic
+                    .partition_responses
+                    .retain(|part| part.index != partition)
+            });
+            let lie = PartitionProduceResponse::default()
+                .with_index(partition)
+                .with_error_code(code)
+                .with_base_offset(-1);
+            answer.responses.push(
+                TopicProduceResponse::default()
+                    .with_name(name.clone())
+                    .with_partition_responses(vec![lie]),
+            );
         }
         write_frame(&mut client, &produce.encode_answer(&answer)?).await?;
     }
@@ -156,10 +189,17 @@ impl Plan {
     fn decide(&mut self, request: &ProduceRequest) -> Vec<(usize, i32, Fate)> {
         self.requests += 1;
         let topics = request.topic_data.iter().enumerate();
-        let batches = topics.flat_map(|(place, topic)| topic.partition_data.iter().map(move |batch| (place, batch)));
+        let batches = topics.flat_map(|(place, topic)| {
+            topic.partition_data.iter().map(move |batch| (place, batch))
+        });
         let decide = |(place, batch): (_, &PartitionProduceData)| {
             let mut numbers = &batch.records.as_ref().unwrap()[PRODUCER_ID_AT..];
-            self.batches.insert((numbers.get_i64(), numbers.get_i16(), batch.index, numbers.get_i32()));
+            self.batches.insert((
+                numbers.get_i64(),
+                numbers.get_i16(),
+                batch.index,
+                numbers.get_i32(),
+            ));
             let fate = self.draw(batch.index);
             self.faults += u64::from(fate != Fate::Pass);
             (place, batch.index, fate)
@@ -173,7 +213,9 @@ impl Plan {
         match rng.u8(..7) {
             _ if !self.script.is_empty() => self.script.remove(0),
             _ if self.stalled == Some(partition) => Fate::Answer(TOO_FEW_REPLICAS),
-            kind if draw < self.refused => Fate::Answer(if kind < 3 { TOO_LARGE } else { INVALID_RECORD }),
+            kind if draw < self.refused => {
+                Fate::Answer(if kind < 3 { TOO_LARGE } else { INVALID_RECORD })
+            }
             _ if draw >= self.refused + self.spoiled => Fate::Pass,
             0 => Fate::Cut,
             1 => Fate::WriteThen(None),
@@ -196,14 +238,16 @@ impl Produce {
         let mut start = &frame[..];
         let (api, version) = (start.get_i16(), start.get_i16());
         (api == ApiKey::Produce as i16).then(|| Self {
-            header: RequestHeader::decode(&mut frame, ProduceRequest::header_version(version)).unwrap(),
+            header: RequestHeader::decode(&mut frame, ProduceRequest::header_version(version))
+                .unwrap(),
             request: ProduceRequest::decode(&mut frame, version).unwrap(),
         })
     }
 
     async fn forward(&self, broker: &mut TcpStream) -> anyhow::Result<ProduceResponse> {
         let (mut frame, version) = (Vec::new(), self.header.request_api_version);
-        self.header.encode(&mut frame, ProduceRequest::header_version(version))?;
+        self.header
+            .encode(&mut frame, ProduceRequest::header_version(version))?;
         self.request.encode(&mut frame, version)?;
         write_frame(broker, &frame).await?;
         let mut answer = read_frame(broker).await?;

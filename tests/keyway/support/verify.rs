@@ -16,14 +16,38 @@ pub struct Verdict(pub Value);
 impl Verify {
     pub fn start(cluster: &Cluster, urls: &[String], topic: &str, options: &str) -> Self {
         let mut command = binary();
-        command.args(["verify", "--json", "--brokers", &cluster.brokers, "--topic", topic, "--url", &urls.join(",")]);
-        Self(command.args(options.split_whitespace()).stdout(Stdio::piped()).spawn().unwrap())
+        command.args([
+            "verify",
+            "--json",
+            "--brokers",
+            &cluster.brokers,
+            "--topic",
+            topic,
+            "--url",
+            &urls.join(","),
+        ]);
+        Self(
+            command
+                .args(options.split_whitespace())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        )
     }
 
     /// Writes until it is stopped. It returns once writes flow.
-    pub async fn until_stopped(cluster: &Cluster, gateways: &[Gateway], topic: &str, options: &str) -> Self {
-        let verify =
-            Self::start(cluster, &urls(gateways), topic, &format!("--events 20000000 --duration 30m {options}"));
+    pub async fn until_stopped(
+        cluster: &Cluster,
+        gateways: &[Gateway],
+        topic: &str,
+        options: &str,
+    ) -> Self {
+        let verify = Self::start(
+            cluster,
+            &urls(gateways),
+            topic,
+            &format!("--events 20000000 --duration 30m {options}"),
+        );
         writes_flow(gateways).await;
         verify
     }
@@ -39,7 +63,8 @@ impl Verify {
             let mut text = String::new();
             stdout.read_to_string(&mut text).map(|_| text)
         });
-        let mut verdict: Value = serde_json::from_str(&read.await.unwrap().unwrap()).expect("verify gave no verdict");
+        let mut verdict: Value =
+            serde_json::from_str(&read.await.unwrap().unwrap()).expect("verify gave no verdict");
         assert_eq!(self.0.wait().unwrap().success(), verdict["passed"] == true);
         verdict["written_by_second"].take();
         Verdict(verdict)
@@ -62,7 +87,10 @@ impl Verdict {
     }
 
     pub fn count(&self, name: &str) -> u64 {
-        self.0[name].as_u64().or(self.0["anomalies"][name].as_u64()).unwrap()
+        self.0[name]
+            .as_u64()
+            .or(self.0["anomalies"][name].as_u64())
+            .unwrap()
     }
 }
 
@@ -73,8 +101,15 @@ pub fn urls(gateways: &[Gateway]) -> Vec<String> {
 /// Waits until every gateway has acknowledged more writes, so that an idle run cannot pass.
 pub async fn writes_flow(gateways: &[Gateway]) {
     for gateway in gateways {
-        let written = async || gateway.metric("keyway_events_total{status=\"written\"").await;
+        let written = async || {
+            gateway
+                .metric("keyway_events_total{status=\"written\"")
+                .await
+        };
         let before = written().await;
-        eventually("writes are acknowledged", async || written().await >= before + 1000.0).await;
+        eventually("writes are acknowledged", async || {
+            written().await >= before + 1000.0
+        })
+        .await;
     }
 }
