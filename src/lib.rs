@@ -4,9 +4,9 @@
 
 mod app;
 mod auth;
+mod budget;
 mod cli;
 mod config;
-mod event;
 mod fetch;
 mod formats;
 mod gateway;
@@ -15,9 +15,9 @@ mod ingest;
 mod json;
 mod kafka;
 mod metrics;
+mod model;
 mod once;
 mod plan;
-mod refusal;
 mod routing;
 mod skew;
 #[cfg(test)]

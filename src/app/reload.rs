@@ -24,7 +24,7 @@ pub fn follow(
         ["success", "failure"].map(|result| gateway.metrics.reloads.with_label_values(&[result]));
     let is_current = gateway.metrics.reload_ok.with_label_values(UNLABELLED);
     is_current.set(1.0);
-    let mut inputs = gateway.current.load().setup.faults.inputs.clone();
+    let mut inputs = gateway.current.load().setup.errors.inputs.clone();
     let (mut seen, mut is_waiting) = (inputs.clone(), false);
     async move {
         loop {
@@ -38,18 +38,18 @@ pub fn follow(
             let (shared, path, adjust) = (gateway.clone(), path.clone(), adjust.clone());
             let attempt = tokio::task::spawn_blocking(move || match Setup::load(&path, &*adjust) {
                 Ok(setup) => {
-                    let read = setup.faults.clone();
+                    let read = setup.errors.clone();
                     shared.reload(setup).map_or_else(
-                        |rejected| (rejected.faults, rejected.is_temporary),
+                        |rejected| (rejected.errors, rejected.is_temporary),
                         |()| (read, false),
                     )
                 }
-                Err(faults) => (*faults, false),
+                Err(errors) => (*errors, false),
             });
-            let Ok((faults, is_temporary)) = attempt.await else {
+            let Ok((errors, is_temporary)) = attempt.await else {
                 continue;
             };
-            let error = (!faults.is_empty()).then(|| faults.to_string());
+            let error = (!errors.is_empty()).then(|| errors.to_string());
             match &error {
                 None => {
                     succeeded.inc();
@@ -66,7 +66,7 @@ pub fn follow(
             }
             is_current.set(error.is_none().into());
             *gateway.reload_error.lock() = error;
-            (inputs, is_waiting) = (faults.inputs, is_temporary);
+            (inputs, is_waiting) = (errors.inputs, is_temporary);
         }
     }
 }

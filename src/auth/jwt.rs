@@ -11,9 +11,9 @@ use serde_json::Value;
 
 use super::{Caller, rate::Limiter};
 use crate::{
-    config::{self, At, Faults},
+    config::{self, At, ConfigErrors},
     fetch,
-    refusal::{Refusal, refuse},
+    model::{RequestError, reject},
 };
 
 const REFRESH_EVERY: Duration = Duration::from_secs(300);
@@ -38,10 +38,10 @@ pub struct Verifier {
 }
 
 impl Verifier {
-    pub fn build(config: &config::Jwt, at: &At, faults: &mut Faults) -> Option<Self> {
+    pub fn build(config: &config::Jwt, at: &At, errors: &mut ConfigErrors) -> Option<Self> {
         let mut algorithm = |name: &String| {
             let public = name.parse().ok().filter(|_| !name.starts_with("HS"));
-            faults.ok(
+            errors.ok(
                 &at.to("algorithms"),
                 public.ok_or(format!(
                     "`{name}` is not a public-key algorithm such as RS256, PS256, ES256 or EdDSA"
@@ -54,36 +54,36 @@ impl Verifier {
             .filter_map(&mut algorithm)
             .collect();
         if config.algorithms.is_empty() {
-            faults.add(&at.to("algorithms"), "list at least one, such as `RS256`");
+            errors.add(&at.to("algorithms"), "list at least one, such as `RS256`");
         }
         if config.topics.is_empty() && config.topics_claim.is_none() && config.admin_claim.is_none()
         {
-            faults.add(
+            errors.add(
                 at,
                 "a token would give no right; set `topics`, `topics_claim` or `admin_claim`",
             );
         }
         let set = match (&config.jwks_file, &config.jwks_url) {
             (Some(path), None) => {
-                let content = faults.read(&at.to("jwks_file"), path)?;
+                let content = errors.read(&at.to("jwks_file"), path)?;
                 KeySet {
                     keys: ArcSwap::from_pointee(
-                        faults.ok(&at.to("jwks_file"), parse_keys(&content))?,
+                        errors.ok(&at.to("jwks_file"), parse_keys(&content))?,
                     ),
                     ..KeySet::default()
                 }
             }
             (None, Some(url)) => KeySet {
-                url: Some(faults.ok(&at.to("jwks_url"), fetch::secure_url(url))?),
+                url: Some(errors.ok(&at.to("jwks_url"), fetch::secure_url(url))?),
                 ..KeySet::default()
             },
-            _ => return faults.ok(at, Err("give exactly one of `jwks_file` and `jwks_url`")),
+            _ => return errors.ok(at, Err("give exactly one of `jwks_file` and `jwks_url`")),
         };
         Some(Self {
             config: config.clone(),
             algorithms,
             set: Arc::new(set),
-            limiter: Limiter::build(config.rate, at, faults),
+            limiter: Limiter::build(config.rate, at, errors),
         })
     }
 
@@ -93,12 +93,12 @@ impl Verifier {
         }
     }
 
-    pub async fn verify(&self, token: &[u8]) -> Result<Caller, Refusal> {
+    pub async fn verify(&self, token: &[u8]) -> Result<Caller, RequestError> {
         let Ok(header) = jsonwebtoken::decode_header(token) else {
-            refuse!(Unauthenticated, "the token is not known, nor a signed JWT")
+            reject!(Unauthenticated, "the token is not known, nor a signed JWT")
         };
         if !self.algorithms.contains(&header.alg) {
-            refuse!(Unauthenticated, "the JWT's algorithm is not accepted");
+            reject!(Unauthenticated, "the JWT's algorithm is not accepted");
         }
         let fits = |(id, _): &&(Option<String>, DecodingKey)| {
             header.kid.is_none() || id.is_none() || *id == header.kid
@@ -110,7 +110,7 @@ impl Verifier {
         }
         let keys = self.set.keys.load();
         if keys.is_empty() {
-            refuse!(
+            reject!(
                 KeySetUnavailable,
                 "the issuer's keys cannot be fetched; the gateway's log says why"
             );
@@ -134,7 +134,7 @@ impl Verifier {
                 Err(_) => why,
             };
         }
-        refuse!(Unauthenticated, "the JWT {why}")
+        reject!(Unauthenticated, "the JWT {why}")
     }
 
     fn caller(&self, claims: &Value) -> Caller {

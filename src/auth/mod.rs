@@ -12,8 +12,8 @@ use http::{HeaderMap, header::AUTHORIZATION};
 pub use self::webhook::mismatch as signature_mismatch;
 use self::{jwt::Verifier, rate::Limiter};
 use crate::{
-    config::{self, At, Faults},
-    refusal::{Refusal, refuse},
+    config::{self, At, ConfigErrors},
+    model::{RequestError, reject},
     text,
 };
 
@@ -30,7 +30,7 @@ impl Caller {
         self.topics.iter().any(|pattern| matches(pattern, topic))
     }
 
-    pub fn spend(&self, events: usize, bytes: usize) -> Result<(), Refusal> {
+    pub fn spend(&self, events: usize, bytes: usize) -> Result<(), RequestError> {
         self.limiter
             .as_ref()
             .map_or(Ok(()), |limiter| limiter.spend(&self.name, events, bytes))
@@ -63,14 +63,14 @@ pub struct Authenticator {
 }
 
 impl Authenticator {
-    pub fn build(config: &config::Callers, faults: &mut Faults) -> Self {
+    pub fn build(config: &config::Callers, errors: &mut ConfigErrors) -> Self {
         let at = At::top("auth");
         if config.tokens.is_empty()
             && config.jwt.is_none()
             && config.webhooks.is_empty()
-            && !faults.is_incomplete(&at)
+            && !errors.is_incomplete(&at)
         {
-            faults.add(
+            errors.add(
                 &at,
                 "nobody could call; give `tokens`, `jwt` or `webhooks`, or say `auth: none`",
             );
@@ -81,18 +81,18 @@ impl Authenticator {
                           is_admin: bool,
                           rate: Option<config::Rate>,
                           at: &At,
-                          faults: &mut Faults| {
+                          errors: &mut ConfigErrors| {
             let (first, limiter) = limiters
                 .entry(name.clone())
-                .or_insert_with(|| (rate, Limiter::build(rate, at, faults)));
+                .or_insert_with(|| (rate, Limiter::build(rate, at, errors)));
             if *first != rate {
-                faults.add(
+                errors.add(
                     &at.to("rate"),
                     format!("entries named `{name}` share one rate, so they must state the same"),
                 );
             }
-            if topics.is_empty() && !is_admin && !faults.is_incomplete(at) {
-                faults.add(
+            if topics.is_empty() && !is_admin && !errors.is_incomplete(at) {
+                errors.add(
                     &at.to("topics"),
                     "list the topics that this caller may use; `\"*\"` stands for all",
                 );
@@ -113,24 +113,24 @@ impl Authenticator {
                 token.admin,
                 token.rate,
                 &at,
-                faults,
+                errors,
             );
-            let Some(hash) = (!faults.is_incomplete(&at))
-                .then(|| faults.ok(&at, token_hash(token)))
+            let Some(hash) = (!errors.is_incomplete(&at))
+                .then(|| errors.ok(&at, token_hash(token)))
                 .flatten()
             else {
                 continue;
             };
             if let Some((_, first)) = tokens.iter().find(|(known, _)| *known == hash) {
-                faults.add(&at, format!("this token is also that of `{}`", first.name));
+                errors.add(&at, format!("this token is also that of `{}`", first.name));
             }
             tokens.push((hash, caller));
         }
         for (index, hook) in config.webhooks.iter().enumerate() {
             let at = at.to("webhooks").to(index);
-            let caller = caller(&hook.name, &hook.topics, false, hook.rate, &at, faults);
+            let caller = caller(&hook.name, &hook.topics, false, hook.rate, &at, errors);
             webhooks.extend(
-                faults
+                errors
                     .ok(
                         &at.to("secret"),
                         webhook::Secret::parse(hook.secret.expose()),
@@ -141,7 +141,7 @@ impl Authenticator {
         let jwt = config
             .jwt
             .as_ref()
-            .and_then(|jwt| Verifier::build(jwt, &at.to("jwt"), faults));
+            .and_then(|jwt| Verifier::build(jwt, &at.to("jwt"), errors));
         Self {
             tokens,
             jwt,
@@ -157,9 +157,9 @@ impl Authenticator {
             .for_each(|(jwt, earlier)| jwt.inherit(earlier));
     }
 
-    pub async fn caller(&self, headers: &HeaderMap) -> Result<Arc<Caller>, Refusal> {
+    pub async fn caller(&self, headers: &HeaderMap) -> Result<Arc<Caller>, RequestError> {
         let Some(token) = presented_token(headers) else {
-            refuse!(
+            reject!(
                 Unauthenticated,
                 "send a token as `Authorization: Bearer`, or as the Basic password"
             )
@@ -173,7 +173,7 @@ impl Authenticator {
         match (found, &self.jwt) {
             (Some(caller), _) => Ok(caller.clone()),
             (None, Some(jwt)) => jwt.verify(&token).await.map(Arc::new),
-            (None, None) => refuse!(Unauthenticated, "the token is not known"),
+            (None, None) => reject!(Unauthenticated, "the token is not known"),
         }
     }
 
@@ -182,7 +182,7 @@ impl Authenticator {
         &'a self,
         headers: &'a HeaderMap,
         topic: &str,
-    ) -> Option<Result<webhook::Signature<'a>, Refusal>> {
+    ) -> Option<Result<webhook::Signature<'a>, RequestError>> {
         let is_signed = !self.webhooks.is_empty()
             && headers.contains_key("webhook-signature")
             && !headers.contains_key(AUTHORIZATION);

@@ -11,8 +11,8 @@ use std::{
 use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter, clock::Clock};
 
 use crate::{
-    config::{At, Faults, Rate},
-    refusal::{Code, Refusal},
+    config::{At, ConfigErrors, Rate},
+    model::{ErrorCode, RequestError},
 };
 
 /// The limiter's clock counts nanoseconds, so that is its finest step.
@@ -28,7 +28,7 @@ pub struct Limiter {
 }
 
 impl Limiter {
-    pub fn build(rate: Option<Rate>, at: &At, faults: &mut Faults) -> Option<Arc<Self>> {
+    pub fn build(rate: Option<Rate>, at: &At, errors: &mut ConfigErrors) -> Option<Arc<Self>> {
         let rate = rate?;
         let meters = [
             rate.events.map(|events| events.get() as usize),
@@ -38,7 +38,7 @@ impl Limiter {
             let limit = Some(limit?)
                 .filter(|&limit| limit <= MAX_RATE)
                 .and_then(|limit| NonZeroU32::new(limit as u32));
-            let limit = faults.ok(
+            let limit = errors.ok(
                 &at.to("rate"),
                 limit.ok_or(format!("a rate is between 1 and {MAX_RATE} a second")),
             )?;
@@ -50,14 +50,14 @@ impl Limiter {
         }))
     }
 
-    pub fn spend(&self, name: &String, events: usize, bytes: usize) -> Result<(), Refusal> {
+    pub fn spend(&self, name: &String, events: usize, bytes: usize) -> Result<(), RequestError> {
         let sweep = self
             .requests
             .fetch_add(1, Relaxed)
             .is_multiple_of(SWEEP_EVERY);
         let amounts = [
-            (events, "events", Code::TooManyEvents),
-            (bytes, "bytes", Code::BodyTooLarge),
+            (events, "events", ErrorCode::TooManyEvents),
+            (bytes, "bytes", ErrorCode::BodyTooLarge),
         ];
         for (meter, (amount, unit, never)) in self.meters.iter().zip(amounts) {
             let (Some((meter, limit)), Some(amount)) = (meter, NonZeroU32::new(amount as u32))
@@ -70,7 +70,7 @@ impl Limiter {
             let over = || format!("the caller's rate of {limit} {unit} a second");
             let verdict = meter.check_key_n(name, amount);
             let verdict = verdict.map_err(|_| {
-                Refusal::new(
+                RequestError::new(
                     never,
                     format!(
                         "{amount} {unit} can never fit {}; send smaller requests",
@@ -78,7 +78,7 @@ impl Limiter {
                     ),
                 )
             })?;
-            verdict.map_err(|later| Refusal {
+            verdict.map_err(|later| RequestError {
                 retry_after: Some(
                     later
                         .wait_time_from(meter.clock().now())
@@ -86,8 +86,8 @@ impl Limiter {
                         .ceil()
                         .max(1.0) as u64,
                 ),
-                ..Refusal::new(
-                    Code::RateLimited,
+                ..RequestError::new(
+                    ErrorCode::RateLimited,
                     format!("{amount} more {unit} would exceed {}", over()),
                 )
             })?;

@@ -7,7 +7,7 @@ use http::HeaderMap;
 
 use super::Caller;
 use crate::{
-    refusal::{Code, Refusal, refuse},
+    model::{ErrorCode, RequestError, reject},
     text,
 };
 
@@ -35,9 +35,9 @@ pub struct Signature<'a> {
 }
 
 /// A wrong signature and a topic that the signer may not use look alike, so neither tells of the other.
-pub fn mismatch() -> Refusal {
-    Refusal::new(
-        Code::Unauthenticated,
+pub fn mismatch() -> RequestError {
+    RequestError::new(
+        ErrorCode::Unauthenticated,
         "the webhook signature is not valid for this topic",
     )
 }
@@ -47,11 +47,11 @@ impl<'a> Signature<'a> {
         headers: &'a HeaderMap,
         signers: Vec<&'a (Secret, Arc<Caller>)>,
         now: i64,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, RequestError> {
         let parts = ["webhook-id", "webhook-timestamp", "webhook-signature"]
             .map(|name| headers.get(name)?.to_str().ok());
         let [Some(id), Some(timestamp), Some(signatures)] = parts else {
-            refuse!(
+            reject!(
                 Unauthenticated,
                 "a signed request has `webhook-id`, `webhook-timestamp` and `webhook-signature`"
             )
@@ -60,7 +60,7 @@ impl<'a> Signature<'a> {
             .parse::<i64>()
             .is_ok_and(|sent| sent.abs_diff(now) <= TOLERANCE_SECONDS)
         {
-            refuse!(
+            reject!(
                 Unauthenticated,
                 "`webhook-timestamp` must be within {TOLERANCE_SECONDS} seconds of now"
             );
@@ -78,7 +78,7 @@ impl<'a> Signature<'a> {
     }
 
     /// `body` is as it was sent, before decompression.
-    pub fn verify(&self, body: &[u8]) -> Result<Arc<Caller>, Refusal> {
+    pub fn verify(&self, body: &[u8]) -> Result<Arc<Caller>, RequestError> {
         let offered: Vec<_> = self
             .signatures
             .split(' ')

@@ -54,10 +54,10 @@ impl Check {
 }
 
 fn matches_cluster(setup: &Setup) -> anyhow::Result<bool> {
-    let (admin, names, mut faults) = (
+    let (admin, names, mut errors) = (
         Admin::new(&setup.connection, KAFKA_TIMEOUT)?,
         setup.topic_names(),
-        setup.faults.clone(),
+        setup.errors.clone(),
     );
     let topics = admin
         .topics(&names, true)
@@ -71,13 +71,13 @@ fn matches_cluster(setup: &Setup) -> anyhow::Result<bool> {
     });
     for (id, broker) in BTreeMap::from_iter(leaders) {
         let unwritable = |error| format!("cannot write to broker {id} at {broker}: {error:#}");
-        faults.ok(
+        errors.ok(
             &At::top("kafka"),
             Producer::probe(&setup.connection, broker).map_err(unwritable),
         );
     }
     for (name, facts) in topics {
-        let Some(facts) = faults.ok(&At::topic(&name), facts) else {
+        let Some(facts) = errors.ok(&At::topic(&name), facts) else {
             continue;
         };
         let actual = facts.partitions.len() as u32;
@@ -96,12 +96,12 @@ fn matches_cluster(setup: &Setup) -> anyhow::Result<bool> {
             &settings.get(&name).cloned().unwrap_or_default(),
             &config.assume,
         );
-        setup.compare(&name, actual, &limits, &mut faults);
+        setup.compare(&name, actual, &limits, &mut errors);
         let stalled: Vec<_> = (0..actual)
             .filter(|&index| !facts.partitions[index as usize].is_writable(&limits))
             .collect();
         if !stalled.is_empty() {
-            faults.add(
+            errors.add(
                 &At::topic(&name),
                 format!("partitions {stalled:?} have no leader, or too few in-sync replicas"),
             );
@@ -119,8 +119,8 @@ fn matches_cluster(setup: &Setup) -> anyhow::Result<bool> {
             );
         }
     }
-    if !faults.is_empty() {
-        eprintln!("{faults}");
+    if !errors.is_empty() {
+        eprintln!("{errors}");
     }
-    Ok(faults.is_empty())
+    Ok(errors.is_empty())
 }

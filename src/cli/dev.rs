@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::print;
 use crate::{
     app::App,
-    config::{Config, Faults, Kafka, Time},
+    config::{Config, ConfigErrors, Kafka, Time},
     gateway::{Adjust, Setup},
     kafka::MockBroker,
 };
@@ -43,7 +43,7 @@ impl Dev {
             Some(path) => Setup::load(path, &adjust)?,
             None => Setup::build(
                 DEMO.as_bytes(),
-                Faults::new(Path::new("demo.yaml")),
+                ConfigErrors::new(Path::new("demo.yaml")),
                 &adjust,
             )?,
         };

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{Cluster, KAFKA_TIMEOUT, print};
 use crate::{
-    config::{self, At, Faults, KeyEncoding},
+    config::{self, At, ConfigErrors, KeyEncoding},
     formats::Decoder,
     kafka::Admin,
 };
@@ -65,7 +65,7 @@ impl Init {
             ..config::Topic::default()
         };
         let fingerprint =
-            Decoder::build(&topic, &At::default(), &mut Faults::default()).fingerprint;
+            Decoder::build(&topic, &At::default(), &mut ConfigErrors::default()).fingerprint;
         let compatible = if self.rest_proxy {
             "    key_encoding: json\n    allow_partition: true\n    keyless: round_robin\n"
         } else {

@@ -17,10 +17,10 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::{
     app::App,
-    config::{self, Faults},
+    config::{self, ConfigErrors},
     gateway::Setup,
     http::openapi,
-    kafka::{Admin, Connection},
+    kafka::{Admin, ClientSettings},
 };
 
 /// How long a command waits for Kafka to answer a question.
@@ -85,16 +85,17 @@ fn property(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Cluster {
-    fn connect(&self) -> Result<Connection, Box<Faults>> {
+    fn connect(&self) -> Result<ClientSettings, Box<ConfigErrors>> {
         let properties = serde_json::Value::from_iter(self.properties.iter().cloned());
         let settings =
             serde_json::json!({"kafka": {"brokers": self.brokers, "properties": properties}});
-        let mut faults = Faults::new(Path::new("arguments"));
-        let parsed = config::parse(settings.to_string().as_bytes(), &mut faults);
-        let connection = parsed.map(|parsed| Connection::build(&parsed.config.kafka, &mut faults));
+        let mut errors = ConfigErrors::new(Path::new("arguments"));
+        let parsed = config::parse(settings.to_string().as_bytes(), &mut errors);
+        let connection =
+            parsed.map(|parsed| ClientSettings::build(&parsed.config.kafka, &mut errors));
         connection
-            .filter(|_| faults.is_empty())
-            .ok_or(Box::new(faults))
+            .filter(|_| errors.is_empty())
+            .ok_or(Box::new(errors))
     }
 }
 
@@ -116,9 +117,9 @@ pub fn run() -> ExitCode {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
-            let is_faults = error.is::<Box<Faults>>();
-            eprintln!("{}{error:#}", if is_faults { "" } else { "keyway: " });
-            ExitCode::from(if is_faults || error.is::<Usage>() {
+            let is_config_error = error.is::<Box<ConfigErrors>>();
+            eprintln!("{}{error:#}", if is_config_error { "" } else { "keyway: " });
+            ExitCode::from(if is_config_error || error.is::<Usage>() {
                 2
             } else {
                 1
@@ -153,11 +154,11 @@ impl Command {
     }
 }
 
-fn load(path: &Path) -> Result<Setup, Box<Faults>> {
+fn load(path: &Path) -> Result<Setup, Box<ConfigErrors>> {
     Setup::load(path, &|_| {})
 }
 
-fn partition_count(connection: &Connection, topic: &str) -> anyhow::Result<u32> {
+fn partition_count(connection: &ClientSettings, topic: &str) -> anyhow::Result<u32> {
     let facts = Admin::new(connection, KAFKA_TIMEOUT)?.topic(topic);
     Ok(facts
         .map_err(|cause| anyhow::anyhow!("cannot read `{topic}`: {cause}"))?

@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
 use super::{Cluster, Usage, partition_count, print, progress};
 use crate::{
     fetch,
-    kafka::{Connection, Reader},
+    kafka::{ClientSettings, Reader},
     verify::{self, Landed, Load, Run, Verdict},
 };
 
@@ -120,7 +120,10 @@ impl Verify {
     }
 
     /// The topic's offsets now, by new clients: it may have grown, and old ones may remember dead leaders.
-    fn look(&self, connection: &Connection) -> anyhow::Result<(Reader, BTreeMap<u32, Range<i64>>)> {
+    fn look(
+        &self,
+        connection: &ClientSettings,
+    ) -> anyhow::Result<(Reader, BTreeMap<u32, Range<i64>>)> {
         let partitions = partition_count(connection, &self.topic)?;
         let reader = Reader::new(connection, &self.topic, "keyway-verify")?;
         let extents = reader.extents(0..partitions)?;

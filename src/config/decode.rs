@@ -8,15 +8,15 @@ use serde::de::{
 };
 
 use super::{
-    At, Faults,
+    At, ConfigErrors,
     tree::{Node, Value},
 };
-use crate::refusal::{closest, suggest};
+use crate::model::{closest, suggest};
 
 const MAX_FAULTS: usize = 200;
 
 /// Each setting that fails is reported and dropped, and decoding starts again without it.
-pub fn decode<T: DeserializeOwned>(mut root: Node, faults: &mut Faults) -> Option<T> {
+pub fn decode<T: DeserializeOwned>(mut root: Node, errors: &mut ConfigErrors) -> Option<T> {
     for _ in 0..MAX_FAULTS {
         let error = match T::deserialize(&root) {
             Ok(decoded) => return Some(decoded),
@@ -28,18 +28,18 @@ pub fn decode<T: DeserializeOwned>(mut root: Node, faults: &mut Faults) -> Optio
                 .fold(At::default(), |at, step| at.to(step))
         };
         let at = parent_of(&error.path);
-        faults.add(
+        errors.add(
             &error.missing.map_or(at.clone(), |name| at.to(name)),
             &error.message,
         );
         if let Some(meant) = error.meant {
-            faults.dropped.push(parent_of(&error.path[1..]).to(meant));
+            errors.dropped.push(parent_of(&error.path[1..]).to(meant));
         }
         if error.path.is_empty() {
             return None;
         }
         root.remove(at.steps());
-        faults.dropped.push(at);
+        errors.dropped.push(at);
     }
     None
 }

@@ -6,7 +6,7 @@ mod auth;
 mod cdc;
 mod choice;
 mod decode;
-mod faults;
+mod errors;
 mod gateway;
 mod redact;
 mod routing;
@@ -18,7 +18,7 @@ mod values;
 pub use auth::*;
 pub use cdc::*;
 pub use choice::word;
-pub use faults::{At, Faults, Input};
+pub use errors::{At, ConfigErrors, Input};
 pub use gateway::*;
 pub use redact::is_sensitive;
 pub use routing::*;
@@ -32,18 +32,18 @@ pub struct Parsed {
     pub shown: serde_json::Value,
 }
 
-/// Reads what it can of `content`. The result is only fit for use while `faults` stays empty.
-pub fn parse(content: &[u8], faults: &mut Faults) -> Option<Parsed> {
-    let text = faults.ok(
+/// Reads what it can of `content`. The result is only fit for use while `errors` stays empty.
+pub fn parse(content: &[u8], errors: &mut ConfigErrors) -> Option<Parsed> {
+    let text = errors.ok(
         &At::default(),
         crate::text::utf8(content).map_err(|why| format!("the file {why}")),
     )?;
     let mut root = tree::parse(text)
-        .map_err(|(line, message)| faults.add_at_line(line, message))
+        .map_err(|(line, message)| errors.add_at_line(line, message))
         .ok()?;
-    root.prepare(&At::default(), faults);
+    root.prepare(&At::default(), errors);
     let shown = redact::redacted(&root);
-    let config = decode::decode(root, faults)?;
+    let config = decode::decode(root, errors)?;
     Some(Parsed { config, shown })
 }
 

@@ -4,7 +4,7 @@ use std::{collections::HashMap, path::Path};
 
 use saphyr_parser::{Event, Parser, ScalarStyle};
 
-use super::{At, Faults};
+use super::{At, ConfigErrors};
 
 /// Bounds what nested aliases can expand to.
 const MAX_ALIASED_NODES: usize = 200_000;
@@ -154,26 +154,26 @@ impl Node {
     }
 
     /// Expands `${...}`, notes each setting's line and reports names that are given twice.
-    pub fn prepare(&mut self, at: &At, faults: &mut Faults) {
-        faults.lines.insert(at.clone(), self.line);
+    pub fn prepare(&mut self, at: &At, errors: &mut ConfigErrors) {
+        errors.lines.insert(at.clone(), self.line);
         match &mut self.value {
             Value::Text { text, written } if text.contains("${") => {
-                match expand(text, at, faults) {
+                match expand(text, at, errors) {
                     Some(expanded) => *written = Some(std::mem::replace(text, expanded)),
-                    None => faults.dropped.push(at.clone()),
+                    None => errors.dropped.push(at.clone()),
                 }
             }
             Value::List(items) => items
                 .iter_mut()
-                .for_each(|(index, item)| item.prepare(&at.to(index), faults)),
+                .for_each(|(index, item)| item.prepare(&at.to(index), errors)),
             Value::Map(entries) => entries.retain_mut(|(name, entry)| {
-                let first = faults.lines.get(&at.to(&name)).copied();
+                let first = errors.lines.get(&at.to(&name)).copied();
                 match first {
-                    Some(first) => faults.add_at_line(
+                    Some(first) => errors.add_at_line(
                         entry.line,
                         format!("`{name}` is already set on line {first}"),
                     ),
-                    None => entry.prepare(&at.to(name), faults),
+                    None => entry.prepare(&at.to(name), errors),
                 }
                 first.is_none()
             }),
@@ -202,7 +202,7 @@ fn remove_from<Name: ToString>(children: &mut Vec<(Name, Node)>, step: &str, res
     }
 }
 
-fn expand(mut text: &str, at: &At, faults: &mut Faults) -> Option<String> {
+fn expand(mut text: &str, at: &At, errors: &mut ConfigErrors) -> Option<String> {
     let mut expanded = String::new();
     while let Some((before, after)) = text.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
@@ -210,7 +210,7 @@ fn expand(mut text: &str, at: &At, faults: &mut Faults) -> Option<String> {
             text = after;
             continue;
         }
-        let (name, rest) = faults.ok(
+        let (name, rest) = errors.ok(
             at,
             after
                 .split_once('}')
@@ -218,15 +218,15 @@ fn expand(mut text: &str, at: &At, faults: &mut Faults) -> Option<String> {
         )?;
         let value = match name.strip_prefix("file:") {
             Some(path) => {
-                let content = String::from_utf8(faults.read(at, Path::new(path))?);
+                let content = String::from_utf8(errors.read(at, Path::new(path))?);
                 let content =
-                    faults.ok(at, content.map_err(|_| format!("{path} is not UTF-8 text")))?;
+                    errors.ok(at, content.map_err(|_| format!("{path} is not UTF-8 text")))?;
                 content
                     .trim_start_matches('\u{feff}')
                     .trim_end_matches(['\r', '\n'])
                     .to_owned()
             }
-            None => faults.ok(
+            None => errors.ok(
                 at,
                 std::env::var(name)
                     .map_err(|_| format!("the environment variable {name} is not set")),

@@ -2,57 +2,57 @@
 
 use std::time::Duration;
 
-use super::{At, Config, Faults};
+use super::{At, Config, ConfigErrors};
 
-pub fn validate(config: &Config, faults: &mut Faults) {
-    listeners(config, faults);
-    limits(config, faults);
-    times(config, faults);
-    if config.topics.is_empty() && !faults.is_incomplete(&At::top("topics")) {
-        faults.add(
+pub fn validate(config: &Config, errors: &mut ConfigErrors) {
+    listeners(config, errors);
+    limits(config, errors);
+    times(config, errors);
+    if config.topics.is_empty() && !errors.is_incomplete(&At::top("topics")) {
+        errors.add(
             &At::top("topics"),
             "list at least one topic; only listed topics are served",
         );
     }
     for (name, topic) in &config.topics {
-        topic_name(name, &At::topic(name), faults);
+        topic_name(name, &At::topic(name), errors);
         for (setting, side) in topic.side_topics() {
-            topic_name(side, &At::topic(name).to(setting), faults);
+            topic_name(side, &At::topic(name).to(setting), errors);
             if side == name {
-                faults.add(&At::topic(name).to(setting), "this must name another topic");
+                errors.add(&At::topic(name).to(setting), "this must name another topic");
             }
         }
     }
 }
 
-fn topic_name(name: &str, at: &At, faults: &mut Faults) {
+fn topic_name(name: &str, at: &At, errors: &mut ConfigErrors) {
     let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     if matches!(name, "" | "." | "..") || name.len() > 249 || !name.bytes().all(legal) {
-        faults.add(
+        errors.add(
             at,
             "a Kafka topic's name is up to 249 of the characters a-z, A-Z, 0-9, `.`, `_` and `-`",
         );
     }
 }
 
-fn listeners(config: &Config, faults: &mut Faults) {
+fn listeners(config: &Config, errors: &mut ConfigErrors) {
     for (name, address) in [
         ("listen", config.listen),
         ("admin_listen", config.admin_listen),
     ] {
         if !address.ip().is_loopback()
             && config.auth.is_none()
-            && !faults.is_incomplete(&At::top("auth"))
+            && !errors.is_incomplete(&At::top("auth"))
         {
             let way_out = "set `auth`, or say `auth: none` to let in anyone who can reach it";
-            faults.add(
+            errors.add(
                 &At::top(name),
                 format!("{address} is reachable beyond loopback; {way_out}"),
             );
         }
     }
     if config.listen == config.admin_listen && config.listen.port() != 0 {
-        faults.add(
+        errors.add(
             &At::top("admin_listen"),
             "`listen` and `admin_listen` are the same; give one another port",
         );
@@ -63,7 +63,7 @@ fn listeners(config: &Config, faults: &mut Faults) {
             .as_ref()
             .and_then(|uri| Some(format!("{}://{}", uri.scheme()?, uri.authority()?)));
         if parts.as_ref() != Some(origin) {
-            faults.add(
+            errors.add(
                 &At::top("cors_origins").to(index),
                 "expected an origin without a path, such as `https://shop.example`",
             );
@@ -71,7 +71,7 @@ fn listeners(config: &Config, faults: &mut Faults) {
     }
 }
 
-fn limits(Config { limits, kafka, .. }: &Config, faults: &mut Faults) {
+fn limits(Config { limits, kafka, .. }: &Config, errors: &mut ConfigErrors) {
     let at = At::top("limits");
     // Spans into a request are 32 bits wide, and the scanner's stack grows with depth.
     for (at, value, most) in [
@@ -83,21 +83,21 @@ fn limits(Config { limits, kafka, .. }: &Config, faults: &mut Faults) {
         (At::top("kafka").to("producers"), kafka.producers, 64),
     ] {
         if !(1..=most).contains(&value) {
-            faults.add(&at, format!("must be between 1 and {most}"));
+            errors.add(&at, format!("must be between 1 and {most}"));
         }
     }
     if limits.memory.0 / 2 < limits.body.0 {
         let (memory, body) = (String::from(limits.memory), String::from(limits.body));
         let collision =
             format!("`limits.memory` ({memory}) must be at least twice `limits.body` ({body})");
-        faults.add(
+        errors.add(
             &at.to("memory"),
             format!("{collision}; raise the first or lower the second"),
         );
     }
 }
 
-fn times(config: &Config, faults: &mut Faults) {
+fn times(config: &Config, errors: &mut ConfigErrors) {
     for (name, time) in [
         ("request_timeout", config.request_timeout),
         ("abandon_after", config.abandon_after),
@@ -106,7 +106,7 @@ fn times(config: &Config, faults: &mut Faults) {
         ("idle_timeout", config.idle_timeout),
     ] {
         if time.0 < Duration::from_millis(100) {
-            faults.add(&At::top(name), "must be at least 100ms");
+            errors.add(&At::top(name), "must be at least 100ms");
         }
     }
 }

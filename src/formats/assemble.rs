@@ -4,11 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
-use super::{Context, Decoder, marks::Marking, timestamp, trace};
+use super::{Context, Decoder, identity::IdentityReader, timestamp, trace};
 use crate::{
-    event::{Batch, Event, Skip, Span, Target, Via},
     json::{Found, Scanner},
-    refusal::{Code, Refusal, quote, refuse},
+    model::{ErrorCode, Event, Events, RequestError, Skip, Span, Target, Via, quote, reject},
     routing::{KeyText, Named, Place, Subject},
 };
 
@@ -42,8 +41,8 @@ pub enum Destination {
 pub struct Assembler<'a> {
     pub decoder: &'a Decoder,
     pub context: &'a Context<'a>,
-    pub marker: Option<Marking<'a>>,
-    batch: Batch,
+    pub identity: Option<IdentityReader<'a>>,
+    events: Events,
     /// The headers that the request gives every event.
     shared_headers: Span,
     scratch: Vec<u8>,
@@ -53,32 +52,32 @@ pub struct Assembler<'a> {
 
 impl<'a> Assembler<'a> {
     pub fn new(decoder: &'a Decoder, context: &'a Context<'a>, body: &Bytes) -> Self {
-        let mut batch = Batch {
+        let mut events = Events {
             body: body.clone(),
-            ..Batch::default()
+            ..Events::default()
         };
         for (header, name) in &decoder.copy_headers {
             context
                 .headers
                 .get_all(header)
                 .iter()
-                .for_each(|value| batch.push_header(name.as_bytes(), Some(value.as_bytes())));
+                .for_each(|value| events.push_header(name.as_bytes(), Some(value.as_bytes())));
         }
         trace::context(context.headers)
-            .for_each(|(name, value)| batch.push_header(name.as_bytes(), Some(value)));
+            .for_each(|(name, value)| events.push_header(name.as_bytes(), Some(value)));
         let shared_headers = Span {
             start: 0,
-            len: batch.headers.len() as u32,
+            len: events.headers.len() as u32,
         };
-        let marker = decoder
-            .marker
+        let identity = decoder
+            .identity
             .as_ref()
-            .map(|marker| marker.start(context.headers, body));
+            .map(|identity| identity.start(context.headers, body));
         Self {
             decoder,
             context,
-            marker,
-            batch,
+            identity,
+            events,
             shared_headers,
             scratch: Vec::new(),
             turn: decoder.turn.load(Relaxed),
@@ -86,8 +85,8 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    pub fn finish(self) -> Batch {
-        self.batch
+    pub fn finish(self) -> Events {
+        self.events
     }
 
     pub fn scanner<'t>(&self, text: &'t [u8]) -> Scanner<'t> {
@@ -95,38 +94,36 @@ impl<'a> Assembler<'a> {
     }
 
     /// Adds the place of the message being read to an error.
-    pub fn here(&self, error: impl Into<Refusal>) -> Refusal {
-        error.into().at_event(self.batch.messages)
+    pub fn here(&self, error: impl Into<RequestError>) -> RequestError {
+        error.into().at_event(self.events.messages)
     }
 
     /// Runs `read` for one message of the request. `original` is what a dead-letter topic would get.
     pub fn message(
         &mut self,
         original: &[u8],
-        read: impl FnOnce(&mut Self) -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
-        let first = self.batch.events.len();
+        read: impl FnOnce(&mut Self) -> Result<(), RequestError>,
+    ) -> Result<(), RequestError> {
+        let first = self.events.list.len();
         let result = match read(self) {
-            Err(refusal)
-                if self.decoder.dead_letters && matches!(refusal.code.status(), 400 | 422) =>
-            {
-                self.batch.events.truncate(first);
-                self.dead_letter(original, &refusal)
+            Err(error) if self.decoder.dead_letters && matches!(error.code.status(), 400 | 422) => {
+                self.events.list.truncate(first);
+                self.dead_letter(original, &error)
             }
             result => result,
         };
-        result.map_err(|refusal| self.here(refusal))?;
-        self.batch.messages += 1;
+        result.map_err(|error| self.here(error))?;
+        self.events.messages += 1;
         Ok(())
     }
 
-    pub fn skip(&mut self, why: Skip) -> Result<(), Refusal> {
-        self.batch.skipped.push((self.batch.messages, why));
+    pub fn skip(&mut self, why: Skip) -> Result<(), RequestError> {
+        self.events.skipped.push((self.events.messages, why));
         self.check_count()
     }
 
     /// Adds a message whose `fields` were read when it was scanned.
-    pub fn push_read(&mut self, draft: Draft, fields: &Found) -> Result<(), Refusal> {
+    pub fn push_read(&mut self, draft: Draft, fields: &Found) -> Result<(), RequestError> {
         match (&self.decoder.cdc, draft.value) {
             (Some(changes), Some(message)) => changes.split(message, &draft, self),
             _ => self.route(draft, fields),
@@ -134,7 +131,7 @@ impl<'a> Assembler<'a> {
     }
 
     /// Adds a message whose value may or may not be JSON. Templates read `data`, which is usually the value.
-    pub fn push_unread(&mut self, draft: Draft, data: Option<&[u8]>) -> Result<(), Refusal> {
+    pub fn push_unread(&mut self, draft: Draft, data: Option<&[u8]>) -> Result<(), RequestError> {
         let mut fields = Found::default();
         let wanted = self.decoder.cdc.is_some() || !self.decoder.pointers.is_empty();
         let read = data
@@ -142,19 +139,19 @@ impl<'a> Assembler<'a> {
             .map(|data| self.read_fields(data, &mut fields))
             .transpose();
         match (&self.decoder.cdc, read) {
-            (_, Err(refusal)) if refusal.code == Code::TooDeep || self.decoder.cdc.is_some() => {
-                Err(refusal)
+            (_, Err(error)) if error.code == ErrorCode::TooDeep || self.decoder.cdc.is_some() => {
+                Err(error)
             }
             (Some(changes), Ok(Some(message))) => changes.split(message, &draft, self),
-            (_, read) => self.route(draft, &fields).map_err(|refusal| match read {
-                Err(cause) if refusal.code == Code::MissingKey => Refusal::new(
-                    refusal.code,
+            (_, read) => self.route(draft, &fields).map_err(|error| match read {
+                Err(cause) if error.code == ErrorCode::MissingKey => RequestError::new(
+                    error.code,
                     format!(
                         "{}, since the event is not JSON ({})",
-                        refusal.detail, cause.detail
+                        error.detail, cause.detail
                     ),
                 ),
-                _ => refusal,
+                _ => error,
             }),
         }
     }
@@ -163,9 +160,9 @@ impl<'a> Assembler<'a> {
         &self,
         data: &'t [u8],
         fields: &mut Found<'t>,
-    ) -> Result<&'t [u8], Refusal> {
+    ) -> Result<&'t [u8], RequestError> {
         let text = crate::text::utf8(data)
-            .map_err(|why| Refusal::new(Code::Malformed, format!("it {why}")))?;
+            .map_err(|why| RequestError::new(ErrorCode::Malformed, format!("it {why}")))?;
         Ok(self
             .decoder
             .pointers
@@ -173,7 +170,7 @@ impl<'a> Assembler<'a> {
     }
 
     /// Adds one record.
-    pub fn route(&mut self, draft: Draft, fields: &Found) -> Result<(), Refusal> {
+    pub fn route(&mut self, draft: Draft, fields: &Found) -> Result<(), RequestError> {
         let mut scratch = std::mem::take(&mut self.scratch);
         let result = self.route_with(draft, fields, &mut scratch);
         self.scratch = scratch;
@@ -185,10 +182,10 @@ impl<'a> Assembler<'a> {
         draft: Draft,
         fields: &Found,
         scratch: &mut Vec<u8>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         let (decoder, context) = (self.decoder, self.context);
         if let Some(slot) = fields.twice() {
-            refuse!(
+            reject!(
                 InvalidKey,
                 "the member {} is named twice",
                 decoder.pointers.text(slot)
@@ -204,7 +201,7 @@ impl<'a> Assembler<'a> {
         };
         let explicit = match (draft.key, context.key) {
             (Some(own), Some(shared)) if *own.text != *shared => {
-                refuse!(
+                reject!(
                     KeyMismatch,
                     "the request's key {} differs from the event's, {}",
                     quote(shared),
@@ -218,24 +215,24 @@ impl<'a> Assembler<'a> {
         let key = keying.key(explicit, &subject, scratch)?;
         let limit = context.limits.key.0;
         if let Some(key) = key.as_ref().filter(|key| key.bytes.len() > limit) {
-            refuse!(
+            reject!(
                 KeyTooLarge,
                 "the key has {} bytes, over limits.key of {limit}",
                 key.bytes.len()
             );
         }
-        if let Some(marker) = &mut self.marker {
-            marker.read(
+        if let Some(identity) = &mut self.identity {
+            identity.read(
                 key.as_ref().map(|key| &*key.bytes),
                 draft.id,
                 &subject,
-                self.batch.messages,
+                self.events.messages,
             )?;
         }
         let mut event = Event {
             timestamp: timestamp::read(decoder, draft.timestamp, fields)?,
-            key: key.as_ref().map(|key| self.batch.intern(&key.bytes)),
-            value: value.map(|value| self.batch.intern(value)),
+            key: key.as_ref().map(|key| self.events.intern(&key.bytes)),
+            value: value.map(|value| self.events.intern(value)),
             headers: self.headers(draft.headers),
             ..Event::default()
         };
@@ -287,33 +284,33 @@ impl<'a> Assembler<'a> {
         if own.is_empty() {
             return self.shared_headers;
         }
-        let start = self.batch.headers.len();
+        let start = self.events.headers.len();
         own.iter()
-            .for_each(|(name, value)| self.batch.push_header(name, value.as_deref()));
+            .for_each(|(name, value)| self.events.push_header(name, value.as_deref()));
         let has_own_trace = own
             .iter()
             .any(|(name, _)| name.eq_ignore_ascii_case(b"traceparent"));
         for index in self.shared_headers.range() {
-            let header = self.batch.headers[index];
-            if !(has_own_trace && trace::is_trace_header(self.batch.bytes(header.name))) {
-                self.batch.headers.push(header);
+            let header = self.events.headers[index];
+            if !(has_own_trace && trace::is_trace_header(self.events.bytes(header.name))) {
+                self.events.headers.push(header);
             }
         }
         Span {
             start: start as u32,
-            len: (self.batch.headers.len() - start) as u32,
+            len: (self.events.headers.len() - start) as u32,
         }
     }
 
-    fn dead_letter(&mut self, original: &[u8], refusal: &Refusal) -> Result<(), Refusal> {
+    fn dead_letter(&mut self, original: &[u8], error: &RequestError) -> Result<(), RequestError> {
         let reason = [
-            ("keyway-error-code", refusal.code.as_str()),
-            ("keyway-error", &refusal.detail),
+            ("keyway-error-code", error.code.as_str()),
+            ("keyway-error", &error.detail),
         ];
         let headers = self.headers(
             &reason.map(|(name, value)| (name.as_bytes().into(), Some(value.as_bytes().into()))),
         );
-        let value = Some(self.batch.intern(original));
+        let value = Some(self.events.intern(original));
         self.add(Event {
             value,
             headers,
@@ -322,22 +319,22 @@ impl<'a> Assembler<'a> {
         })
     }
 
-    fn add(&mut self, event: Event) -> Result<(), Refusal> {
-        self.batch.push(Event {
-            message: self.batch.messages,
+    fn add(&mut self, event: Event) -> Result<(), RequestError> {
+        self.events.push(Event {
+            message: self.events.messages,
             ..event
         });
-        self.marker
+        self.identity
             .iter()
-            .for_each(|marker| marker.attach(&mut self.batch));
+            .for_each(|identity| identity.attach(&mut self.events));
         self.total_size += self
-            .batch
             .events
+            .list
             .last()
             .map_or(0, |event| event.size as usize);
         let limit = self.context.limits.body.0;
         if self.total_size > MAX_GROWTH * limit {
-            refuse!(
+            reject!(
                 BodyTooLarge,
                 "as records, the request comes to more than {MAX_GROWTH} times limits.body of {limit} bytes"
             );
@@ -345,10 +342,10 @@ impl<'a> Assembler<'a> {
         self.check_count()
     }
 
-    fn check_count(&self) -> Result<(), Refusal> {
+    fn check_count(&self) -> Result<(), RequestError> {
         let limit = self.context.limits.events;
-        if self.batch.events.len() + self.batch.skipped.len() > limit {
-            refuse!(
+        if self.events.list.len() + self.events.skipped.len() > limit {
+            reject!(
                 TooManyEvents,
                 "the request has more than limits.events of {limit}"
             );

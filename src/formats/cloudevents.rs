@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     json::{self, Object},
-    refusal::{Refusal, quote, refuse},
+    model::{RequestError, quote, reject},
     routing::{Named, is_attribute_name},
 };
 
@@ -33,7 +33,7 @@ pub fn mode(media: &Media, headers: &HeaderMap) -> Option<Mode> {
         .then_some(Mode::Binary)
 }
 
-pub fn binary(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Refusal> {
+pub fn binary(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), RequestError> {
     let request = out.context.headers;
     let body = if media.kind() == Kind::Json {
         crate::text::without_bom(body)
@@ -47,13 +47,13 @@ pub fn binary(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Ref
                 continue;
             };
             if name == "datacontenttype" {
-                refuse!(
+                reject!(
                     InvalidEvent,
                     "in binary mode, `Content-Type` takes the place of `ce-datacontenttype`"
                 );
             }
             let Some(value) = header_text(value.as_bytes()) else {
-                refuse!(InvalidEvent, "`{header}` is not percent-encoded UTF-8")
+                reject!(InvalidEvent, "`{header}` is not percent-encoded UTF-8")
             };
             attributes.push((name.as_bytes().into(), Some(value.into())));
         }
@@ -73,9 +73,9 @@ pub fn binary(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Ref
     })
 }
 
-pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Refusal> {
+pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), RequestError> {
     if media.kind() != Kind::Json {
-        refuse!(
+        reject!(
             UnsupportedMediaType,
             "structured CloudEvents must be JSON, not {}",
             quote(media.essence())
@@ -86,7 +86,7 @@ pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(),
         let raw = scanner.value().map_err(|error| out.here(error))?;
         out.message(raw, |out| {
             let Some(event) = Object::parse(raw) else {
-                refuse!(
+                reject!(
                     InvalidEvent,
                     "a CloudEvent is an object, not {}",
                     json::kind(raw)
@@ -100,7 +100,7 @@ pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(),
             {
                 match json::scalar(raw) {
                     None if !json::is_null(raw) => {
-                        refuse!(
+                        reject!(
                             InvalidEvent,
                             "the attribute {} is {}",
                             quote(name),
@@ -116,15 +116,15 @@ pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(),
 }
 
 /// The data as binary mode would carry it, so that a template gives one key in both modes.
-fn data<'t>(event: &Object<'t>) -> Result<Option<Cow<'t, [u8]>>, Refusal> {
+fn data<'t>(event: &Object<'t>) -> Result<Option<Cow<'t, [u8]>>, RequestError> {
     let content_type = event.text("datacontenttype");
     let is_json = content_type
         .is_none_or(|text| Media::parse(&String::from_utf8_lossy(&text)).kind() == Kind::Json);
     match (event.get("data"), event.get("data_base64")) {
         _ if event.names_twice(b"data") => {
-            refuse!(InvalidEvent, "the member `data` is named twice")
+            reject!(InvalidEvent, "the member `data` is named twice")
         }
-        (Some(_), Some(_)) => refuse!(
+        (Some(_), Some(_)) => reject!(
             InvalidEvent,
             "a CloudEvent has `data` or `data_base64`, not both"
         ),
@@ -144,18 +144,18 @@ fn push(
     headers: &[Named],
     attributes: &[Named],
     out: &mut Assembler,
-) -> Result<(), Refusal> {
+) -> Result<(), RequestError> {
     let mut names = hashbrown::HashSet::with_capacity(attributes.len());
     for (name, _) in attributes {
         if !is_attribute_name(name) {
-            refuse!(
+            reject!(
                 InvalidEvent,
                 "{} is not a CloudEvents attribute name, which has only a-z and 0-9",
                 quote(name)
             );
         }
         if !names.insert(name) {
-            refuse!(InvalidEvent, "the attribute {} is named twice", quote(name));
+            reject!(InvalidEvent, "the attribute {} is named twice", quote(name));
         }
     }
     let get = |wanted: &str| {
@@ -169,13 +169,13 @@ fn push(
         .into_iter()
         .find(|name| get(name).is_none_or(<[u8]>::is_empty))
     {
-        refuse!(
+        reject!(
             InvalidEvent,
             "the CloudEvent lacks the required attribute `{missing}`"
         );
     }
     if let Some(version) = get("specversion").filter(|version| *version != b"1.0") {
-        refuse!(
+        reject!(
             InvalidEvent,
             "`specversion` is {}; only 1.0 is supported",
             quote(version)

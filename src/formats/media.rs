@@ -3,7 +3,7 @@
 use http::{HeaderMap, header::CONTENT_TYPE};
 
 use crate::{
-    refusal::{Refusal, quote, refuse},
+    model::{RequestError, quote, reject},
     text,
 };
 
@@ -75,7 +75,7 @@ impl<'a> Media<'a> {
     }
 
     /// The body without a byte-order mark, if it is UTF-8.
-    pub fn text<'b>(&self, body: &'b [u8]) -> Result<&'b [u8], Refusal> {
+    pub fn text<'b>(&self, body: &'b [u8]) -> Result<&'b [u8], RequestError> {
         let is_utf8 = |charset: &str| {
             ["utf-8", "utf8"]
                 .iter()
@@ -86,7 +86,7 @@ impl<'a> Media<'a> {
             .charset
             .filter(|charset| !is_utf8(charset) && !text::without_bom(body).is_ascii())
         {
-            refuse!(
+            reject!(
                 UnsupportedEncoding,
                 "the body's charset is {}; it must be UTF-8",
                 quote(charset)
@@ -95,12 +95,12 @@ impl<'a> Media<'a> {
         match text::utf8(body) {
             Ok(text) => Ok(text.as_bytes()),
             Err(_) if body.starts_with(b"\x1f\x8b") => {
-                refuse!(
+                reject!(
                     UnsupportedEncoding,
                     "the body is gzip, but `Content-Encoding` does not say so"
                 )
             }
-            Err(why) => refuse!(UnsupportedEncoding, "the body {why}"),
+            Err(why) => reject!(UnsupportedEncoding, "the body {why}"),
         }
     }
 }

@@ -3,7 +3,7 @@
 mod assemble;
 mod cdc;
 mod cloudevents;
-mod marks;
+mod identity;
 mod media;
 mod plain;
 mod records;
@@ -23,10 +23,9 @@ use self::{
     media::Media,
 };
 use crate::{
-    config::{self, At, Faults, Format, Limits, Policy, Split, TimeUnit},
-    event::{Batch, Target},
+    config::{self, At, ConfigErrors, Format, Limits, Policy, Split, TimeUnit},
     json::{Pointers, Slot},
-    refusal::{Refusal, refuse},
+    model::{Events, RequestError, Target, reject},
     routing::{Fingerprint, KeyText, Router},
 };
 
@@ -60,7 +59,7 @@ pub struct Decoder {
     pointers: Pointers,
     split: Split,
     cdc: Option<cdc::Changes>,
-    marker: Option<marks::Marker>,
+    identity: Option<identity::IdentityRules>,
     dead_letters: bool,
     key_encoding: Option<config::KeyEncoding>,
     copy_headers: Vec<(HeaderName, String)>,
@@ -70,14 +69,14 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// The decoder is only fit for use while `faults` stays empty.
-    pub fn build(topic: &config::Topic, at: &At, faults: &mut Faults) -> Self {
+    /// The decoder is only fit for use while `errors` stays empty.
+    pub fn build(topic: &config::Topic, at: &At, errors: &mut ConfigErrors) -> Self {
         let mut pointers = Pointers::default();
-        let router = Router::build(topic, at, &mut pointers, faults);
-        let cdc = cdc::Changes::build(topic, at, faults);
+        let router = Router::build(topic, at, &mut pointers, errors);
+        let cdc = cdc::Changes::build(topic, at, errors);
         let timestamp = topic.timestamp.as_ref().and_then(|timestamp| {
             Some((
-                faults.ok(&at.to("timestamp"), pointers.add(&timestamp.field))?,
+                errors.ok(&at.to("timestamp"), pointers.add(&timestamp.field))?,
                 timestamp.unit,
             ))
         });
@@ -87,13 +86,13 @@ impl Decoder {
             .enumerate()
             .filter_map(|(index, name)| {
                 Some((
-                    faults.ok(&at.to("copy_headers").to(index), copyable(name))?,
+                    errors.ok(&at.to("copy_headers").to(index), copyable(name))?,
                     name.clone(),
                 ))
             });
         let copy_headers = copy_headers.collect();
 
-        let marker = marks::Marker::build(topic, at, &mut pointers, faults);
+        let identity = identity::IdentityRules::build(topic, at, &mut pointers, errors);
 
         let mut print = Fingerprint::default();
         router.describe(&mut print);
@@ -104,7 +103,7 @@ impl Decoder {
             fingerprint,
             pointers,
             cdc,
-            marker,
+            identity,
             timestamp,
             copy_headers,
             split: topic.split,
@@ -119,7 +118,7 @@ impl Decoder {
     }
 
     /// Validates and routes the whole body, so that a refusal leaves nothing half done.
-    pub fn decode(&self, body: &Bytes, context: &Context) -> Result<Batch, Refusal> {
+    pub fn decode(&self, body: &Bytes, context: &Context) -> Result<Events, RequestError> {
         let media = Media::of(context.headers);
         let mode = matches!(context.form, Form::Events)
             .then(|| cloudevents::mode(&media, context.headers))
@@ -127,7 +126,7 @@ impl Decoder {
         let mut out = Assembler::new(self, context, body);
         match (context.form, mode) {
             (_, Some(cloudevents::Mode::Binary)) => cloudevents::binary(body, &media, &mut out),
-            _ if body.is_empty() => refuse!(EmptyBody, "the body is empty"),
+            _ if body.is_empty() => reject!(EmptyBody, "the body is empty"),
             (_, Some(cloudevents::Mode::Structured)) => {
                 cloudevents::structured(body, &media, &mut out)
             }
@@ -155,7 +154,7 @@ impl Decoder {
             writable: &[],
         };
         let mut out = Assembler::new(self, &context, &Bytes::new());
-        out.marker = None;
+        out.identity = None;
         out.push_unread(
             Draft {
                 key,
@@ -165,11 +164,11 @@ impl Decoder {
             value,
         )
         .ok()?;
-        let batch = out.finish();
-        let event = batch.events.last().filter(|event| {
+        let events = out.finish();
+        let event = events.list.last().filter(|event| {
             event.target == Target::Own && self.router.policy != Policy::RoundRobin
         })?;
-        Some((batch.key(event)?.to_vec(), event.partition))
+        Some((events.key(event)?.to_vec(), event.partition))
     }
 }
 

@@ -7,17 +7,17 @@ use super::{
 use crate::{
     config::Split,
     json::{self, Found, Scanner},
-    refusal::{Refusal, refuse},
+    model::{RequestError, reject},
     text,
 };
 
-pub fn decode(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Refusal> {
+pub fn decode(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), RequestError> {
     let kind = media.kind();
     match (out.decoder.split, kind) {
         (Split::Lines | Split::Auto, Kind::Ndjson) => ndjson(media.text(body)?, out),
         (Split::Lines, _) => {
             if let Some(encoding) = text::wide_encoding(body) {
-                refuse!(
+                reject!(
                     UnsupportedEncoding,
                     "the body is {encoding}; lines must be UTF-8"
                 );
@@ -45,7 +45,7 @@ fn draft(value: &[u8]) -> Draft<'_> {
     }
 }
 
-fn opaque(value: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
+fn opaque(value: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
     out.message(value, |out| out.push_unread(draft(value), Some(value)))
 }
 
@@ -60,7 +60,7 @@ fn looks_like_json(body: &[u8]) -> bool {
     }
 }
 
-fn ndjson(text: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
+fn ndjson(text: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
     let (decoder, depth, mut fields) = (out.decoder, out.context.limits.depth, Found::default());
     text::lines(text).try_for_each(|line| {
         out.message(line, |out| {
@@ -71,7 +71,7 @@ fn ndjson(text: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
 }
 
 /// A JSON array, or values back to back.
-fn list(text: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
+fn list(text: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
     let (decoder, mut fields) = (out.decoder, Found::default());
     each_value(out.scanner(text), |scanner| {
         let value = decoder
@@ -85,10 +85,10 @@ fn list(text: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
 /// Calls `read` at each element of an array, or else at each of the values that stand back to back.
 pub fn each_value<'t>(
     mut scanner: Scanner<'t>,
-    mut read: impl FnMut(&mut Scanner<'t>) -> Result<(), Refusal>,
-) -> Result<(), Refusal> {
+    mut read: impl FnMut(&mut Scanner<'t>) -> Result<(), RequestError>,
+) -> Result<(), RequestError> {
     match scanner.peek() {
-        None => refuse!(EmptyBody, "the body holds only white space"),
+        None => reject!(EmptyBody, "the body holds only white space"),
         Some(b'[') => scanner.elements(read)?,
         Some(_) => {
             read(&mut scanner)?;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::assemble::{Assembler, Draft};
 use crate::{
     json::{self, Found, Scanner},
-    refusal::{Refusal, quote, refuse, suggest},
+    model::{RequestError, quote, reject, suggest},
     routing::{KeyText, Named},
     text,
 };
@@ -26,7 +26,7 @@ const MEMBERS: [&str; 10] = [
 /// Bounds the work and memory that one record's headers can ask for.
 const MAX_HEADERS: usize = 1000;
 
-pub fn decode(text: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
+pub fn decode(text: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
     let mut fields = Found::default();
     each_record(text, &[], out, |scanner, out| {
         let (original, members) = read_members(scanner, &MEMBERS, out, &mut fields)?;
@@ -34,7 +34,11 @@ pub fn decode(text: &[u8], out: &mut Assembler) -> Result<(), Refusal> {
     })
 }
 
-fn push(members: [Option<&[u8]>; 10], fields: &Found, out: &mut Assembler) -> Result<(), Refusal> {
+fn push(
+    members: [Option<&[u8]>; 10],
+    fields: &Found,
+    out: &mut Assembler,
+) -> Result<(), RequestError> {
     let value = members[2];
     let [
         key,
@@ -49,7 +53,7 @@ fn push(members: [Option<&[u8]>; 10], fields: &Found, out: &mut Assembler) -> Re
         id,
     ] = members.map(present);
     let key = match (key, key_base64) {
-        (Some(_), Some(_)) => refuse!(Malformed, "give `key` or `key_base64`, not both"),
+        (Some(_), Some(_)) => reject!(Malformed, "give `key` or `key_base64`, not both"),
         (Some(raw), _) => Some(scalar_key(raw)?),
         (_, raw) => raw
             .map(|raw| binary(raw, "key_base64").map(KeyText::bytes))
@@ -58,7 +62,7 @@ fn push(members: [Option<&[u8]>; 10], fields: &Found, out: &mut Assembler) -> Re
     let tombstone = match tombstone {
         None | Some(b"false") => false,
         Some(b"true") => true,
-        Some(other) => refuse!(
+        Some(other) => reject!(
             Malformed,
             "`tombstone` is {}; it must be true or false",
             json::kind(other)
@@ -75,7 +79,7 @@ fn push(members: [Option<&[u8]>; 10], fields: &Found, out: &mut Assembler) -> Re
         headers,
         &["name", "value", "value_base64"],
         |name, [_, text, base64]| match (text, base64) {
-            (Some(_), Some(_)) => refuse!(
+            (Some(_), Some(_)) => reject!(
                 Malformed,
                 "the header {} has both `value` and `value_base64`",
                 quote(name)
@@ -110,7 +114,7 @@ fn push(members: [Option<&[u8]>; 10], fields: &Found, out: &mut Assembler) -> Re
         }
         (None, Some(raw), None, false) => string(raw, "value_text")?,
         (None, None, Some(raw), false) => binary(raw, "value_base64")?.into(),
-        _ => refuse!(
+        _ => reject!(
             Malformed,
             "a record has exactly one of `value`, `value_text`, `value_base64` and `\"tombstone\":true`"
         ),
@@ -129,18 +133,18 @@ pub fn each_record<'t>(
     text: &'t [u8],
     ignored: &[&str],
     out: &mut Assembler,
-    mut read: impl FnMut(&mut Scanner<'t>, &mut Assembler) -> Result<(), Refusal>,
-) -> Result<(), Refusal> {
+    mut read: impl FnMut(&mut Scanner<'t>, &mut Assembler) -> Result<(), RequestError>,
+) -> Result<(), RequestError> {
     let (mut scanner, mut seen) = (out.scanner(text), false);
     scanner.members(|scanner, name| match &*name {
         b"records" if std::mem::replace(&mut seen, true) => {
-            refuse!(Malformed, "the member `records` is named twice")
+            reject!(Malformed, "the member `records` is named twice")
         }
         b"records" => scanner.elements(|scanner| read(scanner, out)),
         name if ignored.iter().any(|ignored| ignored.as_bytes() == name) => {
             Ok(scanner.value().map(drop)?)
         }
-        name => refuse!(
+        name => reject!(
             Malformed,
             "unknown member {}; the body is {{\"records\":[...]}}",
             quote(name)
@@ -148,13 +152,13 @@ pub fn each_record<'t>(
     })?;
     scanner.finish()?;
     if !seen {
-        refuse!(EmptyBody, "the body has no `records`");
+        reject!(EmptyBody, "the body has no `records`");
     }
     Ok(())
 }
 
 /// The raw value of each known member, or what is wrong with the names.
-pub type Members<'t, const N: usize> = Result<[Option<&'t [u8]>; N], Refusal>;
+pub type Members<'t, const N: usize> = Result<[Option<&'t [u8]>; N], RequestError>;
 
 /// Reads one record, and fills `fields` from its `value` in the same pass. Returns the record's text too.
 pub fn read_members<'t, const N: usize>(
@@ -162,7 +166,7 @@ pub fn read_members<'t, const N: usize>(
     known: &[&str; N],
     out: &Assembler,
     fields: &mut Found<'t>,
-) -> Result<(&'t [u8], Members<'t, N>), Refusal> {
+) -> Result<(&'t [u8], Members<'t, N>), RequestError> {
     let mut members = Ok([None; N]);
     fields.clear();
     let original = scanner.capture(|scanner| {
@@ -186,7 +190,7 @@ fn note<'t, const N: usize>(
     raw: &'t [u8],
 ) {
     let Ok(values) = members else { return };
-    let fault = match known.iter().position(|known| known.as_bytes() == name) {
+    let error = match known.iter().position(|known| known.as_bytes() == name) {
         Some(index) if values[index].replace(raw).is_none() => return,
         Some(index) => format!("the member `{}` is named twice", known[index]),
         None => format!(
@@ -195,20 +199,20 @@ fn note<'t, const N: usize>(
             suggest(&String::from_utf8_lossy(name), known)
         ),
     };
-    *members = Err(Refusal::new(crate::refusal::Code::Malformed, fault));
+    *members = Err(RequestError::new(crate::model::ErrorCode::Malformed, error));
 }
 
 /// Reads a list of header objects whose first known member is the name. `value` decodes the rest.
 pub fn header_list<'t, const N: usize>(
     list: Option<&'t [u8]>,
     known: &[&str; N],
-    value: impl Fn(&[u8], [Option<&'t [u8]>; N]) -> Result<Option<Cow<'t, [u8]>>, Refusal>,
-) -> Result<Vec<Named<'t>>, Refusal> {
+    value: impl Fn(&[u8], [Option<&'t [u8]>; N]) -> Result<Option<Cow<'t, [u8]>>, RequestError>,
+) -> Result<Vec<Named<'t>>, RequestError> {
     let Some(list) = list else {
         return Ok(Vec::new());
     };
     let Some(items) = json::elements(list) else {
-        refuse!(
+        reject!(
             Malformed,
             "`headers` is {}; it must be a list",
             json::kind(list)
@@ -216,13 +220,13 @@ pub fn header_list<'t, const N: usize>(
     };
     let header = |(index, raw)| {
         if index == MAX_HEADERS {
-            refuse!(
+            reject!(
                 EventTooLarge,
                 "`headers` has more than the limit of {MAX_HEADERS}"
             );
         }
         let Some(object) = json::Object::parse(raw) else {
-            refuse!(Malformed, "header {index} must be an object")
+            reject!(Malformed, "header {index} must be an object")
         };
         let mut members = Ok([None; N]);
         object
@@ -230,10 +234,10 @@ pub fn header_list<'t, const N: usize>(
             .iter()
             .for_each(|(name, raw)| note(&mut members, known, name, raw));
         let members = members
-            .map_err(|refusal| refusal.within(format_args!("header {index}")))?
+            .map_err(|error| error.within(format_args!("header {index}")))?
             .map(present);
         let Some(name) = members[0].and_then(json::string) else {
-            refuse!(Malformed, "header {index} needs `{}` as a string", known[0])
+            reject!(Malformed, "header {index} needs `{}` as a string", known[0])
         };
         Ok((name.clone(), value(&name, members)?))
     };
@@ -245,9 +249,9 @@ pub fn present(raw: Option<&[u8]>) -> Option<&[u8]> {
     raw.filter(|raw| !json::is_null(raw))
 }
 
-pub fn scalar_key(raw: &[u8]) -> Result<KeyText<'_>, Refusal> {
+pub fn scalar_key(raw: &[u8]) -> Result<KeyText<'_>, RequestError> {
     let Some(key) = KeyText::from_json(raw) else {
-        refuse!(
+        reject!(
             InvalidKey,
             "`key` is {}; it must be a string, number or boolean",
             json::kind(raw)
@@ -256,9 +260,9 @@ pub fn scalar_key(raw: &[u8]) -> Result<KeyText<'_>, Refusal> {
     Ok(key)
 }
 
-pub fn string<'t>(raw: &'t [u8], member: &str) -> Result<Cow<'t, [u8]>, Refusal> {
+pub fn string<'t>(raw: &'t [u8], member: &str) -> Result<Cow<'t, [u8]>, RequestError> {
     let Some(text) = json::string(raw) else {
-        refuse!(
+        reject!(
             Malformed,
             "`{member}` is {}; it must be a string",
             json::kind(raw)
@@ -267,9 +271,9 @@ pub fn string<'t>(raw: &'t [u8], member: &str) -> Result<Cow<'t, [u8]>, Refusal>
     Ok(text)
 }
 
-pub fn binary(raw: &[u8], member: &str) -> Result<Vec<u8>, Refusal> {
+pub fn binary(raw: &[u8], member: &str) -> Result<Vec<u8>, RequestError> {
     let Some(bytes) = text::base64(&string(raw, member)?) else {
-        refuse!(Malformed, "`{member}` is not standard base64")
+        reject!(Malformed, "`{member}` is not standard base64")
     };
     Ok(bytes)
 }
@@ -277,13 +281,13 @@ pub fn binary(raw: &[u8], member: &str) -> Result<Vec<u8>, Refusal> {
 pub fn number<T: std::str::FromStr>(
     raw: Option<&[u8]>,
     member: &str,
-) -> Result<Option<T>, Refusal> {
+) -> Result<Option<T>, RequestError> {
     let Some(raw) = raw else { return Ok(None) };
     match std::str::from_utf8(raw)
         .ok()
         .and_then(|text| text.parse().ok())
     {
-        None => refuse!(
+        None => reject!(
             Malformed,
             "`{member}` is {}; it must be a whole number in its range",
             quote(raw)

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     json::{self, Found, Object},
-    refusal::{Refusal, quote, refuse},
+    model::{RequestError, quote, reject},
     routing::KeyText,
 };
 
@@ -33,7 +33,7 @@ pub enum Encoding {
 }
 
 impl Encoding {
-    pub fn of(headers: &HeaderMap) -> Result<Self, Refusal> {
+    pub fn of(headers: &HeaderMap) -> Result<Self, RequestError> {
         let media = Media::of(headers).essence().to_ascii_lowercase();
         match media
             .strip_prefix("application/vnd.kafka.")
@@ -43,12 +43,12 @@ impl Encoding {
             Some("binary") => Ok(Self::Binary),
             Some("text") => Ok(Self::Text),
             Some(format @ ("avro" | "jsonschema" | "protobuf")) => {
-                refuse!(
+                reject!(
                     UnsupportedMediaType,
                     "the schema format {format} is not offered; serialize in the sender and use the binary format"
                 )
             }
-            _ => refuse!(
+            _ => reject!(
                 UnsupportedMediaType,
                 "{} is not application/vnd.kafka.json.v2+json, nor its binary or text kin",
                 quote(media)
@@ -62,7 +62,7 @@ pub(super) fn decode(
     encoding: Encoding,
     path_partition: Option<u32>,
     out: &mut Assembler,
-) -> Result<(), Refusal> {
+) -> Result<(), RequestError> {
     let (mut fields, mut count) = (Found::default(), 0);
     each_record(text, &SCHEMA_MEMBERS, out, |scanner, out| {
         count += 1;
@@ -97,12 +97,16 @@ pub(super) fn decode(
         })
     })?;
     if count == 0 {
-        refuse!(EmptyBody, "`records` is empty");
+        reject!(EmptyBody, "`records` is empty");
     }
     Ok(())
 }
 
-fn embedded<'t>(raw: &'t [u8], encoding: Encoding, member: &str) -> Result<Cow<'t, [u8]>, Refusal> {
+fn embedded<'t>(
+    raw: &'t [u8],
+    encoding: Encoding,
+    member: &str,
+) -> Result<Cow<'t, [u8]>, RequestError> {
     if encoding == Encoding::Binary {
         binary(raw, member).map(Cow::Owned)
     } else {
@@ -114,21 +118,21 @@ fn record_key<'t>(
     raw: &'t [u8],
     encoding: Encoding,
     out: &Assembler,
-) -> Result<KeyText<'t>, Refusal> {
+) -> Result<KeyText<'t>, RequestError> {
     if encoding != Encoding::Json {
         return embedded(raw, encoding, "key").map(KeyText::bytes);
     }
     // Rewriting reads a nested key once for each level, so a hopeless one is refused first.
     let limit = out.context.limits.key.0;
     if raw.len() / LONGEST_ESCAPE > limit {
-        refuse!(
+        reject!(
             KeyTooLarge,
             "`key` has {} bytes, over limits.key of {limit}",
             raw.len()
         );
     }
     match out.decoder.key_encoding {
-        None => refuse!(
+        None => reject!(
             InvalidKey,
             "the topic must state its `key_encoding` before it takes keys in the json format: `json` keeps a \
              string's quotes and so REST Proxy's partitions, and `text` drops them"
@@ -145,7 +149,7 @@ fn record_key<'t>(
 }
 
 /// Writes JSON as Confluent's proxy does after parsing it, since those are the bytes that it hashes.
-fn rewrite(raw: &[u8], out: &mut Vec<u8>) -> Result<(), Refusal> {
+fn rewrite(raw: &[u8], out: &mut Vec<u8>) -> Result<(), RequestError> {
     if let Some(object) = Object::parse(raw) {
         out.push(b'{');
         for (index, (name, value)) in object.0.iter().enumerate() {
@@ -169,7 +173,7 @@ fn rewrite(raw: &[u8], out: &mut Vec<u8>) -> Result<(), Refusal> {
     } else if matches!(raw[0], b'-' | b'0'..=b'9') && raw.iter().any(|byte| b".eE".contains(byte)) {
         match String::from_utf8_lossy(raw).parse::<f64>() {
             Ok(fraction) if fraction.is_finite() => out.extend(java_double(fraction).bytes()),
-            _ => refuse!(
+            _ => reject!(
                 InvalidKey,
                 "the number {} in `key` is out of range",
                 quote(raw)

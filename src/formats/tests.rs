@@ -2,8 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::{
-    event::Event,
-    refusal::Code,
+    model::{ErrorCode, Event},
     testing::{damaged, seeded},
 };
 
@@ -18,11 +17,11 @@ const PROXY: Form = Form::RestProxy {
 type Headers<'a> = &'a [(&'static str, &'a str)];
 
 pub fn decoder(settings: &str) -> Decoder {
-    let mut faults = Faults::default();
+    let mut errors = ConfigErrors::default();
     let parsed =
-        config::parse(format!("topics: {{t: {settings}}}").as_bytes(), &mut faults).unwrap();
-    let decoder = Decoder::build(&parsed.config.topics["t"], &At::topic("t"), &mut faults);
-    assert!(faults.is_empty(), "{faults}");
+        config::parse(format!("topics: {{t: {settings}}}").as_bytes(), &mut errors).unwrap();
+    let decoder = Decoder::build(&parsed.config.topics["t"], &At::topic("t"), &mut errors);
+    assert!(errors.is_empty(), "{errors}");
     decoder
 }
 
@@ -31,7 +30,7 @@ pub fn decode(
     form: Form,
     headers: Headers,
     body: impl AsRef<[u8]>,
-) -> Result<Batch, Refusal> {
+) -> Result<Events, RequestError> {
     let headers = headers
         .iter()
         .map(|&(name, value)| (HeaderName::from_static(name), value.parse().unwrap()))
@@ -47,11 +46,15 @@ pub fn decode(
     decoder.decode(&Bytes::copy_from_slice(body.as_ref()), &context)
 }
 
-fn events(settings: &str, headers: Headers, body: impl AsRef<[u8]>) -> Result<Batch, Refusal> {
+fn decode_events(
+    settings: &str,
+    headers: Headers,
+    body: impl AsRef<[u8]>,
+) -> Result<Events, RequestError> {
     decode(&decoder(settings), Form::Events, headers, body)
 }
 
-fn records(settings: &str, list: &str) -> Result<Batch, Refusal> {
+fn records(settings: &str, list: &str) -> Result<Events, RequestError> {
     decode(
         &decoder(settings),
         Form::Records,
@@ -60,28 +63,31 @@ fn records(settings: &str, list: &str) -> Result<Batch, Refusal> {
     )
 }
 
-pub fn texts<'a>(batch: &'a Batch, part: fn(&'a Batch, &Event) -> Option<&'a [u8]>) -> Vec<String> {
-    batch
-        .events
+pub fn texts<'a>(
+    events: &'a Events,
+    part: fn(&'a Events, &Event) -> Option<&'a [u8]>,
+) -> Vec<String> {
+    events
+        .list
         .iter()
         .map(|event| {
-            part(batch, event).map_or("<null>".into(), |bytes| {
+            part(events, event).map_or("<null>".into(), |bytes| {
                 String::from_utf8_lossy(bytes).into()
             })
         })
         .collect()
 }
 
-fn partitions(batch: Result<Batch, Refusal>) -> Vec<u32> {
-    batch
+fn partitions(events: Result<Events, RequestError>) -> Vec<u32> {
+    events
         .unwrap()
-        .events
+        .list
         .iter()
         .map(|event| event.partition)
         .collect()
 }
 
-fn header_texts(batch: &Batch) -> Vec<String> {
+fn header_texts(events: &Events) -> Vec<String> {
     let show = |(name, value): (&[u8], Option<&[u8]>)| {
         format!(
             "{}={}",
@@ -89,49 +95,49 @@ fn header_texts(batch: &Batch) -> Vec<String> {
             value.unwrap_or(b"<null>").escape_ascii()
         )
     };
-    batch.headers(&batch.events[0]).map(show).collect()
+    events.headers(&events.list[0]).map(show).collect()
 }
 
 #[track_caller]
-pub fn assert_refused(result: Result<Batch, Refusal>, code: Code, detail: &str) {
-    let refusal = result.expect_err(detail);
+pub fn assert_refused(result: Result<Events, RequestError>, code: ErrorCode, detail: &str) {
+    let error = result.expect_err(detail);
     assert!(
-        refusal.code == code && refusal.detail.contains(detail),
-        "{refusal:?}"
+        error.code == code && error.detail.contains(detail),
+        "{error:?}"
     );
 }
 
 #[test]
 fn a_key_is_its_text_however_it_is_written() {
-    let batch = events(
+    let events = decode_events(
         ORDERS,
         JSON,
         r#"[{"id":"order-1"},{"\u0069d":"order\u002d1"},{"id":9007199254740993,"price":10.50},{"id":true}]"#,
     )
     .unwrap();
     assert_eq!(
-        texts(&batch, Batch::key),
+        texts(&events, Events::key),
         ["order-1", "order-1", "9007199254740993", "true"]
     );
     assert_eq!(
-        texts(&batch, Batch::value)[2],
+        texts(&events, Events::value)[2],
         r#"{"id":9007199254740993,"price":10.50}"#
     );
-    assert_eq!(partitions(Ok(batch))[..2], [10, 10]);
+    assert_eq!(partitions(Ok(events))[..2], [10, 10]);
     assert_eq!(
-        partitions(events(
+        partitions(decode_events(
             r#"{partitions: 12, key: "{/id}", key_encoding: json}"#,
             JSON,
             r#"{"id":"order-1"}"#
         )),
         [8]
     );
-    let parts = events(
+    let parts = decode_events(
         r#"{partitions: 3, key: "{{{/a/0|/b}}}.{header:Region}"}"#,
         &[("region", "eu")],
         r#"{"a":[1]}{"a":null,"b":"x"}"#,
     );
-    assert_eq!(texts(&parts.unwrap(), Batch::key), ["{1}.eu", "{x}.eu"]);
+    assert_eq!(texts(&parts.unwrap(), Events::key), ["{1}.eu", "{x}.eu"]);
 }
 
 #[test]
@@ -139,63 +145,75 @@ fn an_unusable_key_names_the_event_and_the_field() {
     for (event, code, detail) in [
         (
             "{}",
-            Code::MissingKey,
+            ErrorCode::MissingKey,
             "event 1: no key: /id is missing or null",
         ),
-        (r#"{"id":null}"#, Code::MissingKey, "/id is missing or null"),
-        (r#"{"id":""}"#, Code::MissingKey, "/id is empty"),
-        (r#"{"id":{}}"#, Code::InvalidKey, "/id is an object"),
-        (r#"{"id":"\ud800"}"#, Code::InvalidKey, "not valid Unicode"),
+        (
+            r#"{"id":null}"#,
+            ErrorCode::MissingKey,
+            "/id is missing or null",
+        ),
+        (r#"{"id":""}"#, ErrorCode::MissingKey, "/id is empty"),
+        (r#"{"id":{}}"#, ErrorCode::InvalidKey, "/id is an object"),
+        (
+            r#"{"id":"\ud800"}"#,
+            ErrorCode::InvalidKey,
+            "not valid Unicode",
+        ),
         (
             r#"{"id":1,"id":2}"#,
-            Code::InvalidKey,
+            ErrorCode::InvalidKey,
             "event 1: the member /id is named twice",
         ),
         (
             r#"{"id":1,}"#,
-            Code::Malformed,
+            ErrorCode::Malformed,
             "event 1: invalid JSON at byte",
         ),
         (
             &format!(r#"{{"id":"{}"}}"#, "k".repeat(65_537)),
-            Code::KeyTooLarge,
+            ErrorCode::KeyTooLarge,
             "65537 bytes, over limits.key of 65536",
         ),
-        (&"[".repeat(100_000), Code::TooDeep, "limits.depth of 512"),
+        (
+            &"[".repeat(100_000),
+            ErrorCode::TooDeep,
+            "limits.depth of 512",
+        ),
     ] {
         assert_refused(
-            events(ORDERS, JSON, format!(r#"[{{"id":1}},{event}]"#)),
+            decode_events(ORDERS, JSON, format!(r#"[{{"id":1}},{event}]"#)),
             code,
             detail,
         );
     }
     assert_refused(
-        events(ORDERS, &[("content-type", "text/plain")], "hello"),
-        Code::MissingKey,
+        decode_events(ORDERS, &[("content-type", "text/plain")], "hello"),
+        ErrorCode::MissingKey,
         "not JSON",
     );
     assert_refused(
         records(ORDERS, r#"{"key":"a","value":{"id":"b"}}"#),
-        Code::KeyMismatch,
+        ErrorCode::KeyMismatch,
         "\"a\" differs from \"b\"",
     );
     assert_refused(
         records("{partitions: 3}", r#"{"key":"","value":1}"#),
-        Code::MissingKey,
+        ErrorCode::MissingKey,
         "must give one",
     );
 }
 
 #[test]
 fn keyless_events_have_a_null_key_and_skip_partitions_without_a_leader() {
-    let batch = events(
+    let events = decode_events(
         r#"{partitions: 3, key: "{/id}", keyless: round_robin}"#,
         JSON,
         r#"{}{"id":null}{"id":""}{}"#,
     )
     .unwrap();
-    assert_eq!(texts(&batch, Batch::key), ["<null>"; 4]);
-    assert_eq!(partitions(Ok(batch)), [0, 2, 0, 2]);
+    assert_eq!(texts(&events, Events::key), ["<null>"; 4]);
+    assert_eq!(partitions(Ok(events)), [0, 2, 0, 2]);
 }
 
 #[test]
@@ -218,8 +236,8 @@ fn json_as_people_send_it_reads_as_the_clean_form() {
     ] {
         assert_eq!(
             texts(
-                &events(ORDERS, &[("content-type", content_type)], body).unwrap(),
-                Batch::value
+                &decode_events(ORDERS, &[("content-type", content_type)], body).unwrap(),
+                Events::value
             ),
             [a, b],
             "{content_type}"
@@ -230,33 +248,45 @@ fn json_as_people_send_it_reads_as_the_clean_form() {
         .flat_map(u16::to_le_bytes)
         .collect();
     assert_refused(
-        events(PINNED, &[], utf16),
-        Code::UnsupportedEncoding,
+        decode_events(PINNED, &[], utf16),
+        ErrorCode::UnsupportedEncoding,
         "UTF-16",
     );
     assert_refused(
-        events(ORDERS, JSON, b"{\"id\":\"\xe9\"}"),
-        Code::UnsupportedEncoding,
+        decode_events(ORDERS, JSON, b"{\"id\":\"\xe9\"}"),
+        ErrorCode::UnsupportedEncoding,
         "not UTF-8 at byte 7",
     );
     assert_refused(
-        events(
+        decode_events(
             ORDERS,
             &[("content-type", "application/json; charset=latin1")],
             b,
         ),
-        Code::UnsupportedEncoding,
+        ErrorCode::UnsupportedEncoding,
         "latin1",
     );
-    assert_refused(events(PINNED, &[], "{\"cut\":"), Code::Malformed, "event 0");
-    assert_refused(events(PINNED, JSON, ""), Code::EmptyBody, "empty");
-    assert_eq!(events(ORDERS, JSON, "[]").unwrap().messages, 0);
+    assert_refused(
+        decode_events(PINNED, &[], "{\"cut\":"),
+        ErrorCode::Malformed,
+        "event 0",
+    );
+    assert_refused(
+        decode_events(PINNED, JSON, ""),
+        ErrorCode::EmptyBody,
+        "empty",
+    );
+    assert_eq!(decode_events(ORDERS, JSON, "[]").unwrap().messages, 0);
 }
 
 #[test]
 fn other_bodies_are_one_event_unless_the_topic_splits_them() {
-    let values =
-        |settings, headers, body| texts(&events(settings, headers, body).unwrap(), Batch::value);
+    let values = |settings, headers, body| {
+        texts(
+            &decode_events(settings, headers, body).unwrap(),
+            Events::value,
+        )
+    };
     assert_eq!(
         values(PINNED, &[], "[warn] disk\nfull"),
         ["[warn] disk\nfull"]
@@ -275,60 +305,60 @@ fn other_bodies_are_one_event_unless_the_topic_splits_them() {
     );
     let settings =
         r#"{partitions: 4, split: lines, key_regex: 'user=(\w+)', copy_headers: [X-Syslog-Host]}"#;
-    let batch = events(
+    let events = decode_events(
         settings,
         &[("x-syslog-host", "web")],
         "in user=ann\r\n\nout user=bo",
     )
     .unwrap();
     assert_eq!(
-        (texts(&batch, Batch::key), texts(&batch, Batch::value)),
+        (texts(&events, Events::key), texts(&events, Events::value)),
         (
             vec!["ann".into(), "bo".into()],
             vec!["in user=ann".into(), "out user=bo".into()]
         )
     );
-    assert_eq!(header_texts(&batch), ["X-Syslog-Host=web"]);
+    assert_eq!(header_texts(&events), ["X-Syslog-Host=web"]);
 }
 
 #[test]
 fn a_timestamp_comes_from_a_field_without_a_float() {
     let settings = "{routing: {policy: round_robin}, timestamp: {field: /date, unit: s}}";
-    let batch = events(
+    let events = decode_events(
         settings,
         JSON,
         r#"[{"date":1700000000.123456},{"date":"2023-11-14T23:13:20+01:00"},{}]"#,
     )
     .unwrap();
     assert_eq!(
-        batch
-            .events
+        events
+            .list
             .iter()
             .map(|event| event.timestamp)
             .collect::<Vec<_>>(),
         [1_700_000_000_123, 1_700_000_000_000, 0]
     );
     assert_refused(
-        events(settings, JSON, r#"{"date":"01/02/2024"}"#),
-        Code::InvalidTimestamp,
+        decode_events(settings, JSON, r#"{"date":"01/02/2024"}"#),
+        ErrorCode::InvalidTimestamp,
         "/date",
     );
 }
 
 #[test]
 fn a_forgotten_value_never_deletes() {
-    let batch = records(
+    let events = records(
         PINNED,
         r#"{"tombstone":true},{"value_text":""},{"value":null},{"value_base64":"aGk"}"#,
     )
     .unwrap();
-    assert_eq!(texts(&batch, Batch::value), ["<null>", "", "null", "hi"]);
+    assert_eq!(texts(&events, Events::value), ["<null>", "", "null", "hi"]);
     let beside_null = records(
         PINNED,
         r#"{"value":null,"tombstone":true},{"value":null,"value_text":"a"}"#,
     )
     .unwrap();
-    assert_eq!(texts(&beside_null, Batch::value), ["<null>", "a"]);
+    assert_eq!(texts(&beside_null, Events::value), ["<null>", "a"]);
     for (record, detail) in [
         (r#"{"key":"a"}"#, "exactly one of"),
         (r#"{"value":1,"tombstone":true}"#, "exactly one of"),
@@ -347,11 +377,11 @@ fn a_forgotten_value_never_deletes() {
             "header 0: unknown member",
         ),
     ] {
-        assert_refused(records(PINNED, record), Code::Malformed, detail);
+        assert_refused(records(PINNED, record), ErrorCode::Malformed, detail);
     }
     assert_refused(
         records(PINNED, r#"{"value":1,"partition":0}"#),
-        Code::InvalidPartition,
+        ErrorCode::InvalidPartition,
         "allow_partition",
     );
 }
@@ -395,7 +425,7 @@ fn the_first_matching_rule_wins_with_every_condition() {
         {when: {field: /n, range: {max: 10}}, partitions: [7, 5]}]}}"#;
     let body = r#"{"m":"007","n":1}{"m":7,"n":9007199254740993}{"m":"eu-1","n":1}{"m":"xx","n":10.01}{"m":"a","n":1,"vip":true}{"m":"xx","n":"10"}"#;
     assert_eq!(
-        partitions(events(settings, JSON, body)),
+        partitions(decode_events(settings, JSON, body)),
         [
             0,
             1,
@@ -406,12 +436,16 @@ fn the_first_matching_rule_wins_with_every_condition() {
         ]
     );
     assert_eq!(
-        partitions(events(settings, &[("urgent", "1")], r#"{"m":"a","n":99}"#)),
+        partitions(decode_events(
+            settings,
+            &[("urgent", "1")],
+            r#"{"m":"a","n":99}"#
+        )),
         [4]
     );
     assert_refused(
-        events(settings, JSON, r#"{"m":7,"n":9007199254740992}"#),
-        Code::Unroutable,
+        decode_events(settings, JSON, r#"{"m":7,"n":9007199254740992}"#),
+        ErrorCode::Unroutable,
         "no rule matches",
     );
 }
@@ -435,7 +469,7 @@ fn a_tombstone_follows_its_key_or_is_refused() {
             &settings("{/m}.{/n}"),
             r#"{"key":"big.1","tombstone":true}"#,
         ),
-        Code::Unroutable,
+        ErrorCode::Unroutable,
         "reads /m",
     );
 }
@@ -443,28 +477,28 @@ fn a_tombstone_follows_its_key_or_is_refused() {
 #[test]
 fn a_dead_letter_topic_takes_what_cannot_be_keyed() {
     let settings = r#"{partitions: 2, key: "{/id}", on_invalid: {dead_letter: bin}}"#;
-    let batch = events(
+    let events = decode_events(
         settings,
         &[("content-type", "application/x-ndjson")],
         "{}\n{\"id\":1}\nbroken",
     )
     .unwrap();
     assert_eq!(
-        batch
-            .events
+        events
+            .list
             .iter()
             .map(|event| event.target)
             .collect::<Vec<_>>(),
         [Target::DeadLetter, Target::Own, Target::DeadLetter]
     );
     assert_eq!(
-        header_texts(&batch),
+        header_texts(&events),
         [
             "keyway-error-code=missing_key",
             "keyway-error=no key: /id is missing or null"
         ]
     );
-    assert_eq!(texts(&batch, Batch::value)[2], "broken");
+    assert_eq!(texts(&events, Events::value)[2], "broken");
 }
 
 const BINARY_EVENT: Headers = &[
@@ -483,34 +517,37 @@ fn cloudevents_have_one_key_in_every_mode() {
         ("{partitions: 4}", "a b"),
         (r#"{partitions: 4, key: "{ce:type}/{/n}"}"#, "paid/5"),
     ] {
-        let binary = events(settings, BINARY_EVENT, r#"{"n":5}"#).unwrap();
-        let batch = events(
+        let binary = decode_events(settings, BINARY_EVENT, r#"{"n":5}"#).unwrap();
+        let events = decode_events(
             settings,
             &[("content-type", "application/cloudevents-batch+json")],
             format!("[{STRUCTURED_EVENT}]"),
         )
         .unwrap();
         assert_eq!(
-            [texts(&binary, Batch::key), texts(&batch, Batch::key)],
+            [texts(&binary, Events::key), texts(&events, Events::key)],
             [[key]; 2]
         );
         assert_eq!(
             header_texts(&binary)[4..],
             ["ce_partitionkey=a b", "content-type=application/json"]
         );
-        assert_eq!(texts(&batch, Batch::value), [STRUCTURED_EVENT]);
+        assert_eq!(texts(&events, Events::value), [STRUCTURED_EVENT]);
         assert_eq!(
-            header_texts(&batch),
+            header_texts(&events),
             ["content-type=application/cloudevents+json; charset=UTF-8"]
         );
     }
     assert_eq!(
-        texts(&events(PINNED, BINARY_EVENT, "").unwrap(), Batch::value),
+        texts(
+            &decode_events(PINNED, BINARY_EVENT, "").unwrap(),
+            Events::value
+        ),
         [""]
     );
     assert_refused(
-        events(PINNED, &BINARY_EVENT[..3], "1"),
-        Code::InvalidEvent,
+        decode_events(PINNED, &BINARY_EVENT[..3], "1"),
+        ErrorCode::InvalidEvent,
         "`source`",
     );
 }
@@ -518,7 +555,7 @@ fn cloudevents_have_one_key_in_every_mode() {
 #[test]
 fn rest_proxy_keys_are_confluents_bytes_once_the_topic_says_so() {
     let body = r#"{"value_schema":null,"records":[{"key":"order\u002d1","value":{"a": 1.50}},{"key":{ "b":[1.50,1e3,1e-4,"\u001f"] }},{"key":7,"value":null}]}"#;
-    let batch = decode(
+    let events = decode(
         &decoder("{partitions: 12, key_encoding: json}"),
         PROXY,
         &[],
@@ -526,11 +563,11 @@ fn rest_proxy_keys_are_confluents_bytes_once_the_topic_says_so() {
     )
     .unwrap();
     assert_eq!(
-        texts(&batch, Batch::key),
+        texts(&events, Events::key),
         [r#""order-1""#, r#"{"b":[1.5,1000.0,1.0E-4,"\u001F"]}"#, "7"]
     );
     assert_eq!(
-        texts(&batch, Batch::value),
+        texts(&events, Events::value),
         [r#"{"a": 1.50}"#, "<null>", "<null>"]
     );
     assert_eq!(
@@ -544,7 +581,7 @@ fn rest_proxy_keys_are_confluents_bytes_once_the_topic_says_so() {
     );
     assert_refused(
         decode(&decoder("{partitions: 12}"), PROXY, &[], body),
-        Code::InvalidKey,
+        ErrorCode::InvalidKey,
         "`key_encoding`",
     );
     let huge = format!(r#"{{"records":[{{"key":["{}"]}}]}}"#, "k".repeat(1 << 20));
@@ -555,7 +592,7 @@ fn rest_proxy_keys_are_confluents_bytes_once_the_topic_says_so() {
             &[],
             huge,
         ),
-        Code::KeyTooLarge,
+        ErrorCode::KeyTooLarge,
         "`key` has",
     );
 }
@@ -597,7 +634,7 @@ proptest! {
             (PROXY, "", r#"{"records":[{"key":{"a":[1.5]},"value":"v","headers":[{"key":"a","value":"YQ=="}]}]}"#),
         ] {
             let result = decode(&keyed, form, &[("content-type", content_type)], damaged(body.as_bytes(), seed));
-            prop_assert!(result.map_or_else(|refusal| refusal.code.status() < 500, |batch| batch.events.len() == batch.messages as usize));
+            prop_assert!(result.map_or_else(|error| error.code.status() < 500, |events| events.list.len() == events.messages as usize));
         }
     }
 }

@@ -4,24 +4,24 @@ use super::Decoder;
 use crate::{
     config::TimeUnit,
     json::{self, Found},
-    refusal::{Refusal, quote, refuse},
+    model::{RequestError, quote, reject},
     routing::Decimal,
 };
 
 /// Epoch milliseconds, or 0 where there is none.
-pub fn read(decoder: &Decoder, given: Option<i64>, fields: &Found) -> Result<i64, Refusal> {
+pub fn read(decoder: &Decoder, given: Option<i64>, fields: &Found) -> Result<i64, RequestError> {
     let field = decoder
         .timestamp
         .and_then(|(slot, unit)| Some((slot, unit, fields.get(slot)?)));
     match (given, field) {
         (Some(millis @ 1..), _) => Ok(millis),
-        (Some(other), _) => refuse!(
+        (Some(other), _) => reject!(
             InvalidTimestamp,
             "`timestamp` is {other}; it must be epoch milliseconds above 0"
         ),
         (None, Some((slot, unit, raw))) if !json::is_null(raw) => match epoch_millis(raw, unit) {
             Some(millis @ 1..) => Ok(millis),
-            _ => refuse!(
+            _ => reject!(
                 InvalidTimestamp,
                 "{} is {}, not a time after 1970 as a number or in RFC 3339 with an offset",
                 decoder.pointers.text(slot),

@@ -8,7 +8,7 @@ use std::{
 
 use super::{Gateway, Served, Setup, Snapshot};
 use crate::{
-    config::{At, Config, Faults},
+    config::{At, Config, ConfigErrors},
     ingest::Ingest,
     metrics::Metrics,
     once::{Once, Promises},
@@ -18,7 +18,7 @@ use crate::{
 const CLUSTER_WAIT: Duration = Duration::from_millis(2500);
 
 pub struct Rejected {
-    pub faults: Faults,
+    pub errors: ConfigErrors,
     /// Whether waiting is all that it takes, since a paused topic is still draining.
     pub is_temporary: bool,
 }
@@ -54,20 +54,20 @@ pub(super) fn snapshot(
 
 impl Gateway {
     /// Compares the first configuration with Kafka, if it answers in time.
-    pub fn check_cluster(&self) -> Result<(), Box<Faults>> {
+    pub fn check_cluster(&self) -> Result<(), Box<ConfigErrors>> {
         let current = self.current.load_full();
-        let mut faults = current.setup.faults.clone();
-        self.compare_with_cluster(&current.setup, current.topics.keys().collect(), &mut faults);
-        if faults.is_empty() {
+        let mut errors = current.setup.errors.clone();
+        self.compare_with_cluster(&current.setup, current.topics.keys().collect(), &mut errors);
+        if errors.is_empty() {
             Ok(())
         } else {
-            Err(Box::new(faults))
+            Err(Box::new(errors))
         }
     }
 
     pub fn reload(&self, setup: Setup) -> Result<(), Box<Rejected>> {
-        let (old, mut faults) = (self.current.load_full(), setup.faults.clone());
-        refuse_restart_settings(&old.setup.config, &setup.config, &mut faults);
+        let (old, mut errors) = (self.current.load_full(), setup.errors.clone());
+        refuse_restart_settings(&old.setup.config, &setup.config, &mut errors);
         // Changing who writes a partition can reorder keys just as moving them does.
         let placing = |setup: &Setup, name: &String| {
             Some((
@@ -83,7 +83,7 @@ impl Gateway {
             .iter()
             .map(|name| self.ingest.topic(name))
             .collect();
-        self.compare_with_cluster(&setup, changed.clone(), &mut faults);
+        self.compare_with_cluster(&setup, changed.clone(), &mut errors);
 
         let rerouted: Vec<_> = changed
             .into_iter()
@@ -93,15 +93,15 @@ impl Gateway {
             if !topic.paused.load(SeqCst) && !setup.config.topics[*name].paused {
                 let way_out =
                     "set `paused: true` on every replica first, and let consumers catch up";
-                faults.add(
+                errors.add(
                     &At::topic(name),
                     format!("this changes the routing or the delivery, which could reorder keys; {way_out}"),
                 );
             }
         }
-        if !faults.is_empty() {
+        if !errors.is_empty() {
             return Err(Box::new(Rejected {
-                faults,
+                errors,
                 is_temporary: false,
             }));
         }
@@ -112,14 +112,14 @@ impl Gateway {
             .iter()
             .filter(|(_, topic)| !topic.is_paused_and_drained())
         {
-            faults.add(
+            errors.add(
                 &At::topic(name),
                 "the new routing waits until the paused topic has drained",
             );
         }
-        if !faults.is_empty() {
+        if !errors.is_empty() {
             return Err(Box::new(Rejected {
-                faults,
+                errors,
                 is_temporary: true,
             }));
         }
@@ -167,7 +167,7 @@ impl Gateway {
         }
     }
 
-    fn compare_with_cluster(&self, setup: &Setup, names: Vec<&String>, faults: &mut Faults) {
+    fn compare_with_cluster(&self, setup: &Setup, names: Vec<&String>, errors: &mut ConfigErrors) {
         if !names.is_empty() {
             self.ingest.observer.refresh(CLUSTER_WAIT);
         }
@@ -175,12 +175,12 @@ impl Gateway {
             let view = self.ingest.topic(name).view.load();
             view.actual_partitions()
                 .into_iter()
-                .for_each(|actual| setup.compare(name, actual, &view.limits, faults));
+                .for_each(|actual| setup.compare(name, actual, &view.limits, errors));
         }
     }
 }
 
-fn refuse_restart_settings(old: &Config, new: &Config, faults: &mut Faults) {
+fn refuse_restart_settings(old: &Config, new: &Config, errors: &mut ConfigErrors) {
     for (at, differs) in [
         (At::top("listen"), old.listen != new.listen),
         (
@@ -199,7 +199,7 @@ fn refuse_restart_settings(old: &Config, new: &Config, faults: &mut Faults) {
         ),
     ] {
         if differs {
-            faults.add(&at, "a change of this setting needs a restart");
+            errors.add(&at, "a change of this setting needs a restart");
         }
     }
 }

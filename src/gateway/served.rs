@@ -6,12 +6,11 @@ use prometheus::IntCounter;
 
 use crate::{
     config,
-    event::{Batch, Skip, Target, Via},
     formats::Decoder,
     ingest::{Ingest, Targets, Topic},
     metrics::Metrics,
+    model::{ErrorCode, Events, Skip, Target, Via},
     once::Once,
-    refusal::Code,
     skew::{Report, Sample, Shape},
 };
 
@@ -58,9 +57,9 @@ impl Served {
     }
 
     /// Counts an admitted batch towards rules, skipped messages and skew.
-    pub fn observe(&self, batch: &Batch, second: u64) {
-        for run in batch
-            .events
+    pub fn observe(&self, events: &Events, second: u64) {
+        for run in events
+            .list
             .chunk_by(|a, b| (a.via, a.target) == (b.via, b.target))
         {
             match (run[0].via, run[0].target) {
@@ -73,16 +72,16 @@ impl Served {
                 _ => {}
             }
         }
-        batch
+        events
             .skipped
             .iter()
             .for_each(|(_, why)| self.skipped[*why as usize].inc());
-        let own = batch
-            .events
+        let own = events
+            .list
             .iter()
             .filter(|event| event.target == Target::Own);
         let samples = own.map(|event| Sample {
-            key: batch.key(event),
+            key: events.key(event),
             partition: event.partition,
             bytes: event.size,
             via: event.via,
@@ -112,7 +111,7 @@ impl Served {
 
 /// Starts every count of rejections at zero, so that the first one shows in a rate.
 pub fn start_rejections(topic: &str, metrics: &Metrics) {
-    for code in Code::ALL.iter().filter(|code| code.can_reject()) {
+    for code in ErrorCode::ALL.iter().filter(|code| code.can_reject()) {
         metrics.rejected.with_label_values(&[topic, code.as_str()]);
     }
 }

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use crate::{
     auth::Authenticator,
-    config::{self, At, Auth, Config, Faults},
+    config::{self, At, Auth, Config, ConfigErrors},
     formats::Decoder,
-    kafka::{Connection, TopicLimits},
+    kafka::{ClientSettings, TopicLimits},
     once::{self, Promises},
 };
 
@@ -18,41 +18,45 @@ pub struct Setup {
     pub auth: Option<Authenticator>,
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub admin_tls: Option<Arc<rustls::ServerConfig>>,
-    pub connection: Connection,
+    pub connection: ClientSettings,
     /// Empty, but it knows the file's lines and inputs.
-    pub faults: Faults,
+    pub errors: ConfigErrors,
 }
 
 /// Changes the settings between reading and building, as `keyway dev` does.
 pub type Adjust = dyn Fn(&mut Config) + Send + Sync;
 
 impl Setup {
-    pub fn load(path: &Path, adjust: &Adjust) -> Result<Self, Box<Faults>> {
-        let mut faults = Faults::new(path);
-        match faults.ok(
+    pub fn load(path: &Path, adjust: &Adjust) -> Result<Self, Box<ConfigErrors>> {
+        let mut errors = ConfigErrors::new(path);
+        match errors.ok(
             &At::default(),
             std::fs::read(path).map_err(|error| format!("cannot read the file: {error}")),
         ) {
-            Some(content) => Self::build(&content, faults, adjust),
-            None => Err(Box::new(faults)),
+            Some(content) => Self::build(&content, errors, adjust),
+            None => Err(Box::new(errors)),
         }
     }
 
-    pub fn build(content: &[u8], mut faults: Faults, adjust: &Adjust) -> Result<Self, Box<Faults>> {
-        let Some(config::Parsed { mut config, shown }) = config::parse(content, &mut faults) else {
-            return Err(Box::new(faults));
+    pub fn build(
+        content: &[u8],
+        mut errors: ConfigErrors,
+        adjust: &Adjust,
+    ) -> Result<Self, Box<ConfigErrors>> {
+        let Some(config::Parsed { mut config, shown }) = config::parse(content, &mut errors) else {
+            return Err(Box::new(errors));
         };
         adjust(&mut config);
-        config::validate(&config, &mut faults);
+        config::validate(&config, &mut errors);
         let mut decoders = BTreeMap::new();
         for (name, topic) in &config.topics {
             decoders.insert(
                 name.clone(),
-                Arc::new(Decoder::build(topic, &At::topic(name), &mut faults)),
+                Arc::new(Decoder::build(topic, &At::topic(name), &mut errors)),
             );
         }
         // A faulty routing has no meaningful fingerprint.
-        if faults.is_empty() {
+        if errors.is_empty() {
             for (name, topic) in &config.topics {
                 let actual = &decoders[name].fingerprint;
                 if topic
@@ -61,7 +65,7 @@ impl Setup {
                     .is_some_and(|pinned| pinned.0 != *actual)
                 {
                     let way_out = "keys may move, so see `keyway plan` and pause the topic before you pin the new one";
-                    faults.add(
+                    errors.add(
                         &At::topic(name).to("fingerprint"),
                         format!("the routing now has the fingerprint {actual}; {way_out}"),
                     );
@@ -69,15 +73,15 @@ impl Setup {
             }
         }
         let auth = match &config.auth {
-            Some(Auth::Callers(callers)) => Some(Authenticator::build(callers, &mut faults)),
+            Some(Auth::Callers(callers)) => Some(Authenticator::build(callers, &mut errors)),
             Some(Auth::None) | None => None,
         };
         let [tls, admin_tls] = [("tls", &config.tls), ("admin_tls", &config.admin_tls)]
-            .map(|(name, tls)| super::tls::build(tls.as_ref()?, &At::top(name), &mut faults));
-        once::validate(&config, &mut faults);
-        let connection = Connection::build(&config.kafka, &mut faults);
-        if !faults.is_empty() {
-            return Err(Box::new(faults));
+            .map(|(name, tls)| super::tls::build(tls.as_ref()?, &At::top(name), &mut errors));
+        once::validate(&config, &mut errors);
+        let connection = ClientSettings::build(&config.kafka, &mut errors);
+        if !errors.is_empty() {
+            return Err(Box::new(errors));
         }
         Ok(Self {
             config,
@@ -87,7 +91,7 @@ impl Setup {
             tls,
             admin_tls,
             connection,
-            faults,
+            errors,
         })
     }
 
@@ -105,16 +109,22 @@ impl Setup {
     }
 
     /// Adds a fault if the topic needs a partition that Kafka lacks, or records that Kafka may erase.
-    pub fn compare(&self, name: &str, actual: u32, limits: &TopicLimits, faults: &mut Faults) {
+    pub fn compare(
+        &self,
+        name: &str,
+        actual: u32,
+        limits: &TopicLimits,
+        errors: &mut ConfigErrors,
+    ) {
         if let Some(promises) = self.config.topics.get(name).and_then(Promises::of) {
-            faults.ok(&At::topic(name).to("window"), promises.fit(limits));
+            errors.ok(&At::topic(name).to("window"), promises.fit(limits));
         }
         let highest = self
             .decoders
             .get(name)
             .and_then(|decoder| decoder.router.highest.as_ref());
         if let Some((partition, at)) = highest.filter(|(partition, _)| *partition >= actual) {
-            faults.add(
+            errors.add(
                 at,
                 format!(
                     "this needs partition {partition}, but in Kafka the topic has {actual}, numbered 0 to {}",

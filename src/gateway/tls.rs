@@ -8,12 +8,12 @@ use rustls::{
     server::WebPkiClientVerifier,
 };
 
-use crate::config::{At, Faults, Tls};
+use crate::config::{At, ConfigErrors, Tls};
 
-pub fn build(tls: &Tls, at: &At, faults: &mut Faults) -> Option<Arc<ServerConfig>> {
-    let chain = certificates(&tls.cert, &at.to("cert"), faults);
-    let key = faults.read(&at.to("key"), &tls.key).and_then(|pem| {
-        faults.ok(
+pub fn build(tls: &Tls, at: &At, errors: &mut ConfigErrors) -> Option<Arc<ServerConfig>> {
+    let chain = certificates(&tls.cert, &at.to("cert"), errors);
+    let key = errors.read(&at.to("key"), &tls.key).and_then(|pem| {
+        errors.ok(
             &at.to("key"),
             PrivateKeyDer::from_pem_slice(&pem)
                 .map_err(|_| "the file has no unencrypted private key in PEM"),
@@ -24,21 +24,21 @@ pub fn build(tls: &Tls, at: &At, faults: &mut Faults) -> Option<Arc<ServerConfig
         None => WebPkiClientVerifier::no_client_auth(),
         Some(path) => {
             let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(certificates(path, &at.to("client_ca"), faults)?);
-            faults.ok(
+            roots.add_parsable_certificates(certificates(path, &at.to("client_ca"), errors)?);
+            errors.ok(
                 &at.to("client_ca"),
                 WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build(),
             )?
         }
     };
-    let built = faults
+    let built = errors
         .ok(
             at,
             ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions(),
         )?
         .with_client_cert_verifier(verifier)
         .with_single_cert(chain?, key?);
-    let mut config = faults.ok(
+    let mut config = errors.ok(
         at,
         built.map_err(|error| format!("`cert` and `key` do not make a pair: {error}")),
     )?;
@@ -46,10 +46,14 @@ pub fn build(tls: &Tls, at: &At, faults: &mut Faults) -> Option<Arc<ServerConfig
     Some(Arc::new(config))
 }
 
-fn certificates(path: &Path, at: &At, faults: &mut Faults) -> Option<Vec<CertificateDer<'static>>> {
+fn certificates(
+    path: &Path,
+    at: &At,
+    errors: &mut ConfigErrors,
+) -> Option<Vec<CertificateDer<'static>>> {
     let parsed: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(&faults.read(at, path)?).collect();
-    faults.ok(
+        CertificateDer::pem_slice_iter(&errors.read(at, path)?).collect();
+    errors.ok(
         at,
         parsed
             .ok()

@@ -9,19 +9,20 @@ use serde::de::DeserializeOwned;
 use crate::{
     auth::Caller,
     gateway::{Served, Snapshot},
-    refusal::{Code, Refusal, quote, refuse},
+    model::{ErrorCode, RequestError, quote, reject},
 };
 
 /// The parameters in a route's path, refused as a problem if they cannot be read.
 pub struct Params<T>(pub T);
 
 impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Params<T> {
-    type Rejection = Refusal;
+    type Rejection = RequestError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Refusal> {
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, RequestError> {
         let path = Path::from_request_parts(parts, state).await;
-        path.map(|Path(params)| Self(params))
-            .map_err(|_| Refusal::new(Code::NotFound, "the path names no topic or partition"))
+        path.map(|Path(params)| Self(params)).map_err(|_| {
+            RequestError::new(ErrorCode::NotFound, "the path names no topic or partition")
+        })
     }
 }
 
@@ -29,17 +30,17 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Params<
 pub struct Access(pub Option<Arc<Caller>>);
 
 impl Access {
-    pub async fn of(snapshot: &Snapshot, headers: &HeaderMap) -> Result<Self, Refusal> {
+    pub async fn of(snapshot: &Snapshot, headers: &HeaderMap) -> Result<Self, RequestError> {
         match &snapshot.setup.auth {
             Some(auth) => Ok(Self(Some(auth.caller(headers).await?))),
             None => Ok(Self(None)),
         }
     }
 
-    pub async fn admin(snapshot: &Snapshot, headers: &HeaderMap) -> Result<(), Refusal> {
+    pub async fn admin(snapshot: &Snapshot, headers: &HeaderMap) -> Result<(), RequestError> {
         match Self::of(snapshot, headers).await?.0 {
             Some(caller) if !caller.is_admin => {
-                refuse!(
+                reject!(
                     Forbidden,
                     "the caller {} lacks the admin right",
                     quote(&caller.name)
@@ -50,9 +51,13 @@ impl Access {
     }
 
     /// The right comes before the lookup, so that a caller cannot tell which other topics exist.
-    pub fn topic<'a>(&self, snapshot: &'a Snapshot, name: &str) -> Result<&'a Served, Refusal> {
+    pub fn topic<'a>(
+        &self,
+        snapshot: &'a Snapshot,
+        name: &str,
+    ) -> Result<&'a Served, RequestError> {
         if let Some(caller) = self.0.as_ref().filter(|caller| !caller.may_use(name)) {
-            refuse!(
+            reject!(
                 Forbidden,
                 "the caller {} may not use the topic {}",
                 quote(&caller.name),
@@ -60,7 +65,7 @@ impl Access {
             );
         }
         let Some(served) = snapshot.topics.get(name) else {
-            refuse!(UnknownTopic, "the topic {} is not configured", quote(name))
+            reject!(UnknownTopic, "the topic {} is not configured", quote(name))
         };
         Ok(served)
     }

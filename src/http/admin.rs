@@ -15,7 +15,7 @@ use super::{
     publish::{Options, Write},
     topics, write,
 };
-use crate::{formats::Form, refusal::Refusal, skew};
+use crate::{formats::Form, model::RequestError, skew};
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
@@ -60,7 +60,7 @@ async fn metrics(State(gateway): State<Shared>) -> impl IntoResponse {
 async fn page(
     State(gateway): State<Shared>,
     headers: HeaderMap,
-) -> Result<impl IntoResponse, Refusal> {
+) -> Result<impl IntoResponse, RequestError> {
     Access::admin(&gateway.current.load_full(), &headers).await?;
     Ok((
         [(header::CONTENT_SECURITY_POLICY, POLICY)],
@@ -72,7 +72,7 @@ async fn skew(
     State(gateway): State<Shared>,
     Params(topic): Params<String>,
     headers: HeaderMap,
-) -> Result<Json<skew::Report>, Refusal> {
+) -> Result<Json<skew::Report>, RequestError> {
     let snapshot = gateway.current.load_full();
     Access::admin(&snapshot, &headers).await?;
     Ok(Json(
@@ -86,7 +86,7 @@ async fn route(
     State(gateway): State<Shared>,
     Params(topic): Params<String>,
     request: Request,
-) -> Result<Response, Refusal> {
+) -> Result<Response, RequestError> {
     Access::admin(&gateway.current.load_full(), request.headers()).await?;
     let options = |parts: &Parts| {
         Ok(Options {
@@ -105,7 +105,10 @@ async fn route(
     .await
 }
 
-async fn status(State(gateway): State<Shared>, headers: HeaderMap) -> Result<Json<Value>, Refusal> {
+async fn status(
+    State(gateway): State<Shared>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, RequestError> {
     let snapshot = gateway.current.load_full();
     Access::admin(&snapshot, &headers).await?;
     let (observer, budget) = (&gateway.ingest.observer, &gateway.ingest.budget);

@@ -9,9 +9,8 @@ use utoipa::ToSchema;
 
 use super::problem::{self, Problem};
 use crate::{
-    event::{Batch, Outcome, Skip, Target, Via},
     gateway::Served,
-    refusal::{Code, Refusal},
+    model::{ErrorCode, Events, Outcome, RequestError, Skip, Target, Via},
 };
 
 /// Every event is in Kafka, was skipped by a setting, or was only routed in a dry run.
@@ -77,7 +76,7 @@ pub struct EventResult<'a> {
 #[derive(Clone, Copy)]
 pub struct Results<'a> {
     pub served: &'a Served,
-    pub batch: &'a Batch,
+    pub events: &'a Events,
     /// `None` in a dry run.
     pub outcomes: Option<&'a [Outcome]>,
 }
@@ -85,13 +84,13 @@ pub struct Results<'a> {
 impl<'a> Results<'a> {
     /// For each message, its events or why it has none.
     pub fn messages(self) -> impl Iterator<Item = Result<Range<usize>, Skip>> + 'a {
-        let (mut skipped, mut next) = (self.batch.skipped.iter().peekable(), 0);
-        (0..self.batch.messages).map(move |message| {
+        let (mut skipped, mut next) = (self.events.skipped.iter().peekable(), 0);
+        (0..self.events.messages).map(move |message| {
             if let Some((_, why)) = skipped.next_if(|(skipped, _)| *skipped == message) {
                 return Err(*why);
             }
             let start = next;
-            next += self.batch.events[start..]
+            next += self.events.list[start..]
                 .iter()
                 .take_while(|event| event.message == message)
                 .count();
@@ -100,21 +99,21 @@ impl<'a> Results<'a> {
     }
 
     /// Of a message's events, the first that fared worst. A failure that a retry can mend ranks above a final one.
-    pub fn worst(self, events: Range<usize>) -> usize {
+    pub fn worst(self, indexes: Range<usize>) -> usize {
         let badness = |outcome: Outcome| {
             (
                 outcome.rank(),
-                outcome.failure().is_some_and(Code::retryable),
+                outcome.failure().is_some_and(ErrorCode::retryable),
             )
         };
-        let start = events.start;
+        let start = indexes.start;
         self.outcomes
-            .and_then(|outcomes| events.rev().max_by_key(|&index| badness(outcomes[index])))
+            .and_then(|outcomes| indexes.rev().max_by_key(|&index| badness(outcomes[index])))
             .unwrap_or(start)
     }
 
     pub fn event(self, index: usize) -> EventResult<'a> {
-        let event = &self.batch.events[index];
+        let event = &self.events.list[index];
         let topic = (event.target != Target::Own)
             .then(|| self.served.targets.get(event.target).name.as_str());
         let mut result = EventResult {
@@ -137,13 +136,13 @@ impl<'a> Results<'a> {
                 return EventResult {
                     status,
                     missing,
-                    code: code.map(Code::as_str),
-                    retryable: code.map(Code::retryable),
+                    code: code.map(ErrorCode::as_str),
+                    retryable: code.map(ErrorCode::retryable),
                     ..result
                 };
             }
             None => {
-                let (router, key) = (&self.served.decoder.router, self.batch.key(event));
+                let (router, key) = (&self.served.decoder.router, self.events.key(event));
                 result.status = "routed";
                 result.key = key.and_then(|key| std::str::from_utf8(key).ok());
                 result.key_base64 = key
@@ -165,14 +164,14 @@ impl<'a> Results<'a> {
     }
 
     /// What the request as a whole is answered with, unless that is 200.
-    pub fn failure(self) -> Option<Refusal> {
+    pub fn failure(self) -> Option<RequestError> {
         let outcomes = self.outcomes?;
         let failed = outcomes
             .iter()
             .filter(|outcome| outcome.failure().is_some())
             .count();
         let worst = (failed > 0).then(|| self.worst(0..outcomes.len()))?;
-        let (code, message) = (outcomes[worst].failure()?, self.batch.events[worst].message);
+        let (code, message) = (outcomes[worst].failure()?, self.events.list[worst].message);
         let (status, total) = (Outcome::STATUSES[outcomes[worst].rank()], outcomes.len());
         let detail = format!(
             "{failed} of {total} events are not known to be written; event {message} is {status}: {}",
@@ -182,18 +181,21 @@ impl<'a> Results<'a> {
             .event(worst)
             .missing
             .map(|missing| format!("; number {missing} is missing"));
-        Some(Refusal::new(code, detail + &number.unwrap_or_default()))
+        Some(RequestError::new(
+            code,
+            detail + &number.unwrap_or_default(),
+        ))
     }
 
-    pub fn answer(self) -> (&'static str, Vec<u8>, Option<Refusal>) {
+    pub fn answer(self) -> (&'static str, Vec<u8>, Option<RequestError>) {
         let (mut body, failure) = (
-            Vec::with_capacity(16 + 56 * self.batch.messages as usize),
+            Vec::with_capacity(16 + 56 * self.events.messages as usize),
             self.failure(),
         );
         let (media_type, written) = match &failure {
-            Some(refusal) => (
+            Some(error) => (
                 problem::MEDIA_TYPE,
-                serde_json::to_writer(&mut body, &Problem::new(refusal, Some(self))),
+                serde_json::to_writer(&mut body, &Problem::new(error, Some(self))),
             ),
             None => (
                 "application/json",
@@ -218,15 +220,15 @@ impl Serialize for Results<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(self.messages().map(|message| match message {
             Err(why) => skipped(why, EventResult::default()),
-            Ok(events) if events.len() == 1 => self.event(events.start),
-            Ok(events) => {
+            Ok(indexes) if indexes.len() == 1 => self.event(indexes.start),
+            Ok(indexes) => {
                 let EventResult {
                     status,
                     code,
                     retryable,
                     ..
-                } = self.event(self.worst(events.clone()));
-                let records = Some(events.map(|index| self.event(index)).collect());
+                } = self.event(self.worst(indexes.clone()));
+                let records = Some(indexes.map(|index| self.event(index)).collect());
                 EventResult {
                     status,
                     code,
@@ -240,7 +242,7 @@ impl Serialize for Results<'_> {
 }
 
 /// Writes the answer in one route's dialect: its media type, its body, and the failure that sets its status.
-pub type Render = fn(Results) -> (&'static str, Vec<u8>, Option<Refusal>);
+pub type Render = fn(Results) -> (&'static str, Vec<u8>, Option<RequestError>);
 
 /// `held` is kept until a large answer has been sent, so that slow readers stay inside the memory budget.
 pub fn respond(render: Render, results: Results, held: impl Send + 'static) -> Response {
@@ -258,7 +260,7 @@ pub fn respond(render: Render, results: Results, held: impl Send + 'static) -> R
     };
     let response = problem::json(media_type, body);
     match failure {
-        Some(refusal) => problem::mark(response, refusal),
+        Some(error) => problem::mark(response, error),
         None => response,
     }
 }

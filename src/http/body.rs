@@ -9,7 +9,7 @@ use http_body_util::BodyExt;
 
 use crate::{
     ingest::Permit,
-    refusal::{Refusal, refuse},
+    model::{RequestError, reject},
 };
 
 /// How long the rest of a refused body is read and thrown away.
@@ -32,14 +32,14 @@ impl Incoming {
     }
 
     /// The length that the caller announced, or 0.
-    pub fn announced(&self, limit: usize) -> Result<usize, Refusal> {
+    pub fn announced(&self, limit: usize) -> Result<usize, RequestError> {
         match self
             .body
             .as_ref()
             .map_or(0, |body| body.size_hint().lower())
         {
             length if length > limit as u64 => {
-                refuse!(
+                reject!(
                     BodyTooLarge,
                     "the body has {length} bytes, over limits.body of {limit}"
                 )
@@ -53,7 +53,7 @@ impl Incoming {
         limit: usize,
         timeout: Duration,
         permit: &mut Permit,
-    ) -> Result<Bytes, Refusal> {
+    ) -> Result<Bytes, RequestError> {
         // Copying lets the connection reuse its buffer, which a slice would pin beyond the budget.
         let mut bytes = Vec::with_capacity(self.announced(limit)?);
         let Some(body) = &mut self.body else {
@@ -63,13 +63,13 @@ impl Incoming {
         let collect = async {
             while let Some(frame) = body.frame().await {
                 let Ok(frame) = frame else {
-                    refuse!(Malformed, "the body broke off after {} bytes", bytes.len())
+                    reject!(Malformed, "the body broke off after {} bytes", bytes.len())
                 };
                 let Some(data) = frame.data_ref() else {
                     continue;
                 };
                 if bytes.len() + data.len() > limit {
-                    refuse!(
+                    reject!(
                         BodyTooLarge,
                         "the body is over limits.body of {limit} bytes"
                     );
@@ -81,7 +81,7 @@ impl Incoming {
         };
         let Ok(collected) = tokio::time::timeout(timeout, collect).await else {
             self.body = None;
-            refuse!(
+            reject!(
                 SlowBody,
                 "only {} bytes arrived within body_timeout of {timeout:?}",
                 bytes.len()

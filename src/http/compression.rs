@@ -7,7 +7,7 @@ use http::{HeaderMap, header};
 
 use crate::{
     ingest::Permit,
-    refusal::{Code, Refusal, quote, refuse},
+    model::{ErrorCode, RequestError, quote, reject},
 };
 
 /// Twice the 8 MiB that RFC 9659 allows a zstd window in HTTP.
@@ -22,7 +22,7 @@ pub enum Compression {
 }
 
 impl Compression {
-    pub fn of(headers: &HeaderMap) -> Result<Self, Refusal> {
+    pub fn of(headers: &HeaderMap) -> Result<Self, RequestError> {
         let values: Vec<_> = headers
             .get_all(header::CONTENT_ENCODING)
             .iter()
@@ -33,7 +33,7 @@ impl Compression {
             b"gzip" | b"x-gzip" => Ok(Self::Gzip),
             b"zstd" => Ok(Self::Zstd),
             other => {
-                refuse!(
+                reject!(
                     UnsupportedEncoding,
                     "`Content-Encoding` is {}; gzip and zstd are supported",
                     quote(other)
@@ -42,7 +42,12 @@ impl Compression {
         }
     }
 
-    pub fn undo(self, sent: Bytes, limit: usize, permit: &mut Permit) -> Result<Bytes, Refusal> {
+    pub fn undo(
+        self,
+        sent: Bytes,
+        limit: usize,
+        permit: &mut Permit,
+    ) -> Result<Bytes, RequestError> {
         let (name, reader): (_, io::Result<Box<dyn Read>>) = match self {
             Self::None => return Ok(sent),
             Self::Gzip => (
@@ -52,8 +57,8 @@ impl Compression {
             Self::Zstd => ("zstd", zstd_reader(&sent)),
         };
         let broken = |error| {
-            Refusal::new(
-                Code::Malformed,
+            RequestError::new(
+                ErrorCode::Malformed,
                 format!("the body is not valid {name}: {error}"),
             )
         };
@@ -66,7 +71,7 @@ impl Compression {
                 .read_to_end(&mut body)
                 .map_err(broken)?;
             if body.len() > limit {
-                refuse!(
+                reject!(
                     BodyTooLarge,
                     "after decompression the body is over limits.body of {limit} bytes"
                 );

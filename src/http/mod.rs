@@ -32,7 +32,7 @@ use utoipa_swagger_ui::SwaggerUi;
 pub use self::{admin::router as admin_router, peers::router as peers_router};
 use crate::{
     gateway::Gateway,
-    refusal::{Code, Refusal},
+    model::{ErrorCode, RequestError},
 };
 
 type Shared = Arc<Gateway>;
@@ -83,16 +83,16 @@ pub fn router(gateway: Shared) -> Router {
 
 /// Makes problems of the answers that axum would give by itself.
 fn with_problems(routes: Router<Shared>) -> Router<Shared> {
-    let plain = |code: Code| Refusal::new(code, code.meaning());
+    let plain = |code: ErrorCode| RequestError::new(code, code.meaning());
     routes
         .fallback(async || {
-            Refusal::new(
-                Code::NotFound,
+            RequestError::new(
+                ErrorCode::NotFound,
                 "there is no such route; /docs on the events port lists them",
             )
         })
-        .method_not_allowed_fallback(async move || plain(Code::MethodNotAllowed))
+        .method_not_allowed_fallback(async move || plain(ErrorCode::MethodNotAllowed))
         .layer(CatchPanicLayer::custom(move |_| {
-            plain(Code::Internal).into_response()
+            plain(ErrorCode::Internal).into_response()
         }))
 }

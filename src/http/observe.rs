@@ -12,7 +12,7 @@ use super::connection::REQUEST_ID;
 use crate::{
     gateway::Gateway,
     metrics::Metrics,
-    refusal::{Code, Refusal},
+    model::{ErrorCode, RequestError},
 };
 
 /// The route label is one of these, so that no path makes a new series.
@@ -24,7 +24,7 @@ impl Observer {
     pub fn new(gateway: &Gateway) -> Self {
         for route in ROUTES {
             gateway.metrics.request_seconds.with_label_values(&[route]);
-            for status in Code::ALL.iter().map(|code| code.status()).chain([200]) {
+            for status in ErrorCode::ALL.iter().map(|code| code.status()).chain([200]) {
                 gateway
                     .metrics
                     .requests
@@ -78,13 +78,13 @@ pub async fn observe(
         uri.path(),
         status.as_u16(),
     );
-    match response.extensions().get::<Refusal>() {
-        Some(refusal) => {
+    match response.extensions().get::<RequestError>() {
+        Some(error) => {
             tracing::info!(
                 request_id,
                 path,
                 status,
-                code = refusal.code.as_str(),
+                code = error.code.as_str(),
                 seconds,
                 "request failed"
             )

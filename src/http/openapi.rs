@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 use utoipa::OpenApi;
 
 use super::problem::{self, Problem};
-use crate::refusal::{Code, Refusal};
+use crate::model::{ErrorCode, RequestError};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Version {
@@ -57,26 +57,28 @@ pub fn render(version: Version) -> String {
 }
 
 fn add_problems(path: &str, method: &str, responses: &mut Value) {
-    let applies = |code: &&Code| match code {
-        Code::MethodNotAllowed => false,
-        Code::Unauthenticated | Code::KeySetUnavailable | Code::Internal => true,
-        Code::Forbidden | Code::UnknownTopic | Code::NotFound => path.contains("{topic}"),
+    let applies = |code: &&ErrorCode| match code {
+        ErrorCode::MethodNotAllowed => false,
+        ErrorCode::Unauthenticated | ErrorCode::KeySetUnavailable | ErrorCode::Internal => true,
+        ErrorCode::Forbidden | ErrorCode::UnknownTopic | ErrorCode::NotFound => {
+            path.contains("{topic}")
+        }
         _ => method == "post",
     };
-    let codes: Vec<_> = Code::ALL.iter().filter(applies).collect();
+    let codes: Vec<_> = ErrorCode::ALL.iter().filter(applies).collect();
     for codes in codes.chunk_by(|a, b| a.status() == b.status()) {
         let lines: Vec<_> = codes
             .iter()
             .map(|code| format!("- `{}`: {}", code.as_str(), code.meaning()))
             .collect();
         let mut example = json!(Problem::new(
-            &Refusal::new(*codes[0], codes[0].meaning()),
+            &RequestError::new(*codes[0], codes[0].meaning()),
             None
         ));
-        if codes.contains(&&Code::DeadlineExceeded) {
+        if codes.contains(&&ErrorCode::DeadlineExceeded) {
             example = json!(Problem::new(
-                &Refusal::new(
-                    Code::DeadlineExceeded,
+                &RequestError::new(
+                    ErrorCode::DeadlineExceeded,
                     "1 of 2 events are not known to be written"
                 ),
                 None

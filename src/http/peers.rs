@@ -7,7 +7,7 @@ use axum::{
 };
 
 use super::{Shared, access::Params, body::Incoming};
-use crate::refusal::{Refusal, refuse};
+use crate::model::{RequestError, reject};
 
 /// A forwarded body is routed records with their marks, which can outgrow the body that they came from.
 const GROWTH: usize = 5;
@@ -21,7 +21,7 @@ async fn receive(
     State(gateway): State<Shared>,
     Params(topic): Params<String>,
     request: Request,
-) -> Result<Vec<u8>, Refusal> {
+) -> Result<Vec<u8>, RequestError> {
     let ((parts, body), snapshot) = (request.into_parts(), gateway.current.load_full());
     let (mut incoming, config) = (Incoming::new(body, &parts.headers), &snapshot.setup.config);
     let greeted = snapshot
@@ -29,7 +29,7 @@ async fn receive(
         .get(&topic)
         .and_then(|served| Some((served, served.once.as_ref()?.greet(&parts.headers)?)));
     let Some((served, visit)) = greeted else {
-        refuse!(
+        reject!(
             Unauthenticated,
             "this port is for replicas with the same `peers.secret` and topic"
         )

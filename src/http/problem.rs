@@ -6,7 +6,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::answer::{EventResult, Results};
-use crate::refusal::{Code, Refusal};
+use crate::model::{ErrorCode, RequestError};
 
 pub const MEDIA_TYPE: &str = "application/problem+json";
 
@@ -31,33 +31,33 @@ pub struct Problem<'a> {
 }
 
 impl<'a> Problem<'a> {
-    pub fn new(refusal: &'a Refusal, results: Option<Results<'a>>) -> Self {
-        let (code, status) = (refusal.code, status(refusal.code));
+    pub fn new(error: &'a RequestError, results: Option<Results<'a>>) -> Self {
+        let (code, status) = (error.code, status(error.code));
         let title = status.canonical_reason().unwrap_or_default();
         Self {
             title,
             status: status.as_u16(),
             code: code.as_str(),
             retryable: code.retryable(),
-            detail: &refusal.detail,
+            detail: &error.detail,
             results,
         }
     }
 }
 
-pub fn status(code: Code) -> StatusCode {
+pub fn status(code: ErrorCode) -> StatusCode {
     StatusCode::from_u16(code.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
 }
 
 /// Gives an answer the status and headers that go with a refusal, and keeps the refusal for the log.
-pub fn mark(mut response: Response, refusal: Refusal) -> Response {
-    *response.status_mut() = status(refusal.code);
-    if refusal.code.retryable() {
+pub fn mark(mut response: Response, error: RequestError) -> Response {
+    *response.status_mut() = status(error.code);
+    if error.code.retryable() {
         response
             .headers_mut()
-            .insert(header::RETRY_AFTER, refusal.retry_after.unwrap_or(1).into());
+            .insert(header::RETRY_AFTER, error.retry_after.unwrap_or(1).into());
     }
-    if refusal.code == Code::Unauthenticated {
+    if error.code == ErrorCode::Unauthenticated {
         for challenge in [r#"Bearer realm="keyway""#, r#"Basic realm="keyway""#] {
             response.headers_mut().append(
                 header::WWW_AUTHENTICATE,
@@ -65,7 +65,7 @@ pub fn mark(mut response: Response, refusal: Refusal) -> Response {
             );
         }
     }
-    response.extensions_mut().insert(refusal);
+    response.extensions_mut().insert(error);
     response
 }
 
@@ -77,7 +77,7 @@ pub fn json(media_type: &'static str, body: impl Into<axum::body::Body>) -> Resp
         .into_response()
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for RequestError {
     fn into_response(self) -> Response {
         let body = serde_json::to_vec(&Problem::new(&self, None)).unwrap_or_default();
         mark(json(MEDIA_TYPE, body), self)

@@ -18,8 +18,8 @@ use crate::{
     auth,
     formats::{Context, Form},
     gateway::Gateway,
+    model::{RequestError, reject},
     once::Work,
-    refusal::{Refusal, refuse},
 };
 
 /// What a route makes of a request's query and headers.
@@ -39,12 +39,12 @@ pub struct Write<'a, F> {
     pub as_admin: bool,
 }
 
-impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
-    pub async fn run(self, request: Request) -> Result<Response, Refusal> {
+impl<F: Fn(&Parts) -> Result<Options, RequestError>> Write<'_, F> {
+    pub async fn run(self, request: Request) -> Result<Response, RequestError> {
         let (parts, body) = request.into_parts();
         self.admit(&parts, Incoming::new(body, &parts.headers))
             .await
-            .inspect_err(|refusal| {
+            .inspect_err(|error| {
                 let topic = if self.gateway.current.load().topics.contains_key(self.topic) {
                     self.topic
                 } else {
@@ -53,12 +53,12 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
                 self.gateway
                     .metrics
                     .rejected
-                    .with_label_values(&[topic, refusal.code.as_str()])
+                    .with_label_values(&[topic, error.code.as_str()])
                     .inc();
             })
     }
 
-    async fn admit(&self, parts: &Parts, mut incoming: Incoming) -> Result<Response, Refusal> {
+    async fn admit(&self, parts: &Parts, mut incoming: Incoming) -> Result<Response, RequestError> {
         let (gateway, headers, arrived) = (self.gateway, &parts.headers, Instant::now());
         let first = gateway.current.load_full();
         let auth = first.setup.auth.as_ref().filter(|_| !self.as_admin);
@@ -80,7 +80,7 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
 
         // In this order, a reload cannot change the routing under the request: see `is_paused_and_drained`.
         if topic.paused.load(SeqCst) && !options.is_dry_run {
-            refuse!(Paused, "the topic `{}` is paused", self.topic);
+            reject!(Paused, "the topic `{}` is paused", self.topic);
         }
         let snapshot = gateway.current.load_full();
         let (served, config) = (access.topic(&snapshot, self.topic)?, &snapshot.setup.config);
@@ -92,7 +92,7 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
             access = Access(Some(signature.verify(&sent)?));
         }
         let body = compression.undo(sent, config.limits.body.0, &mut permit)?;
-        let batch = {
+        let events = {
             let (key, writable) = (options.key.as_deref(), &topic.view.load().writable);
             served.decoder.decode(
                 &body,
@@ -105,18 +105,21 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
                 },
             )?
         };
-        served.targets.check(&batch, options.is_dry_run)?;
-        served.once.iter().try_for_each(|once| once.check(&batch))?;
-        permit.cover_batch(&batch)?;
-        access.0.map_or(Ok(()), |caller| {
-            caller.spend(batch.events.len(), body.len())
-        })?;
+        served.targets.check(&events, options.is_dry_run)?;
+        served
+            .once
+            .iter()
+            .try_for_each(|once| once.check(&events))?;
+        permit.cover_events(&events)?;
+        access
+            .0
+            .map_or(Ok(()), |caller| caller.spend(events.list.len(), body.len()))?;
         if options.is_dry_run {
             return Ok(answer::respond(
                 self.render,
                 Results {
                     served,
-                    batch: &batch,
+                    events: &events,
                     outcomes: None,
                 },
                 permit,
@@ -130,9 +133,9 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
             .saturating_sub(arrived.elapsed())
             .max(config.request_timeout.0 / 10);
         if let Some(once) = &served.once {
-            served.observe(&batch, gateway.second());
+            served.observe(&events, gateway.second());
             let work = Arc::new(Work {
-                batch,
+                batch: events,
                 _permit: permit,
             });
             let outcomes = once.publish(work.clone(), timeout).await;
@@ -140,7 +143,7 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
                 self.render,
                 Results {
                     served,
-                    batch: &work.batch,
+                    events: &work.batch,
                     outcomes: Some(&outcomes),
                 },
                 work.clone(),
@@ -148,12 +151,12 @@ impl<F: Fn(&Parts) -> Result<Options, Refusal>> Write<'_, F> {
         }
         let mut queued = gateway
             .ingest
-            .queue(&served.targets, batch, permit, timeout)?;
+            .queue(&served.targets, events, permit, timeout)?;
         served.observe(&queued.request.batch, gateway.second());
         let outcomes = queued.outcomes().await;
         let results = Results {
             served,
-            batch: &queued.request.batch,
+            events: &queued.request.batch,
             outcomes: Some(&outcomes),
         };
         Ok(answer::respond(

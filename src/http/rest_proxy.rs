@@ -20,7 +20,7 @@ use super::{
 use crate::{
     formats::{Form, rest_proxy::Encoding},
     kafka::Partition,
-    refusal::{Code, Refusal, refuse},
+    model::{ErrorCode, RequestError, reject},
 };
 
 const MEDIA_TYPE: &str = "application/vnd.kafka.v2+json";
@@ -32,11 +32,11 @@ struct Place {
 }
 
 /// A refusal in REST Proxy's form.
-struct Failure(Refusal);
+struct Failure(RequestError);
 
-impl From<Refusal> for Failure {
-    fn from(refusal: Refusal) -> Self {
-        Self(refusal)
+impl From<RequestError> for Failure {
+    fn from(error: RequestError) -> Self {
+        Self(error)
     }
 }
 
@@ -44,18 +44,18 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let (code, status) = (self.0.code, self.0.code.status());
         let error_code = match code {
-            Code::UnknownTopic | Code::Unauthenticated | Code::Forbidden => {
+            ErrorCode::UnknownTopic | ErrorCode::Unauthenticated | ErrorCode::Forbidden => {
                 u32::from(status) * 100 + 1
             }
-            Code::NotFound => 40402,
-            Code::EmptyBody => 422,
+            ErrorCode::NotFound => 40402,
+            ErrorCode::EmptyBody => 422,
             _ => status.into(),
         };
         let mut response = problem::mark(
             reply(json!({"error_code": error_code, "message": self.0.detail})),
             self.0,
         );
-        if code == Code::EmptyBody {
+        if code == ErrorCode::EmptyBody {
             *response.status_mut() = StatusCode::UNPROCESSABLE_ENTITY;
         }
         response
@@ -89,7 +89,7 @@ pub fn routes() -> Router<Shared> {
 
 async fn produce(
     State(gateway): State<Shared>,
-    place: Result<Params<Place>, Refusal>,
+    place: Result<Params<Place>, RequestError>,
     request: Request,
 ) -> Result<Response, Failure> {
     let Params(Place { topic, partition }) = place?;
@@ -97,7 +97,7 @@ async fn produce(
         .any(|(name, value)| name == b"async" && value.eq_ignore_ascii_case(b"true"));
     let options = |parts: &Parts| {
         if access::query(&parts.uri).any(|(name, _)| name == b"dry_run") {
-            refuse!(Malformed, "`dry_run` is offered on the /v1 routes only");
+            reject!(Malformed, "`dry_run` is offered on the /v1 routes only");
         }
         Ok(Options {
             form: Form::RestProxy {
@@ -155,9 +155,9 @@ impl Offset {
     }
 }
 
-fn offsets(results: Results) -> (&'static str, Vec<u8>, Option<Refusal>) {
-    let offset = |events| Offset::of(results, results.worst(events));
-    let mut body = Vec::with_capacity(64 * (1 + results.batch.messages as usize));
+fn offsets(results: Results) -> (&'static str, Vec<u8>, Option<RequestError>) {
+    let offset = |indexes| Offset::of(results, results.worst(indexes));
+    let mut body = Vec::with_capacity(64 * (1 + results.events.messages as usize));
     body.extend(br#"{"offsets":"#);
     serde_json::Serializer::new(&mut body)
         .collect_seq(
@@ -196,7 +196,7 @@ async fn list_brokers(
 
 async fn describe_topic(
     State(gateway): State<Shared>,
-    place: Result<Params<Place>, Refusal>,
+    place: Result<Params<Place>, RequestError>,
     headers: HeaderMap,
 ) -> Result<Response, Failure> {
     Ok(reply(describe(&gateway, &place?.0.topic, &headers).await?))
@@ -204,7 +204,7 @@ async fn describe_topic(
 
 async fn describe_partitions(
     State(gateway): State<Shared>,
-    place: Result<Params<Place>, Refusal>,
+    place: Result<Params<Place>, RequestError>,
     headers: HeaderMap,
 ) -> Result<Response, Failure> {
     let Params(Place { topic, partition }) = place?;
@@ -213,8 +213,8 @@ async fn describe_partitions(
         return Ok(reply(all));
     };
     let missing = || {
-        Refusal::new(
-            Code::NotFound,
+        RequestError::new(
+            ErrorCode::NotFound,
             format!("the topic has no partition {partition}"),
         )
     };
@@ -223,7 +223,11 @@ async fn describe_partitions(
     ))
 }
 
-async fn describe(gateway: &Shared, name: &str, headers: &HeaderMap) -> Result<Value, Refusal> {
+async fn describe(
+    gateway: &Shared,
+    name: &str,
+    headers: &HeaderMap,
+) -> Result<Value, RequestError> {
     let snapshot = gateway.current.load_full();
     let view = Access::of(&snapshot, headers)
         .await?
@@ -239,7 +243,7 @@ async fn describe(gateway: &Shared, name: &str, headers: &HeaderMap) -> Result<V
     let partitions: Value = view
         .facts
         .as_ref()
-        .map_err(Refusal::clone)?
+        .map_err(RequestError::clone)?
         .partitions
         .iter()
         .enumerate()

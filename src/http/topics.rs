@@ -11,7 +11,7 @@ use super::{
     Shared,
     access::{Access, Params},
 };
-use crate::{config::word, gateway::Served, refusal::Refusal};
+use crate::{config::word, gateway::Served, model::RequestError};
 
 /// How a topic is routed.
 #[derive(Serialize, ToSchema)]
@@ -82,11 +82,7 @@ impl From<&Served> for Topic {
             actual_partitions: view.actual_partitions(),
             fingerprint: decoder.fingerprint.clone(),
             paused: topic.paused.load(Relaxed),
-            unavailable: view
-                .facts
-                .as_ref()
-                .err()
-                .map(|refusal| refusal.detail.clone()),
+            unavailable: view.facts.as_ref().err().map(|error| error.detail.clone()),
         }
     }
 }
@@ -96,7 +92,7 @@ impl From<&Served> for Topic {
 pub async fn list_topics(
     State(gateway): State<Shared>,
     headers: HeaderMap,
-) -> Result<Json<TopicList>, Refusal> {
+) -> Result<Json<TopicList>, RequestError> {
     let snapshot = gateway.current.load_full();
     let access = Access::of(&snapshot, &headers).await?;
     Ok(Json(TopicList {
@@ -114,7 +110,7 @@ pub async fn get_topic(
     State(gateway): State<Shared>,
     Params(topic): Params<String>,
     headers: HeaderMap,
-) -> Result<Json<Topic>, Refusal> {
+) -> Result<Json<Topic>, RequestError> {
     let snapshot = gateway.current.load_full();
     Ok(Json(
         Access::of(&snapshot, &headers)

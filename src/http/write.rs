@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     formats::Form,
-    refusal::{Refusal, quote, refuse, suggest},
+    model::{RequestError, quote, reject, suggest},
 };
 
 /// Send events as they are
@@ -41,7 +41,7 @@ pub async fn send_events(
     State(gateway): State<Shared>,
     Params(topic): Params<String>,
     request: Request,
-) -> Result<Response, Refusal> {
+) -> Result<Response, RequestError> {
     let options = |parts: &Parts| options(Form::Events, parts);
     Write {
         gateway: &gateway,
@@ -73,7 +73,7 @@ pub async fn send_records(
     State(gateway): State<Shared>,
     Params(topic): Params<String>,
     request: Request,
-) -> Result<Response, Refusal> {
+) -> Result<Response, RequestError> {
     let options = |parts: &Parts| options(Form::Records, parts);
     Write {
         gateway: &gateway,
@@ -87,7 +87,7 @@ pub async fn send_records(
 }
 
 /// An unknown parameter is refused, since a misspelt `dry_run` would write.
-pub fn options(form: Form, parts: &Parts) -> Result<Options, Refusal> {
+pub fn options(form: Form, parts: &Parts) -> Result<Options, RequestError> {
     let mut keys: Vec<_> = parts
         .headers
         .get_all("keyway-key")
@@ -100,12 +100,12 @@ pub fn options(form: Form, parts: &Parts) -> Result<Options, Refusal> {
             (b"key", _) => keys.push(value),
             (b"dry_run", b"" | b"true" | b"1") => is_dry_run = true,
             (b"dry_run", b"false" | b"0") => {}
-            (b"dry_run", _) => refuse!(
+            (b"dry_run", _) => reject!(
                 Malformed,
                 "`dry_run` is {}; it must be true or false",
                 quote(value)
             ),
-            _ => refuse!(
+            _ => reject!(
                 Malformed,
                 "unknown parameter {}; {}",
                 quote(&name),
@@ -116,7 +116,7 @@ pub fn options(form: Form, parts: &Parts) -> Result<Options, Refusal> {
     keys.retain(|key| !key.is_empty());
     keys.dedup();
     if let [first, second, ..] = &keys[..] {
-        refuse!(
+        reject!(
             KeyMismatch,
             "the request gives two keys, {} and {}",
             quote(first),

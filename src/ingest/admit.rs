@@ -10,10 +10,7 @@ use std::{
 use tokio::sync::oneshot;
 
 use super::{Permit, Topic, View, lane::Parcel, request::Request, worker::Arrival};
-use crate::{
-    event::{BATCH_OVERHEAD, Batch, Event, Outcome, Target, Via},
-    refusal::{Refusal, refuse},
-};
+use crate::model::{BATCH_OVERHEAD, Event, Events, Outcome, RequestError, Target, Via, reject};
 
 /// The topics that one request can write to.
 #[derive(Clone)]
@@ -34,17 +31,16 @@ impl Targets {
     }
 
     /// Checks each event against its topic in Kafka. A dry run checks what it can while Kafka is away.
-    pub fn check(&self, batch: &Batch, is_dry_run: bool) -> Result<(), Refusal> {
+    pub fn check(&self, batch: &Events, is_dry_run: bool) -> Result<(), RequestError> {
         let now_ms = jiff::Timestamp::now().as_millisecond();
-        for run in batch.events.chunk_by(|a, b| a.target == b.target) {
+        for run in batch.list.chunk_by(|a, b| a.target == b.target) {
             let topic = self.get(run[0].target);
             let view = topic.view.load();
-            if let (Err(refusal), false) = (&view.facts, is_dry_run) {
-                return Err(refusal.clone());
+            if let (Err(error), false) = (&view.facts, is_dry_run) {
+                return Err(error.clone());
             }
             run.iter().try_for_each(|event| {
-                check(event, topic, &view, now_ms)
-                    .map_err(|refusal| refusal.at_event(event.message))
+                check(event, topic, &view, now_ms).map_err(|error| error.at_event(event.message))
             })?;
         }
         Ok(())
@@ -53,14 +49,14 @@ impl Targets {
     /// Cuts a checked batch into one parcel for each lane, unless one of those lanes holds too much.
     pub(super) fn pack(
         &self,
-        batch: Batch,
+        batch: Events,
         permit: Permit,
         times: Range<Instant>,
-    ) -> Result<Packed, Refusal> {
+    ) -> Result<Packed, RequestError> {
         let (request, answered) = Request::new(self.own.clone(), batch, permit, times);
         let (request, free) = (Arc::new(request), self.own.account.budget.free());
         let lane_of = |index: &u32| {
-            let event = &request.batch.events[*index as usize];
+            let event = &request.batch.list[*index as usize];
             (event.target, event.partition)
         };
         let (mut parcels, mut start) = (Vec::new(), 0);
@@ -71,7 +67,7 @@ impl Targets {
             // A lane may pin no more than is left free, so a dead partition leaves room for the others.
             let pinned = stats.pinned.load(Relaxed);
             if pinned > 0 && pinned + request.permit.bytes() > free {
-                refuse!(
+                reject!(
                     Overloaded,
                     "partition {partition} has used its share of limits.memory; nothing was written"
                 );
@@ -96,18 +92,18 @@ pub(super) struct Packed {
     pub answered: oneshot::Receiver<Vec<Outcome>>,
 }
 
-fn check(event: &Event, topic: &Topic, view: &View, now_ms: i64) -> Result<(), Refusal> {
+fn check(event: &Event, topic: &Topic, view: &View, now_ms: i64) -> Result<(), RequestError> {
     let (limits, name, partition) = (&view.limits, &topic.name, event.partition);
     let size = BATCH_OVERHEAD + event.wire_size();
     if size > limits.max_message_bytes {
         let (own, limit) = (event.size, limits.max_message_bytes);
-        refuse!(
+        reject!(
             EventTooLarge,
             "it has {own} bytes, {size} with Kafka's framing, over max.message.bytes of {limit} on `{name}`"
         );
     }
     if limits.compacted && event.key.is_none() {
-        refuse!(
+        reject!(
             MissingKey,
             "it has no key, which the compacted topic `{name}` requires"
         );
@@ -122,7 +118,7 @@ fn check(event: &Event, topic: &Topic, view: &View, now_ms: i64) -> Result<(), R
         (ahead, "after", limits.timestamp_after_ms),
     ] {
         if distance > limit {
-            refuse!(
+            reject!(
                 InvalidTimestamp,
                 "`timestamp` is {distance} ms {side} now, over message.timestamp.{side}.max.ms of {limit}"
             );
@@ -130,7 +126,7 @@ fn check(event: &Event, topic: &Topic, view: &View, now_ms: i64) -> Result<(), R
     }
     match view.actual_partitions() {
         Some(count) if partition >= count && event.via == Via::Caller => {
-            refuse!(
+            reject!(
                 InvalidPartition,
                 "`partition` is {partition}, but `{name}` has {count} partitions"
             )

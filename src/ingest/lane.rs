@@ -16,9 +16,8 @@ use super::{
     request::{Progress, Request, Stage},
 };
 use crate::{
-    event::{BATCH_OVERHEAD, Outcome},
     kafka::{Record, Report},
-    refusal::Code,
+    model::{BATCH_OVERHEAD, ErrorCode, Outcome},
 };
 
 /// A topic may allow larger batches, but they would only hold up the connection's other partitions.
@@ -52,16 +51,16 @@ impl Parcel {
     /// Ends `failed`, and with them every later event of the same keys, which would otherwise follow a gap.
     fn fail(&self, progress: &mut Progress, failed: &[u32], outcome: Outcome) {
         let batch = &self.request.batch;
-        let key = |index: u32| batch.key(&batch.events[index as usize]);
+        let key = |index: u32| batch.key(&batch.list[index as usize]);
         failed
             .iter()
             .for_each(|&index| progress.decide(index, outcome));
         let keys: HashSet<_> = failed.iter().map(|&index| key(index)).collect();
         let is_final = outcome.failure().is_some_and(|code| !code.retryable());
         let code = if is_final {
-            Code::EarlierEventRefused
+            ErrorCode::EarlierEventRefused
         } else {
-            Code::EarlierEventFailed
+            ErrorCode::EarlierEventFailed
         };
         for &index in self.indexes() {
             if progress.stage(index) == Stage::Queued && keys.contains(&key(index)) {
@@ -119,13 +118,13 @@ impl Lane {
                 if progress.stage(index) != Stage::Queued {
                     continue;
                 }
-                let size = parcel.request.batch.events[index as usize].wire_size();
+                let size = parcel.request.batch.list[index as usize].wire_size();
                 // The topic's limit has been lowered since the event was admitted.
                 if BATCH_OVERHEAD + size > max_message_bytes {
                     parcel.fail(
                         &mut progress,
                         &[index],
-                        Outcome::NotWritten(Code::EventTooLarge),
+                        Outcome::NotWritten(ErrorCode::EventTooLarge),
                     );
                     continue;
                 }
@@ -153,7 +152,7 @@ impl Lane {
             let batch = &self.queue[place].request.batch;
             Record {
                 batch,
-                event: &batch.events[index as usize],
+                event: &batch.list[index as usize],
                 added: &[],
             }
         })
@@ -191,7 +190,7 @@ impl Lane {
                     answered += usize::from(progress.is_complete());
                     continue;
                 }
-                Report::Unknown => Some(Outcome::Unknown(Code::DeliveryInterrupted)),
+                Report::Unknown => Some(Outcome::Unknown(ErrorCode::DeliveryInterrupted)),
                 Report::Returned => None,
                 Report::Refused(code) if code.retryable() => Some(Outcome::NotWritten(code)),
                 // Whose fault it was is not known yet.
@@ -199,7 +198,7 @@ impl Lane {
                     parcel.alone = Some(usize::MAX);
                     None
                 }
-                Report::Refused(Code::EventTooLarge) if part.len() > 1 => {
+                Report::Refused(ErrorCode::EventTooLarge) if part.len() > 1 => {
                     parcel.alone = Some(part.len() / 2);
                     None
                 }

@@ -1,7 +1,6 @@
 //! From routed events to outcomes: admission, lanes, waves and rounds.
 
 mod admit;
-mod budget;
 mod crowd;
 mod lane;
 mod observer;
@@ -26,18 +25,17 @@ use self::{
 };
 pub use self::{
     admit::Targets,
-    budget::{Account, Budget, Permit},
     lane::WAVE_BYTES,
     observer::Observer,
     request::Request,
     topic::{LaneStats, Topic, View},
 };
+pub use crate::budget::{Account, Budget, Permit};
 use crate::{
     config::Config,
-    event::{Batch, Outcome},
-    kafka::Connection,
+    kafka::ClientSettings,
     metrics::{Metrics, UNLABELLED},
-    refusal::{Code, Refusal},
+    model::{ErrorCode, Events, Outcome, RequestError},
 };
 
 pub struct Ingest {
@@ -57,7 +55,7 @@ pub struct Queued {
 impl Ingest {
     pub fn start(
         config: &Config,
-        connection: Connection,
+        connection: ClientSettings,
         metrics: Arc<Metrics>,
     ) -> anyhow::Result<Self> {
         let observer = Observer::start(connection)?;
@@ -79,7 +77,7 @@ impl Ingest {
         })
     }
 
-    pub fn configure(&self, config: &Config, connection: &Connection) {
+    pub fn configure(&self, config: &Config, connection: &ClientSettings) {
         self.budget.set_limit(config.limits.memory.0);
         *self.common.abandon_after.lock() = config.abandon_after.0;
         if **self.observer.wanted.load() != *connection {
@@ -102,10 +100,10 @@ impl Ingest {
     pub fn queue(
         &self,
         targets: &Targets,
-        batch: Batch,
+        batch: Events,
         permit: Permit,
         timeout: Duration,
-    ) -> Result<Queued, Refusal> {
+    ) -> Result<Queued, RequestError> {
         let now = Instant::now();
         let Packed {
             request,
@@ -134,7 +132,7 @@ impl Queued {
             }
         };
         answer.unwrap_or_else(|| {
-            vec![Outcome::Unknown(Code::DeliveryInterrupted); self.request.batch.events.len()]
+            vec![Outcome::Unknown(ErrorCode::DeliveryInterrupted); self.request.batch.list.len()]
         })
     }
 }

@@ -11,8 +11,8 @@ use parking_lot::{Condvar, Mutex};
 
 use super::Topic;
 use crate::{
-    kafka::{Admin, Connection},
-    refusal::{Code, Refusal},
+    kafka::{Admin, ClientSettings},
+    model::{ErrorCode, RequestError},
 };
 
 const CALM_INTERVAL: Duration = Duration::from_secs(5);
@@ -41,9 +41,9 @@ struct Schedule {
 
 pub struct Observer {
     /// The settings in force. Writers follow them.
-    pub connection: ArcSwap<Connection>,
+    pub connection: ArcSwap<ClientSettings>,
     /// What the file says, which comes into force once clients can be made from it.
-    pub wanted: ArcSwap<Connection>,
+    pub wanted: ArcSwap<ClientSettings>,
     pub topics: Mutex<BTreeMap<String, Weak<Topic>>>,
     pub state: Mutex<ClusterState>,
     schedule: Mutex<Schedule>,
@@ -51,7 +51,7 @@ pub struct Observer {
 }
 
 impl Observer {
-    pub fn start(connection: Connection) -> anyhow::Result<Arc<Self>> {
+    pub fn start(connection: ClientSettings) -> anyhow::Result<Arc<Self>> {
         let connection = Arc::new(connection);
         let admin = Admin::new(&connection, TIMEOUT)?;
         let (topics, state, schedule, changed) = Default::default();
@@ -130,7 +130,8 @@ impl Observer {
         if *wanted == **old {
             return None;
         }
-        let admin = Admin::new(&wanted, TIMEOUT).and_then(|admin| wanted.dialer().map(|_| admin));
+        let admin =
+            Admin::new(&wanted, TIMEOUT).and_then(|admin| wanted.connector().map(|_| admin));
         let complain = |error: &_| {
             old.health.note(
                 format!("the new settings for Kafka cannot be used: {error:#}"),
@@ -192,9 +193,9 @@ impl Observer {
                 continue;
             }
             topic.update(|view| {
-                if let Some(refusal) = facts.as_ref().err().filter(|_| facts != view.facts) {
+                if let Some(error) = facts.as_ref().err().filter(|_| facts != view.facts) {
                     tracing::warn!(
-                        cause = refusal.detail,
+                        cause = error.detail,
                         "a topic answers 503 until this is mended"
                     );
                 }
@@ -219,12 +220,12 @@ impl Observer {
                 .load()
                 .facts
                 .as_ref()
-                .is_err_and(|refusal| refusal.code == Code::KafkaUnavailable)
+                .is_err_and(|error| error.code == ErrorCode::KafkaUnavailable)
         };
         for topic in topics.iter().filter(unseen) {
             topic.update(|view| {
-                view.facts = Err(Refusal::new(
-                    Code::KafkaUnavailable,
+                view.facts = Err(RequestError::new(
+                    ErrorCode::KafkaUnavailable,
                     format!("Kafka has not answered yet: {cause}"),
                 ))
             });

@@ -6,10 +6,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
 use super::{Permit, Topic};
-use crate::{
-    event::{Batch, Outcome},
-    refusal::Code,
-};
+use crate::model::{ErrorCode, Events, Outcome};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stage {
@@ -20,7 +17,7 @@ pub enum Stage {
 }
 
 pub struct Request {
-    pub batch: Batch,
+    pub batch: Events,
     /// Indexes of the events, grouped by lane and in the order sent within each.
     pub by_lane: Vec<u32>,
     pub admitted: Instant,
@@ -47,17 +44,17 @@ pub struct Progress<'a> {
 impl Request {
     pub fn new(
         topic: Arc<Topic>,
-        batch: Batch,
+        batch: Events,
         permit: Permit,
         times: std::ops::Range<Instant>,
     ) -> (Self, oneshot::Receiver<Vec<Outcome>>) {
-        let count = batch.events.len();
+        let count = batch.list.len();
         let mut by_lane: Vec<u32> = (0..count as u32).collect();
         if count > 1 {
             // Sorting plain integers that end in the index is stable, and faster than sorting by a key.
             let lane = |index: &u32| {
-                (batch.events[*index as usize].target as u64) << 24
-                    | u64::from(batch.events[*index as usize].partition)
+                (batch.list[*index as usize].target as u64) << 24
+                    | u64::from(batch.list[*index as usize].partition)
             };
             let mut packed: Vec<u64> = by_lane
                 .iter()
@@ -97,9 +94,9 @@ impl Request {
             now,
         };
         if now >= self.deadline && progress.ledger.answer.is_some() {
-            for index in 0..self.batch.events.len() as u32 {
+            for index in 0..self.batch.list.len() as u32 {
                 if progress.stage(index) == Stage::Queued {
-                    progress.decide(index, Outcome::NotWritten(Code::DeadlineExceeded));
+                    progress.decide(index, Outcome::NotWritten(ErrorCode::DeadlineExceeded));
                 }
             }
         }
@@ -123,7 +120,7 @@ impl Progress<'_> {
     /// Takes back an event that is certainly not in the log, to be sent again if there is still time.
     pub fn take_back(&mut self, index: u32) {
         if self.now >= self.request.deadline || self.ledger.answer.is_none() {
-            return self.decide(index, Outcome::NotWritten(Code::DeadlineExceeded));
+            return self.decide(index, Outcome::NotWritten(ErrorCode::DeadlineExceeded));
         }
         self.ledger.stages[index as usize] = Stage::Queued;
     }
@@ -149,7 +146,7 @@ impl Drop for Progress<'_> {
         };
         let outcome = |stage: &Stage| match stage {
             Stage::Decided(outcome) => *outcome,
-            Stage::Queued | Stage::Handed => Outcome::Unknown(Code::DeadlineExceeded),
+            Stage::Queued | Stage::Handed => Outcome::Unknown(ErrorCode::DeadlineExceeded),
         };
         let outcomes: Vec<_> = ledger.stages.iter().map(outcome).collect();
         request.topic.count(

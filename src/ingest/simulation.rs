@@ -8,9 +8,8 @@ use std::{
 
 use super::{Budget, Request, Targets, Topic, lane::Lane};
 use crate::{
-    event::{Batch, Event, Outcome},
-    kafka::{Identity, Numbering, Report, Sequence, Verdict},
-    refusal::Code,
+    kafka::{BaseSequence, ProducerIdAndEpoch, Report, Sequence, Verdict},
+    model::{ErrorCode, Event, Events, Outcome},
 };
 
 const LANES: usize = 2;
@@ -30,7 +29,7 @@ struct Partition {
 }
 
 impl Partition {
-    fn take(&mut self, Numbering { identity, first }: Numbering, wave: &[Id]) -> Verdict {
+    fn take(&mut self, BaseSequence { identity, first }: BaseSequence, wave: &[Id]) -> Verdict {
         if identity.epoch > self.epoch && first == 0 {
             (self.epoch, self.batches) = (identity.epoch, Vec::new());
         }
@@ -62,10 +61,10 @@ struct World {
     targets: Targets,
     lanes: [Lane; LANES],
     sequences: [Sequence; LANES],
-    identity: Option<Identity>,
+    identity: Option<ProducerIdAndEpoch>,
     partitions: [Partition; LANES],
     /// Copies that are still on their way to a partition.
-    strays: Vec<(usize, Numbering, Vec<Id>)>,
+    strays: Vec<(usize, BaseSequence, Vec<Id>)>,
     sent: Vec<(Arc<Request>, tokio::sync::oneshot::Receiver<Vec<Outcome>>)>,
 }
 
@@ -85,7 +84,7 @@ impl World {
         );
         let (rng, identity) = (
             fastrand::Rng::with_seed(seed),
-            Some(Identity {
+            Some(ProducerIdAndEpoch {
                 source: 0,
                 id: 1,
                 epoch: 0,
@@ -106,7 +105,7 @@ impl World {
 
     /// `events` gives each one's key and size.
     fn send(&mut self, events: &[(u8, usize)]) {
-        let mut batch = Batch::default();
+        let mut batch = Events::default();
         for (index, &(key, size)) in events.iter().enumerate() {
             let mut value = vec![self.sent.len() as u8, index as u8];
             value.resize(size, 0);
@@ -145,7 +144,7 @@ impl World {
     fn attempt(
         &mut self,
         lane: usize,
-        network: impl FnOnce(&mut Self, Numbering, Vec<Id>) -> Verdict,
+        network: impl FnOnce(&mut Self, BaseSequence, Vec<Id>) -> Verdict,
     ) {
         let wave = self.wave(lane);
         if wave.is_empty() {
@@ -208,9 +207,9 @@ impl World {
             _ => self.attempt(lane, |world, _, _| {
                 Verdict::Refused(
                     [
-                        Code::EventTooLarge,
-                        Code::BrokerRefused,
-                        Code::TopicUnavailable,
+                        ErrorCode::EventTooLarge,
+                        ErrorCode::BrokerRefused,
+                        ErrorCode::TopicUnavailable,
                     ][world.rng.usize(..3)],
                 )
             }),
@@ -238,7 +237,7 @@ fn no_order_of_failures_gives_a_gap_a_reorder_or_a_false_answer() {
                 .try_recv()
                 .unwrap()
                 .into_iter()
-                .zip(&request.batch.events)
+                .zip(&request.batch.list)
                 .enumerate()
             {
                 let place = world.partitions[event.partition as usize]
@@ -277,7 +276,7 @@ fn only_the_guilty_request_of_a_refused_wave_fails() {
     while world.lanes[0].start_wave(world.now, 10_000, usize::MAX) {
         world.attempt(0, |world, numbering, wave| {
             if wave.contains(&(1, 0)) {
-                Verdict::Refused(Code::BrokerRefused)
+                Verdict::Refused(ErrorCode::BrokerRefused)
             } else {
                 world.partitions[0].take(numbering, &wave)
             }
@@ -286,6 +285,6 @@ fn only_the_guilty_request_of_a_refused_wave_fails() {
     assert_eq!(world.partitions[0].log, [(0, 0), (0, 1), (2, 0), (2, 1)]);
     assert_eq!(
         world.sent[1].1.try_recv().unwrap(),
-        [Outcome::NotWritten(Code::BrokerRefused); 2]
+        [Outcome::NotWritten(ErrorCode::BrokerRefused); 2]
     );
 }

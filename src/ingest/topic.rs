@@ -16,10 +16,9 @@ use prometheus::{Histogram, IntCounter};
 use super::{Account, Budget};
 use crate::{
     config::Assumed,
-    event::Outcome,
     kafka::{Address, TopicFacts, TopicLimits},
     metrics::Metrics,
-    refusal::{Code, Refusal},
+    model::{ErrorCode, Outcome, RequestError},
     skew::Window,
 };
 
@@ -40,7 +39,7 @@ pub struct Topic {
 /// The gateway's copy of what Kafka last said. Requests never wait for a fresher one.
 #[derive(Clone)]
 pub struct View {
-    pub facts: Result<TopicFacts, Refusal>,
+    pub facts: Result<TopicFacts, RequestError>,
     /// The topic's settings in Kafka; empty where they cannot be read.
     pub settings: BTreeMap<String, String>,
     pub assumed: Assumed,
@@ -66,8 +65,8 @@ impl Topic {
     pub fn new(name: &str, budget: Arc<Budget>, metrics: Arc<Metrics>) -> Self {
         let (settings, assumed) = (BTreeMap::new(), Assumed::default());
         let view = View {
-            facts: Err(Refusal::new(
-                Code::KafkaUnavailable,
+            facts: Err(RequestError::new(
+                ErrorCode::KafkaUnavailable,
                 "Kafka has not answered yet",
             )),
             limits: TopicLimits::new(&settings, &assumed),
@@ -119,9 +118,9 @@ impl Topic {
         self.view.store(Arc::new(view));
     }
 
-    pub fn unavailable(&self, cause: &str) -> Refusal {
-        Refusal::new(
-            Code::TopicUnavailable,
+    pub fn unavailable(&self, cause: &str) -> RequestError {
+        RequestError::new(
+            ErrorCode::TopicUnavailable,
             format!("the topic `{}` is unavailable: {cause}", self.name),
         )
     }

@@ -10,8 +10,8 @@ use super::{
     lane::{Lane, Parcel},
 };
 use crate::{
-    kafka::{Address, Identity, Producer, Report, Sequence, Shipment, Verdict},
-    refusal::Code,
+    kafka::{Address, Producer, ProducerIdAndEpoch, Report, Sequence, Shipment, Verdict},
+    model::ErrorCode,
 };
 
 /// After a failure, a lane waits for the topic's limits to be read again.
@@ -103,7 +103,7 @@ impl Track {
         &mut self,
         id: usize,
         shipment: &mut Shipment,
-        identity: Identity,
+        identity: ProducerIdAndEpoch,
         times: std::ops::Range<Instant>,
     ) -> bool {
         if !self.is_retry() {
@@ -134,11 +134,11 @@ impl Track {
         effects: &mut Effects,
     ) {
         self.place = Place::Parked;
-        if verdict == Verdict::Refused(Code::TopicUnavailable) {
-            let refusal = self
+        if verdict == Verdict::Refused(ErrorCode::TopicUnavailable) {
+            let error = self
                 .topic
                 .unavailable("the gateway's Kafka user lacks the Write right on it");
-            self.topic.update(|view| view.facts = Err(refusal));
+            self.topic.update(|view| view.facts = Err(error));
         }
         let events = self.lane.wave().len();
         match self.sequence.judge(verdict, events, &mut producer.identity) {

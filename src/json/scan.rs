@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::refusal::{Code, Refusal};
+use crate::model::{ErrorCode, RequestError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Error {
@@ -10,15 +10,15 @@ pub enum Error {
     TooDeep { limit: usize },
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for RequestError {
     fn from(error: Error) -> Self {
         match error {
-            Error::Syntax { at, expected } => Refusal::new(
-                Code::Malformed,
+            Error::Syntax { at, expected } => RequestError::new(
+                ErrorCode::Malformed,
                 format!("invalid JSON at byte {at}: expected {expected}"),
             ),
-            Error::TooDeep { limit } => Refusal::new(
-                Code::TooDeep,
+            Error::TooDeep { limit } => RequestError::new(
+                ErrorCode::TooDeep,
                 format!("JSON is nested deeper than limits.depth of {limit}"),
             ),
         }

@@ -8,7 +8,7 @@ use rdkafka::{
 };
 
 use super::{
-    Address, Connection, Partition, TopicFacts,
+    Address, ClientSettings, Partition, TopicFacts,
     client::{self, Context, c_string, text},
 };
 
@@ -46,7 +46,7 @@ unsafe fn array<'a, T>(get: impl FnOnce(*mut usize) -> *const T) -> &'a [T] {
 }
 
 impl Admin {
-    pub fn new(connection: &Connection, timeout: Duration) -> anyhow::Result<Self> {
+    pub fn new(connection: &ClientSettings, timeout: Duration) -> anyhow::Result<Self> {
         Ok(Self {
             client: client::open(connection)?,
             timeout,

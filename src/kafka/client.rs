@@ -15,7 +15,7 @@ use rdkafka::{
     types::RDKafkaType,
 };
 
-use super::{Connection, Health, oauth::TokenSource};
+use super::{ClientSettings, Health, oauth::TokenSource};
 
 /// What a client's callbacks can reach. `state` belongs to the kind of client.
 pub struct Context<S> {
@@ -25,7 +25,7 @@ pub struct Context<S> {
 }
 
 impl<S> Context<S> {
-    pub fn new(connection: &Connection, state: S) -> Self {
+    pub fn new(connection: &ClientSettings, state: S) -> Self {
         Self {
             health: connection.health.clone(),
             tokens: connection.tokens.clone(),
@@ -86,7 +86,7 @@ impl<S: Send + Sync> ClientContext for Context<S> {
 }
 
 /// Opens a client that only asks questions.
-pub fn open(connection: &Connection) -> anyhow::Result<Client<Context<()>>> {
+pub fn open(connection: &ClientSettings) -> anyhow::Result<Client<Context<()>>> {
     let settings = connection.settings();
     let native = settings.create_native_config().map_err(without_values)?;
     let uses_tokens = connection.tokens.is_some();

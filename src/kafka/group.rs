@@ -11,7 +11,7 @@ use rdkafka::{
 };
 
 use super::{
-    Connection,
+    ClientSettings,
     client::{Context, text, without_values},
     reader::consumer_settings,
 };
@@ -81,7 +81,7 @@ pub struct Group(BaseConsumer<Context<News>>);
 impl Group {
     /// Members are sorted by `member`, so a replica that comes back gets the partitions that it had.
     pub fn join(
-        connection: &Connection,
+        connection: &ClientSettings,
         group: &str,
         topic: &str,
         member: &str,

@@ -10,22 +10,23 @@ mod connection;
 mod facts;
 mod group;
 mod health;
-mod link;
 mod mock;
 mod oauth;
 mod producer;
 mod properties;
 mod reader;
+mod settings;
 
 pub use admin::Admin;
-pub use connection::Connection;
 pub use facts::{Address, Partition, TopicFacts, TopicLimits};
 pub use group::{Assignment, Group};
 pub use health::Health;
 pub use mock::MockBroker;
 #[cfg(test)]
-pub use producer::Numbering;
+pub use producer::BaseSequence;
 pub use producer::{
-    Identity, Landing, Note, Producer, Record, Report, Sequence, Shipment, Transactions, Verdict,
+    Landing, Note, Producer, ProducerIdAndEpoch, Record, Report, Sequence, Shipment, Transactions,
+    Verdict,
 };
 pub use reader::{Reader, Scan};
+pub use settings::ClientSettings;

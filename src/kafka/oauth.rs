@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::{
-    config::{At, Faults},
+    config::{At, ConfigErrors},
     fetch,
 };
 
@@ -45,7 +45,7 @@ impl TokenSource {
     pub fn take_from(
         properties: &mut BTreeMap<String, String>,
         at: &At,
-        faults: &mut Faults,
+        errors: &mut ConfigErrors,
     ) -> Option<Self> {
         let mut take = |name: &str| properties.remove(&format!("sasl.oauthbearer.{name}"));
         if !take("method").is_some_and(|method| method.eq_ignore_ascii_case("oidc")) {
@@ -53,7 +53,7 @@ impl TokenSource {
         }
         let [url, client_id, secret] =
             ["token.endpoint.url", "client.id", "client.secret"].map(|name| {
-                faults.ok(
+                errors.ok(
                     &at.to(format!("sasl.oauthbearer.{name}")),
                     take(name).ok_or("required with `sasl.oauthbearer.method: oidc`"),
                 )
@@ -64,7 +64,7 @@ impl TokenSource {
         let extensions = pairs
             .flat_map(|(name, value)| [name.trim().to_owned(), value.trim().to_owned()])
             .collect();
-        let url = faults.ok(
+        let url = errors.ok(
             &at.to("sasl.oauthbearer.token.endpoint.url"),
             fetch::secure_url(&url?),
         )?;
@@ -123,10 +123,7 @@ impl TokenSource {
         let answer: Answer =
             serde_json::from_slice(&fetch::small_body(response).await?).unwrap_or_default();
         if !status.is_success() {
-            bail!(
-                "it answered {status} {}",
-                crate::refusal::quote(answer.error)
-            );
+            bail!("it answered {status} {}", crate::model::quote(answer.error));
         }
         let seconds = answer
             .expires_in

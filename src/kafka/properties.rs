@@ -135,7 +135,7 @@ pub fn check(name: &str, value: &str) -> Result<bool, String> {
             if !config::is_sensitive(name) || !why.contains(value) =>
         {
             let names = super::client::property_names();
-            let hint = crate::refusal::closest(name, names.iter().map(String::as_str))
+            let hint = crate::model::closest(name, names.iter().map(String::as_str))
                 .filter(|close| *close != name);
             Err(format!(
                 "librdkafka refuses it: {why}{}",

@@ -15,7 +15,7 @@ use rdkafka::{
 };
 
 use super::{
-    Connection,
+    ClientSettings,
     client::{Context, without_values},
 };
 
@@ -71,7 +71,7 @@ impl Stored<'_> {
 }
 
 pub(super) fn consumer_settings(
-    connection: &Connection,
+    connection: &ClientSettings,
     group: &str,
     isolation: &str,
 ) -> ClientConfig {
@@ -98,7 +98,7 @@ pub(super) fn consumer_settings(
 
 impl Reader {
     /// `group` is only named: [`Self::committed`] reads its offsets.
-    pub fn new(connection: &Connection, topic: &str, group: &str) -> anyhow::Result<Self> {
+    pub fn new(connection: &ClientSettings, topic: &str, group: &str) -> anyhow::Result<Self> {
         let open = |isolation| {
             let settings = consumer_settings(connection, group, isolation);
             let consumer: BaseConsumer<_> = settings
@@ -141,14 +141,14 @@ impl Reader {
             let is_stale = |error: &KafkaError| {
                 error.rdkafka_error_code() != Some(RDKafkaErrorCode::OperationTimedOut)
             };
-            let marks = (1..5).fold(ask(), |marks, attempt| match marks {
+            let identities = (1..5).fold(ask(), |identities, attempt| match identities {
                 Err(error) if is_stale(&error) => {
                     std::thread::sleep(attempt * Duration::from_millis(50));
                     ask()
                 }
-                marks => marks,
+                identities => identities,
             });
-            marks
+            identities
                 .map(|(low, high)| (partition, low..high))
                 .with_context(|| format!("cannot find the end of partition {partition}"))
         };

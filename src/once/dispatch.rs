@@ -10,7 +10,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::oneshot, time::timeout_at};
 
 use super::{Fate, Shared, Work, job::Job};
-use crate::{event::Outcome, refusal::Code};
+use crate::model::{ErrorCode, Outcome};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// An owner gives up this much earlier than the caller, so that its `not_written` arrives in time.
@@ -24,12 +24,12 @@ enum Way {
 }
 
 pub async fn deliver(shared: &Shared, work: &Arc<Work>, deadline: Instant) -> Vec<Outcome> {
-    let count = work.batch.events.len();
-    let mut outcomes = vec![Outcome::NotWritten(Code::NoOwner); count];
+    let count = work.batch.list.len();
+    let mut outcomes = vec![Outcome::NotWritten(ErrorCode::NoOwner); count];
     // Only an id makes it safe to send again what may have been written.
     let may_repeat = work
         .batch
-        .marks
+        .identities
         .first()
         .is_some_and(|mark| mark.id.is_some());
     let mut attempts = FuturesUnordered::new();
@@ -77,7 +77,7 @@ fn by_partition(work: &Work, indexes: impl IntoIterator<Item = u32>) -> BTreeMap
     let mut partitions = BTreeMap::<_, Vec<_>>::new();
     indexes.into_iter().for_each(|index| {
         partitions
-            .entry(work.batch.events[index as usize].partition)
+            .entry(work.batch.list[index as usize].partition)
             .or_default()
             .push(index)
     });
@@ -113,7 +113,9 @@ async fn attempt(
     };
     let fates = timeout_at(deadline.into(), fates)
         .await
-        .unwrap_or_else(|_| vec![Some(Outcome::Unknown(Code::DeadlineExceeded)); indexes.len()]);
+        .unwrap_or_else(|_| {
+            vec![Some(Outcome::Unknown(ErrorCode::DeadlineExceeded)); indexes.len()]
+        });
     if fates
         .iter()
         .any(|fate| matches!(fate, None | Some(Outcome::Unknown(_))))
@@ -138,7 +140,7 @@ pub async fn submit(
     indexes: &[u32],
     deadline: Instant,
 ) -> Vec<Fate> {
-    let partition = |index: &u32| work.batch.events[*index as usize].partition;
+    let partition = |index: &u32| work.batch.list[*index as usize].partition;
     let job = |indexes: &[u32]| {
         let (reply, replied) = oneshot::channel();
         (

@@ -6,7 +6,7 @@ use hashbrown::HashMap;
 use tokio::sync::oneshot;
 
 use super::{Fate, Work, window::KeyHash};
-use crate::{event::Outcome, refusal::Code};
+use crate::model::{ErrorCode, Outcome};
 
 /// One request's events for one partition. Dropping it hands them all back.
 pub struct Job {
@@ -24,7 +24,7 @@ pub struct Open {
     fates: Vec<Fate>,
     undecided: usize,
     /// Keys whose later events would follow a gap, with what those are told.
-    pub failed_keys: HashMap<KeyHash, Code>,
+    pub failed_keys: HashMap<KeyHash, ErrorCode>,
 }
 
 impl Open {

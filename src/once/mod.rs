@@ -35,15 +35,14 @@ pub use self::promises::{Promises, validate};
 use self::{directory::Directory, job::Job, peers::Peers};
 use crate::{
     config::Config,
-    event::{Batch, Outcome},
     ingest::{Ingest, Observer, Permit, Topic},
     metrics::Metrics,
-    refusal::{Code, Refusal, refuse},
+    model::{ErrorCode, Events, Outcome, RequestError, reject},
 };
 
 /// A request's events, with the memory that they hold.
 pub struct Work {
-    pub batch: Batch,
+    pub batch: Events,
     pub _permit: Permit,
 }
 
@@ -129,7 +128,7 @@ impl Once {
     }
 
     /// Refuses a batch whose records Kafka could erase within the window.
-    pub fn check(&self, batch: &Batch) -> Result<(), Refusal> {
+    pub fn check(&self, batch: &Events) -> Result<(), RequestError> {
         let topic = &self.shared.topic;
         let spare_ms = self
             .promises
@@ -139,11 +138,11 @@ impl Once {
             .as_millisecond()
             .saturating_sub(spare_ms);
         if let Some(event) = batch
-            .events
+            .list
             .iter()
             .find(|event| event.timestamp != 0 && event.timestamp < oldest)
         {
-            refuse!(
+            reject!(
                 InvalidTimestamp,
                 "event {}: `timestamp` is over {spare_ms} ms old, so Kafka could erase it within `window`",
                 event.message
@@ -154,8 +153,7 @@ impl Once {
 
     /// The work is finished and counted even if the caller hangs up.
     pub async fn publish(&self, work: Arc<Work>, timeout: Duration) -> Vec<Outcome> {
-        let (shared, started, count) =
-            (self.shared.clone(), Instant::now(), work.batch.events.len());
+        let (shared, started, count) = (self.shared.clone(), Instant::now(), work.batch.list.len());
         let finished = tokio::spawn(async move {
             let outcomes = dispatch::deliver(&shared, &work, started + timeout).await;
             shared.topic.count(&outcomes, started.elapsed());
@@ -163,7 +161,7 @@ impl Once {
         });
         finished
             .await
-            .unwrap_or_else(|_| vec![Outcome::Unknown(Code::DeliveryInterrupted); count])
+            .unwrap_or_else(|_| vec![Outcome::Unknown(ErrorCode::DeliveryInterrupted); count])
     }
 
     /// Finishes the round under way, hands back what waits, and leaves the group.

@@ -12,7 +12,7 @@ use super::{
     sequencer::{Clock, Sequencer},
     window::Window,
 };
-use crate::kafka::{Assignment, Connection, Group, Reader, Transactions};
+use crate::kafka::{Assignment, ClientSettings, Group, Reader, Transactions};
 
 /// How often the group, the timers and the deadlines are looked at while nothing arrives.
 const TICK: Duration = Duration::from_millis(25);
@@ -39,7 +39,7 @@ pub struct Owner {
     pub announced: Option<Instant>,
     /// A window is void once its topic has been deleted and made again.
     topic_id: Option<String>,
-    pub connection: Arc<Connection>,
+    pub connection: Arc<ClientSettings>,
     group: Group,
 }
 
@@ -66,7 +66,7 @@ pub fn clock() -> Clock {
 }
 
 impl Shared {
-    fn open_reader(&self, connection: &Connection) -> anyhow::Result<Arc<Reader>> {
+    fn open_reader(&self, connection: &ClientSettings) -> anyhow::Result<Arc<Reader>> {
         let reader = Arc::new(Reader::new(connection, &self.topic.name, &self.group())?);
         self.directory.reader.store(Some(reader.clone()));
         Ok(reader)

@@ -17,10 +17,9 @@ use super::{
 };
 use crate::{
     config::Config,
-    event::{Batch, Outcome},
     fetch,
     ingest::Permit,
-    refusal::{Code, Refusal, refuse},
+    model::{ErrorCode, Events, Outcome, RequestError, reject},
 };
 
 /// How far the replicas' clocks may differ. It also bounds how long a captured message can be replayed.
@@ -76,7 +75,7 @@ impl Peers {
         &self,
         address: &str,
         topic: &str,
-        batch: &Batch,
+        batch: &Events,
         indexes: &[u32],
         deadline: Instant,
     ) -> Vec<Fate> {
@@ -116,7 +115,7 @@ impl Peers {
         };
         fates
             .filter(|fates| fates.len() == indexes.len())
-            .unwrap_or_else(|| all(Some(Outcome::Unknown(Code::DeliveryInterrupted))))
+            .unwrap_or_else(|| all(Some(Outcome::Unknown(ErrorCode::DeliveryInterrupted))))
     }
 }
 
@@ -160,22 +159,22 @@ impl Once {
 }
 
 impl Visit<'_> {
-    pub async fn answer(self, body: Bytes, mut permit: Permit) -> Result<Vec<u8>, Refusal> {
+    pub async fn answer(self, body: Bytes, mut permit: Permit) -> Result<Vec<u8>, RequestError> {
         let opened = self
             .seal
             .open(Direction::Request, body)
             .and_then(|body| wire::decode_events(body.into()).ok());
         let (Some((batch, [left, end])), Some(own)) = (opened, random_ticket()) else {
-            refuse!(Unauthenticated, "the message is not a replica's")
+            reject!(Unauthenticated, "the message is not a replica's")
         };
-        permit.cover_batch(&batch)?;
+        permit.cover_events(&batch)?;
         let left = left.min(
             end.saturating_sub(jiff::Timestamp::now().as_millisecond())
                 .saturating_add(CLOCK_SKEW_MS),
         );
         let (shared, indexes) = (
             &self.once.shared,
-            Vec::from_iter(0..batch.events.len() as u32),
+            Vec::from_iter(0..batch.list.len() as u32),
         );
         let deadline = Instant::now() + Duration::from_millis(left.clamp(0, 86_400_000) as u64);
         let fates = dispatch::submit(

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use crate::{
-    config::{self, At, Config, Delivery, Faults, Keyless, OrderBy, Policy, Time, UnknownKey},
+    config::{
+        self, At, Config, ConfigErrors, Delivery, Keyless, OrderBy, Policy, Time, UnknownKey,
+    },
     kafka::TopicLimits,
 };
 
@@ -54,22 +56,22 @@ impl Promises {
     }
 }
 
-pub fn validate(config: &Config, faults: &mut Faults) {
+pub fn validate(config: &Config, errors: &mut ConfigErrors) {
     config
         .topics
         .iter()
-        .for_each(|(name, topic)| validate_topic(topic, config, &At::topic(name), faults));
+        .for_each(|(name, topic)| validate_topic(topic, config, &At::topic(name), errors));
     let Some(peers) = &config.peers else { return };
     let at = At::top("peers");
     if peers.secret.expose().len() < MIN_SECRET {
-        faults.add(
+        errors.add(
             &at.to("secret"),
             format!("must have at least {MIN_SECRET} characters"),
         );
     }
     match &peers.advertise {
         None if peers.listen.ip().is_unspecified() || peers.listen.port() == 0 => {
-            faults.add(
+            errors.add(
                 &at.to("advertise"),
                 format!("required, since no replica can reach {}", peers.listen),
             );
@@ -79,16 +81,16 @@ pub fn validate(config: &Config, faults: &mut Faults) {
                 .parse::<http::uri::Authority>()
                 .is_ok_and(|address| address.port().is_some()) =>
         {
-            faults.add(&at.to("advertise"), "expected `host:port`");
+            errors.add(&at.to("advertise"), "expected `host:port`");
         }
         _ => {}
     }
 }
 
-fn validate_topic(topic: &config::Topic, config: &Config, at: &At, faults: &mut Faults) {
+fn validate_topic(topic: &config::Topic, config: &Config, at: &At, errors: &mut ConfigErrors) {
     let is_readable = !["delivery", "order_by"]
         .iter()
-        .any(|setting| faults.is_incomplete(&at.to(setting)));
+        .any(|setting| errors.is_incomplete(&at.to(setting)));
     let (has_owner, order) = (topic.needs_owner(), topic.order_by.as_ref());
     let needs_owner = "has no effect without `delivery: exactly_once` or `order_by`";
     let one_partition = "lets a key reach two partitions, where `exactly_once` and `order_by` would not know it; remove one of them";
@@ -175,7 +177,7 @@ fn validate_topic(topic: &config::Topic, config: &Config, at: &At, faults: &mut 
         ),
     ] {
         if is_faulty {
-            faults.add(&at.to(setting), message);
+            errors.add(&at.to(setting), message);
         }
     }
 }

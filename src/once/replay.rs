@@ -8,10 +8,10 @@ use std::{collections::BTreeMap, ffi::CString, time::Duration};
 use super::{
     directory,
     owner::{Owner, clock},
-    stamp::Stamp,
+    stamp::OnceHeader,
     window::Window,
 };
-use crate::{event::STAMP_HEADER, kafka::Scan};
+use crate::{kafka::Scan, model::ONCE_HEADER};
 
 const SLICE: Duration = Duration::from_millis(100);
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,14 +30,14 @@ impl Owner {
             return Ok(());
         };
         let (started, unfinished) = (clock(), scan.ends.len());
-        let stamp_name = CString::new(STAMP_HEADER)?;
+        let stamp_name = CString::new(ONCE_HEADER)?;
         while scan.ends.len() == unfinished && unfinished > 0 && started.now.elapsed() < SLICE {
             let Some(record) = self.reader.next(scan, Duration::from_millis(5))? else {
                 break;
             };
             let stamp = record
                 .header(&stamp_name)
-                .map(Stamp::decode)
+                .map(OnceHeader::decode)
                 .transpose()?
                 .flatten();
             if let Some((stamp, window)) = stamp.zip(

@@ -8,12 +8,11 @@ use super::{
     Fate, directory,
     owner::{Owner, clock},
     sequencer::{Clock, Plan, Room, Write},
-    stamp::Stamp,
+    stamp::OnceHeader,
 };
 use crate::{
-    event::{LATE_HEADER, Outcome, STAMP_HEADER},
     kafka::{Note, Record, Verdict},
-    refusal::Code,
+    model::{ErrorCode, LATE_HEADER, ONCE_HEADER, Outcome},
 };
 
 type Plans = BTreeMap<u32, Plan>;
@@ -64,7 +63,7 @@ impl Owner {
                         lane.bytes.inc_by(
                             plan.writes
                                 .iter()
-                                .map(|write| u64::from(write.work.batch.events[write.index].size))
+                                .map(|write| u64::from(write.work.batch.list[write.index].size))
                                 .sum(),
                         );
                     }
@@ -86,12 +85,12 @@ impl Owner {
             .as_mut()
             .context("transactions are not open")?;
         let headers = |write: &Write| {
-            let stamp = Stamp {
+            let stamp = OnceHeader {
                 written: clock.epoch_seconds,
-                mark: write.work.batch.marks[write.index],
+                mark: write.work.batch.identities[write.index],
             };
             [
-                (STAMP_HEADER, stamp.encode()),
+                (ONCE_HEADER, stamp.encode()),
                 (
                     LATE_HEADER,
                     if write.is_late {
@@ -123,7 +122,7 @@ impl Owner {
                     added,
                 )| Record {
                     batch: &work.batch,
-                    event: &work.batch.events[*index],
+                    event: &work.batch.list[*index],
                     added: &added[..1 + usize::from(*is_late)],
                 },
             );
@@ -192,9 +191,9 @@ impl Failure {
     /// A transaction that was never asked to commit cannot be in the log, so its events may be tried again.
     fn fate(&self, verdict: Option<&Verdict>) -> Fate {
         match verdict {
-            _ if self.may_be_committed => Some(Outcome::Unknown(Code::DeliveryInterrupted)),
+            _ if self.may_be_committed => Some(Outcome::Unknown(ErrorCode::DeliveryInterrupted)),
             // A lowered size limit is read again before the next round, which then knows which event is over it.
-            Some(Verdict::Refused(code)) if *code != Code::EventTooLarge => {
+            Some(Verdict::Refused(code)) if *code != ErrorCode::EventTooLarge => {
                 Some(Outcome::NotWritten(*code))
             }
             _ => None,

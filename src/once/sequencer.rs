@@ -14,14 +14,13 @@ use hashbrown::{HashMap, HashSet};
 use super::{
     Fate, Work,
     job::{Job, Open},
-    stamp::Stamp,
+    stamp::OnceHeader,
     window::{ID_BYTES, KeyHash, POSITION_BYTES, Window, key_hash},
 };
 use crate::{
     config::{Late, OrderBy, UnknownKey},
-    event::{BATCH_OVERHEAD, Event, Mark, Outcome, POSITION_UNIT},
     ingest::WAVE_BYTES,
-    refusal::Code,
+    model::{BATCH_OVERHEAD, ErrorCode, Event, EventIdentity, Outcome, POSITION_UNIT},
 };
 
 /// A job's number, and an event's place in it.
@@ -123,9 +122,9 @@ impl Sequencer {
                 !held.is_empty()
             });
         }
-        expired
-            .into_iter()
-            .for_each(|(_, open)| open.finish(Some(Outcome::NotWritten(Code::DeadlineExceeded))));
+        expired.into_iter().for_each(|(_, open)| {
+            open.finish(Some(Outcome::NotWritten(ErrorCode::DeadlineExceeded)))
+        });
     }
 
     /// Hands back everything that is undecided.
@@ -166,10 +165,10 @@ impl Sequencer {
         }
     }
 
-    fn event(&self, (job, place): Ticket) -> Option<(Event, Mark, &Open)> {
+    fn event(&self, (job, place): Ticket) -> Option<(Event, EventIdentity, &Open)> {
         let open = self.jobs.get(&job)?;
         let (batch, index) = (&open.job.work.batch, open.job.indexes[place] as usize);
-        Some((batch.events[index], batch.marks[index], open))
+        Some((batch.list[index], batch.identities[index], open))
     }
 
     fn examine(
@@ -195,7 +194,7 @@ impl Sequencer {
                     return plan.echoes.push((ticket, write));
                 }
                 (None, None) => {}
-                _ => return self.refuse(ticket, key, Code::IdConflict),
+                _ => return self.refuse(ticket, key, ErrorCode::IdConflict),
             }
         }
         if let Some(&code) = open.failed_keys.get(&key) {
@@ -223,7 +222,7 @@ impl Sequencer {
                 last.is_some_and(|last| position < last || (order.contiguous && position == last));
             self.tally.late += u64::from(write.is_late);
             if write.is_late && order.late == Late::Reject {
-                return self.refuse(ticket, key, Code::Late);
+                return self.refuse(ticket, key, ErrorCode::Late);
             }
             if !write.is_late && !is_due && next != Some(position) {
                 self.held.entry(key).or_default().insert((position, ticket));
@@ -235,10 +234,10 @@ impl Sequencer {
             reached = (!write.is_late).then_some(position);
         }
         if BATCH_OVERHEAD + event.wire_size() > room.max_message_bytes {
-            return self.refuse(ticket, key, Code::EventTooLarge);
+            return self.refuse(ticket, key, ErrorCode::EventTooLarge);
         }
         let Some(left) = room.window_bytes.checked_sub(cost) else {
-            return self.refuse(ticket, key, Code::WindowFull);
+            return self.refuse(ticket, key, ErrorCode::WindowFull);
         };
         (*room.window_bytes, plan.bytes) = (left, plan.bytes + event.wire_size());
         plan.ids.extend(
@@ -286,7 +285,7 @@ impl Sequencer {
         };
         let outcome = match (last, order.contiguous) {
             (None, _) if order.unknown_key == UnknownKey::Reject => {
-                Outcome::NotWritten(Code::UnknownKey)
+                Outcome::NotWritten(ErrorCode::UnknownKey)
             }
             (_, false) => return self.wake(key, position, true),
             (Some(last), true) => Outcome::Early {
@@ -320,10 +319,10 @@ impl Sequencer {
         {
             let (batch, written) = (&work.batch, clock.epoch_seconds);
             window.remember(
-                batch.key(&batch.events[*index]),
-                Stamp {
+                batch.key(&batch.list[*index]),
+                OnceHeader {
                     written,
-                    mark: batch.marks[*index],
+                    mark: batch.identities[*index],
                 },
                 offset,
                 written,
@@ -351,7 +350,7 @@ impl Sequencer {
         let jobs: HashSet<_> = tickets.map(|(job, _)| job).collect();
         let fate = match fate {
             Some(Outcome::NotWritten(_)) if jobs.len() > 1 => {
-                Some(Outcome::NotWritten(Code::DeliveryInterrupted))
+                Some(Outcome::NotWritten(ErrorCode::DeliveryInterrupted))
             }
             fate => fate,
         };
@@ -373,7 +372,7 @@ impl Sequencer {
     }
 
     /// Under `order_by` the field says what follows what, so only the order sent makes followers fail.
-    fn refuse(&mut self, ticket: Ticket, key: KeyHash, code: Code) {
+    fn refuse(&mut self, ticket: Ticket, key: KeyHash, code: ErrorCode) {
         if let Some(open) = self
             .jobs
             .get_mut(&ticket.0)
@@ -385,7 +384,7 @@ impl Sequencer {
                 if code.retryable() {
                     code
                 } else {
-                    Code::EarlierEventRefused
+                    ErrorCode::EarlierEventRefused
                 },
             );
         }

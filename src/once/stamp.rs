@@ -4,16 +4,16 @@
 
 use std::io::Write;
 
-use crate::event::Mark;
+use crate::model::EventIdentity;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stamp {
+pub struct OnceHeader {
     /// When the record was written, in epoch seconds. The record's own timestamp is the caller's to set.
     pub written: u32,
-    pub mark: Mark,
+    pub mark: EventIdentity,
 }
 
-impl Stamp {
+impl OnceHeader {
     pub fn encode(&self) -> Vec<u8> {
         let mut text = Vec::with_capacity(96);
         write!(text, "1;t={}", self.written).ok();
@@ -57,7 +57,7 @@ impl Stamp {
         }
         Ok(written.map(|written| Self {
             written,
-            mark: Mark {
+            mark: EventIdentity {
                 id: id.zip(content),
                 position,
             },

@@ -9,15 +9,14 @@ use super::{
     Fate, Work,
     job::Job,
     sequencer::{Clock, Room, Sequencer},
-    stamp::Stamp,
+    stamp::OnceHeader,
     window::{ID_BYTES, Window},
     wire,
 };
 use crate::{
     config::{Late, OrderBy, Time, UnknownKey},
-    event::{Batch, Event, Mark, Outcome, POSITION_UNIT},
     ingest::{Account, Budget},
-    refusal::Code,
+    model::{ErrorCode, Event, EventIdentity, Events, Outcome, POSITION_UNIT},
 };
 
 /// One partition on virtual time.
@@ -41,15 +40,15 @@ fn order(contiguous: bool, late: Late, unknown_key: UnknownKey) -> Option<OrderB
     })
 }
 
-fn id(id: u64, content: u32) -> Mark {
-    Mark {
+fn id(id: u64, content: u32) -> EventIdentity {
+    EventIdentity {
         id: Some(([id, 0], content)),
         position: None,
     }
 }
 
-fn at(position: i128) -> Mark {
-    Mark {
+fn at(position: i128) -> EventIdentity {
+    EventIdentity {
         position: Some(position * POSITION_UNIT),
         ..id(position as u64, 0)
     }
@@ -59,7 +58,7 @@ fn written(offset: i64, duplicate: bool) -> Fate {
     Some(Outcome::Written { offset, duplicate })
 }
 
-fn refused(code: Code) -> Fate {
+fn refused(code: ErrorCode) -> Fate {
     Some(Outcome::NotWritten(code))
 }
 
@@ -81,17 +80,18 @@ impl Partition {
         }
     }
 
-    fn send(&mut self, marks: &[Mark]) -> Receiver<Vec<Fate>> {
-        let batch = Batch {
-            events: vec![Event::default(); marks.len()],
-            marks: marks.into(),
-            ..Batch::default()
+    fn send(&mut self, identities: &[EventIdentity]) -> Receiver<Vec<Fate>> {
+        let batch = Events {
+            list: vec![Event::default(); identities.len()],
+            identities: identities.into(),
+            ..Events::default()
         };
         let work = Arc::new(Work {
             batch,
             _permit: Account::new(Arc::<Budget>::default()).take(0).unwrap(),
         });
-        let ((reply, replied), indexes) = (oneshot::channel(), (0..marks.len() as u32).collect());
+        let ((reply, replied), indexes) =
+            (oneshot::channel(), (0..identities.len() as u32).collect());
         self.sequencer.push(
             Job {
                 work,
@@ -119,24 +119,25 @@ impl Partition {
             self.sequencer.plan(&self.window, self.clock, &mut room),
             self.log.len() as i64,
         );
-        let shown = |mark: Mark| {
+        let shown = |mark: EventIdentity| {
             mark.position.map_or_else(
                 || mark.id.unwrap().0[0].into(),
                 |position| position / POSITION_UNIT,
             )
         };
-        self.log.extend(
-            plan.writes
-                .iter()
-                .map(|write| (shown(write.work.batch.marks[write.index]), write.is_late)),
-        );
+        self.log.extend(plan.writes.iter().map(|write| {
+            (
+                shown(write.work.batch.identities[write.index]),
+                write.is_late,
+            )
+        }));
         self.sequencer
             .commit(plan, start, &mut self.window, self.clock);
     }
 
     /// Sends a request and lets it wait as long as it can.
-    fn ask(&mut self, marks: &[Mark]) -> Vec<Fate> {
-        let mut replied = self.send(marks);
+    fn ask(&mut self, identities: &[EventIdentity]) -> Vec<Fate> {
+        let mut replied = self.send(identities);
         self.round_after(0);
         replied.try_recv().unwrap_or_else(|_| {
             self.round_after(2);
@@ -166,9 +167,9 @@ fn a_repeat_gets_the_first_place_until_the_window_has_passed() {
     assert_eq!(
         fates,
         [
-            refused(Code::IdConflict),
+            refused(ErrorCode::IdConflict),
             written(1, true),
-            refused(Code::EarlierEventRefused)
+            refused(ErrorCode::EarlierEventRefused)
         ]
     );
     partition.round_after(5);
@@ -185,7 +186,7 @@ fn a_full_window_turns_new_ids_away_and_forgets_none() {
         [
             written(0, false),
             written(1, false),
-            refused(Code::WindowFull),
+            refused(ErrorCode::WindowFull),
             written(0, true)
         ]
     );
@@ -198,21 +199,20 @@ fn any_shuffle_with_repeats_comes_out_counted() {
             fastrand::Rng::with_seed(seed),
             Partition::new(order(true, Late::Reject, UnknownKey::Reject)),
         );
-        let mut marks: Vec<_> = (1..=30)
+        let mut identities: Vec<_> = (1..=30)
             .flat_map(|position| vec![at(position); rng.usize(1..3)])
             .collect();
-        rng.shuffle(&mut marks);
+        rng.shuffle(&mut identities);
         let mut replies = Vec::new();
-        for request in marks.chunks(rng.usize(1..6)) {
+        for request in identities.chunks(rng.usize(1..6)) {
             replies.push((request, partition.send(request)));
             (0..rng.u8(..2)).for_each(|_| partition.round_after(0));
         }
         partition.round_after(0);
         assert_eq!(partition.positions(), Vec::from_iter(1..=30), "seed {seed}");
-        for (mark, fate) in replies
-            .into_iter()
-            .flat_map(|(marks, mut replied)| marks.iter().zip(replied.try_recv().unwrap()))
-        {
+        for (mark, fate) in replies.into_iter().flat_map(|(identities, mut replied)| {
+            identities.iter().zip(replied.try_recv().unwrap())
+        }) {
             assert!(
                 matches!(fate, Some(Outcome::Written { offset, .. }) if mark.position == Some(i128::from(offset + 1) * POSITION_UNIT))
             );
@@ -223,14 +223,14 @@ fn any_shuffle_with_repeats_comes_out_counted() {
 #[test]
 fn early_late_and_unknown_events_follow_the_settings() {
     let mut strict = Partition::new(order(true, Late::Reject, UnknownKey::Reject));
-    assert_eq!(strict.ask(&[at(5)]), [refused(Code::UnknownKey)]);
+    assert_eq!(strict.ask(&[at(5)]), [refused(ErrorCode::UnknownKey)]);
     assert_eq!(
         strict.ask(&[at(3), at(1)]),
         [Some(Outcome::Early { missing: 2 }), written(0, false)]
     );
     assert_eq!(
-        strict.ask(&[Mark { id: None, ..at(1) }, at(2)]),
-        [refused(Code::Late), written(1, false)]
+        strict.ask(&[EventIdentity { id: None, ..at(1) }, at(2)]),
+        [refused(ErrorCode::Late), written(1, false)]
     );
 
     let mut lenient = Partition::new(order(true, Late::Write, UnknownKey::Accept));
@@ -256,7 +256,7 @@ fn without_a_counter_events_are_held_and_sorted() {
     assert_eq!(partition.sequencer.held(), 4);
     partition.round_after(1);
     assert_eq!(partition.positions(), [10, 20, 30]);
-    assert_eq!(partition.ask(&[at(25)]), [refused(Code::Late)]);
+    assert_eq!(partition.ask(&[at(25)]), [refused(ErrorCode::Late)]);
     partition.round_after(1);
     assert_eq!(partition.positions(), [10, 20, 30, 40]);
 }
@@ -264,31 +264,31 @@ fn without_a_counter_events_are_held_and_sorted() {
 #[test]
 fn stamps_of_version_one_stay_readable() {
     let header = b"1;t=1766664000;i=00000000000000070000000000000000;c=0000002a;p=-7000000000";
-    let stamp = Stamp {
+    let stamp = OnceHeader {
         written: 1_766_664_000,
-        mark: Mark {
+        mark: EventIdentity {
             position: Some(-7 * POSITION_UNIT),
             ..id(7, 42)
         },
     };
     assert_eq!(
-        (Stamp::decode(header).unwrap(), stamp.encode()),
+        (OnceHeader::decode(header).unwrap(), stamp.encode()),
         (Some(stamp), header.to_vec())
     );
-    assert_eq!(Stamp::decode(b"someone else's").unwrap(), None);
-    assert!(Stamp::decode(b"2;t=1").is_err());
+    assert_eq!(OnceHeader::decode(b"someone else's").unwrap(), None);
+    assert!(OnceHeader::decode(b"2;t=1").is_err());
 }
 
 #[test]
 fn forwarded_events_and_fates_arrive_as_they_left() {
-    let mut batch = Batch {
-        marks: vec![at(3)],
-        ..Batch::default()
+    let mut batch = Events {
+        identities: vec![at(3)],
+        ..Events::default()
     };
     batch.push_header(b"a", None);
     let (key, headers) = (
         Some(batch.intern(b"key")),
-        crate::event::Span { start: 0, len: 1 },
+        crate::model::Span { start: 0, len: 1 },
     );
     batch.push(Event {
         key,
@@ -301,20 +301,20 @@ fn forwarded_events_and_fates_arrive_as_they_left() {
     let (arrived, deadline) = wire::decode_events(sent.clone().into()).unwrap();
     assert_eq!(
         (
-            arrived.key(&arrived.events[0]),
-            arrived.events[0].value,
-            &arrived.marks
+            arrived.key(&arrived.list[0]),
+            arrived.list[0].value,
+            &arrived.identities
         ),
-        (Some(&b"key"[..]), None, &batch.marks)
+        (Some(&b"key"[..]), None, &batch.identities)
     );
     assert_eq!(wire::encode_events(&arrived, &[0], deadline), sent);
     assert!((17..sent.len()).all(|cut| wire::decode_events(sent[..cut].to_vec().into()).is_err()));
     let fates = [
         None,
         written(7, true),
-        refused(Code::Late),
+        refused(ErrorCode::Late),
         Some(Outcome::Early { missing: 2 }),
-        Some(Outcome::Unknown(Code::NoOwner)),
+        Some(Outcome::Unknown(ErrorCode::NoOwner)),
     ];
     assert_eq!(
         wire::decode_fates(&wire::encode_fates(&fates)).unwrap(),
@@ -328,14 +328,14 @@ fn the_peer_format_is_the_released_one() {
     use super::seal::{Direction, Seal};
     use crate::text::hex;
 
-    let mut batch = Batch {
-        marks: vec![at(3)],
-        ..Batch::default()
+    let mut batch = Events {
+        identities: vec![at(3)],
+        ..Events::default()
     };
     batch.push_header(b"a", None);
     let (key, headers) = (
         Some(batch.intern(b"key")),
-        crate::event::Span { start: 0, len: 1 },
+        crate::model::Span { start: 0, len: 1 },
     );
     batch.push(Event {
         key,
@@ -349,8 +349,8 @@ fn the_peer_format_is_the_released_one() {
         written(7, false),
         written(7, true),
         Some(Outcome::Early { missing: 2 }),
-        refused(Code::Late),
-        Some(Outcome::Unknown(Code::NoOwner)),
+        refused(ErrorCode::Late),
+        Some(Outcome::Unknown(ErrorCode::NoOwner)),
     ];
     let secret = aws_lc_rs::hmac::Key::new(aws_lc_rs::hmac::HMAC_SHA256, b"sixteen-characters");
     let (seal, pass) = Seal::new(&secret, "orders", "00112233445566778899aabbccddeeff");

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use hashbrown::HashMap;
 
-use super::stamp::Stamp;
+use super::stamp::OnceHeader;
 
 /// What is charged for an entry: its slot in a table that has just doubled.
 pub const ID_BYTES: usize = 80;
@@ -74,7 +74,7 @@ impl Window {
     pub fn remember(
         &mut self,
         key: Option<&[u8]>,
-        Stamp { written, mark }: Stamp,
+        OnceHeader { written, mark }: OnceHeader,
         offset: i64,
         now: u32,
     ) {

@@ -3,10 +3,7 @@
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 
 use super::Fate;
-use crate::{
-    event::{Batch, Event, Header, Mark, Outcome, Span},
-    refusal::Code,
-};
+use crate::model::{ErrorCode, Event, EventIdentity, Events, Header, Outcome, Span};
 
 const NULL: u32 = u32::MAX;
 
@@ -16,16 +13,19 @@ fn put_bytes(out: &mut Vec<u8>, bytes: Option<&[u8]>) {
 }
 
 /// `deadline` is the milliseconds that are left, and the epoch millisecond at which they end.
-pub fn encode_events(batch: &Batch, indexes: &[u32], deadline: [i64; 2]) -> Vec<u8> {
+pub fn encode_events(batch: &Events, indexes: &[u32], deadline: [i64; 2]) -> Vec<u8> {
     let mut out = Vec::with_capacity(
         indexes
             .iter()
-            .map(|&index| batch.events[index as usize].wire_size())
+            .map(|&index| batch.list[index as usize].wire_size())
             .sum(),
     );
     deadline.into_iter().for_each(|millis| out.put_i64(millis));
     for &index in indexes {
-        let (event, mark) = (&batch.events[index as usize], batch.marks[index as usize]);
+        let (event, mark) = (
+            &batch.list[index as usize],
+            batch.identities[index as usize],
+        );
         [event.partition, event.size, event.headers.len]
             .into_iter()
             .for_each(|number| out.put_u32(number));
@@ -46,11 +46,11 @@ pub fn encode_events(batch: &Batch, indexes: &[u32], deadline: [i64; 2]) -> Vec<
     out
 }
 
-pub fn decode_events(body: Bytes) -> Result<(Batch, [i64; 2]), TryGetError> {
+pub fn decode_events(body: Bytes) -> Result<(Events, [i64; 2]), TryGetError> {
     let (mut batch, mut rest) = (
-        Batch {
+        Events {
             body: body.clone(),
-            ..Batch::default()
+            ..Events::default()
         },
         &body[..],
     );
@@ -81,7 +81,7 @@ pub fn decode_events(body: Bytes) -> Result<(Batch, [i64; 2]), TryGetError> {
             ),
             rest.try_get_i128()?,
         );
-        batch.marks.push(Mark {
+        batch.identities.push(EventIdentity {
             id: (flags & 1 != 0).then_some(id),
             position: (flags & 2 != 0).then_some(position),
         });
@@ -99,7 +99,7 @@ pub fn decode_events(body: Bytes) -> Result<(Batch, [i64; 2]), TryGetError> {
                 value: span(&mut rest)?,
             });
         }
-        batch.events.push(Event {
+        batch.list.push(Event {
             key,
             value,
             headers,
@@ -141,11 +141,11 @@ pub fn decode_fates(mut rest: &[u8]) -> Option<Vec<Fate>> {
         );
         let name = rest.split_off(..usize::from(length))?;
         let code = || {
-            Code::ALL
+            ErrorCode::ALL
                 .iter()
                 .copied()
                 .find(|code| code.as_str().as_bytes() == name)
-                .unwrap_or(Code::DeliveryInterrupted)
+                .unwrap_or(ErrorCode::DeliveryInterrupted)
         };
         fates.push(match kind {
             0 => None,

@@ -82,7 +82,7 @@ impl Census {
             let Some((_, before)) = place(old) else {
                 return Err(format!(
                     "the key {} alone gives no partition under the old routing; plan against the topic",
-                    crate::refusal::quote(key)
+                    crate::model::quote(key)
                 ));
             };
             let load = census.load(key.clone().into_bytes());

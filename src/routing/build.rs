@@ -6,9 +6,9 @@ use hashbrown::HashMap;
 
 use super::{Keying, Router, Rule, Spread, condition, table};
 use crate::{
-    config::{self, At, Faults, Keyless, Otherwise, Policy},
+    config::{self, At, ConfigErrors, Keyless, Otherwise, Policy},
     json::Pointers,
-    refusal::quote,
+    model::quote,
 };
 
 const MAX_PARTITIONS: u32 = 65_535;
@@ -17,30 +17,30 @@ const MAX_RULES: usize = 10_000;
 struct Builder<'a> {
     topic: &'a config::Topic,
     at: &'a At,
-    faults: &'a mut Faults,
+    errors: &'a mut ConfigErrors,
     highest: Option<(u32, At)>,
 }
 
 impl Router {
-    /// The router is only fit for use while `faults` stays empty.
+    /// The router is only fit for use while `errors` stays empty.
     pub fn build(
         topic: &config::Topic,
         at: &At,
         pointers: &mut Pointers,
-        faults: &mut Faults,
+        errors: &mut ConfigErrors,
     ) -> Self {
-        let keying = Keying::build(topic, at, pointers, faults);
+        let keying = Keying::build(topic, at, pointers, errors);
         let mut builder = Builder {
             topic,
             at,
-            faults,
+            errors,
             highest: None,
         };
         builder.refuse_unused_settings();
         if let Some(count) = topic.partitions {
             match count {
                 1..=MAX_PARTITIONS => builder.highest = Some((count - 1, at.to("partitions"))),
-                _ => builder.faults.add(
+                _ => builder.errors.add(
                     &at.to("partitions"),
                     format!("must be between 1 and {MAX_PARTITIONS}"),
                 ),
@@ -70,7 +70,7 @@ impl Router {
 impl Builder<'_> {
     fn refuse_unused_settings(&mut self) {
         let (topic, routing, at) = (self.topic, &self.topic.routing, self.at.to("routing"));
-        if self.faults.is_incomplete(&at.to("policy")) {
+        if self.errors.is_incomplete(&at.to("policy")) {
             return;
         }
         let hashed = [Policy::Hash, Policy::Rules];
@@ -95,7 +95,7 @@ impl Builder<'_> {
         ] {
             if is_set && !policies.contains(&routing.policy) {
                 let (policy, needed) = (config::word(routing.policy), config::word(policies[0]));
-                self.faults.add(
+                self.errors.add(
                     &setting,
                     format!("has no effect with `policy: {policy}`; remove it, or use `policy: {needed}`"),
                 );
@@ -103,9 +103,9 @@ impl Builder<'_> {
         }
         if routing.policy == Policy::Rules
             && routing.rules.is_empty()
-            && !self.faults.is_incomplete(&at)
+            && !self.errors.is_incomplete(&at)
         {
-            self.faults
+            self.errors
                 .add(&at.to("rules"), "`policy: rules` needs at least one rule");
         }
     }
@@ -113,7 +113,7 @@ impl Builder<'_> {
     fn rule_names(&mut self) -> Vec<String> {
         let (routing, at) = (&self.topic.routing, self.at.to("routing").to("rules"));
         if routing.rules.len() > MAX_RULES {
-            self.faults.add(
+            self.errors.add(
                 &at,
                 format!(
                     "a topic has at most {MAX_RULES} rules; a `lookup` holds any number of keys"
@@ -127,7 +127,7 @@ impl Builder<'_> {
                 .clone()
                 .unwrap_or_else(|| format!("rule-{}", index + 1));
             if name == "otherwise" || names.contains(&name) {
-                self.faults.add(
+                self.errors.add(
                     &at.to(index).to("name"),
                     format!("the name `{name}` is taken"),
                 );
@@ -156,9 +156,9 @@ impl Builder<'_> {
             (None, Some(_), None, Some(partitions)) => {
                 self.partitions(partitions, &at.to("partitions"))
             }
-            _ if self.faults.is_incomplete(&at) => return None,
+            _ if self.errors.is_incomplete(&at) => return None,
             _ => {
-                self.faults.add(
+                self.errors.add(
                     &at,
                     "a rule is `when` with one of `partition` and `partitions`, or `lookup` alone",
                 );
@@ -166,14 +166,14 @@ impl Builder<'_> {
             }
         };
         // Without a readable template, every field would be reported as no part of the key.
-        let key_is_faulty = self.faults.is_incomplete(&self.at.to("key"))
+        let key_is_faulty = self.errors.is_incomplete(&self.at.to("key"))
             || (self.topic.key.is_some() && keying.template.is_none());
         let allow_split_keys = self.topic.allow_split_keys || key_is_faulty;
         let mut builder = condition::Builder {
             keying,
             allow_split_keys,
             pointers,
-            faults: self.faults,
+            errors: self.errors,
         };
         Some(Rule::When(
             builder.condition(rule.when.as_ref()?, &at.to("when"))?,
@@ -182,13 +182,13 @@ impl Builder<'_> {
     }
 
     fn lookup(&mut self, path: &Path, at: &At) -> Option<HashMap<Vec<u8>, u32>> {
-        let rows = table::read(&self.faults.read(at, path)?, "partition");
+        let rows = table::read(&self.errors.read(at, path)?, "partition");
         let rows = self
-            .faults
+            .errors
             .ok(at, rows.map_err(|why| format!("{}: {why}", path.display())))?;
         let mut table = HashMap::with_capacity(rows.len());
         for row in &rows {
-            let fault = match self.check(row.number, at) {
+            let error = match self.check(row.number, at) {
                 Ok(partition)
                     if table
                         .insert(row.key.clone().into_bytes(), partition)
@@ -200,11 +200,11 @@ impl Builder<'_> {
                     let first = rows.iter().find(|first| first.key == row.key)?.line;
                     format!("the key {} is already on line {first}", quote(&row.key))
                 }
-                Err(fault) => fault,
+                Err(error) => error,
             };
-            self.faults.add(
+            self.errors.add(
                 at,
-                format!("{}: line {}: {fault}", path.display(), row.line),
+                format!("{}: line {}: {error}", path.display(), row.line),
             );
             return None;
         }
@@ -232,23 +232,23 @@ impl Builder<'_> {
             (_, _, Some(Otherwise::Partitions(list))) => {
                 return Some(Spread::Over(self.partitions(list, &at.to("otherwise"))));
             }
-            _ if all.is_some() || self.faults.is_incomplete(&at) => return all,
+            _ if all.is_some() || self.errors.is_incomplete(&at) => return all,
             _ => (
                 self.at.to("partitions"),
                 "required wherever keys are hashed, so that no key moves when the topic grows",
             ),
         };
-        self.faults.add(&missing, message);
+        self.errors.add(&missing, message);
         None
     }
 
     fn partitions(&mut self, list: &[u32], at: &At) -> Vec<u32> {
-        if list.is_empty() && !self.faults.is_incomplete(at) {
-            self.faults.add(at, "list at least one partition");
+        if list.is_empty() && !self.errors.is_incomplete(at) {
+            self.errors.add(at, "list at least one partition");
         }
         for &partition in list {
             let checked = self.check(partition.into(), at);
-            self.faults.ok(at, checked);
+            self.errors.ok(at, checked);
         }
         list.to_vec()
     }

@@ -10,7 +10,7 @@ use super::{
     subject::{Reading, Source, Subject},
 };
 use crate::{
-    config::{self, At, Faults, Literal},
+    config::{self, At, ConfigErrors, Literal},
     json::Pointers,
 };
 
@@ -37,12 +37,12 @@ pub struct Builder<'a> {
     pub keying: &'a Keying,
     pub allow_split_keys: bool,
     pub pointers: &'a mut Pointers,
-    pub faults: &'a mut Faults,
+    pub errors: &'a mut ConfigErrors,
 }
 
 impl Builder<'_> {
     pub fn condition(&mut self, config: &config::Condition, at: &At) -> Option<Condition> {
-        if self.faults.is_incomplete(at) {
+        if self.errors.is_incomplete(at) {
             return None;
         }
         let sources = [
@@ -66,17 +66,17 @@ impl Builder<'_> {
             config.not.is_some(),
         ];
         if sources.iter().flatten().count() + others.into_iter().filter(|&set| set).count() != 1 {
-            self.faults
+            self.errors
                 .add(at, "a condition has exactly one of `key`, `field`, `header`, `ce`, `all`, `any` and `not`");
             return None;
         }
         if let Some((setting, source)) = sources.into_iter().flatten().next() {
-            let source = self.faults.ok(&at.to(setting), source)?;
+            let source = self.errors.ok(&at.to(setting), source)?;
             self.refuse_split(&source, &at.to(setting));
             return Some(Condition::Value(source, self.test(&config.test(), at)?));
         }
         if !self.tests(&config.test(), at).is_empty() {
-            self.faults.add(
+            self.errors.add(
                 at,
                 "a test goes beside `field`, `header` or `ce`, or inside `key: {...}`",
             );
@@ -106,7 +106,7 @@ impl Builder<'_> {
             let cause = format!(
                 "`{source}` is no fixed part of the key{key}, so one key could reach two partitions"
             );
-            self.faults.add(
+            self.errors.add(
                 at,
                 format!("{cause}; test the key, or set `allow_split_keys: true`"),
             );
@@ -115,7 +115,7 @@ impl Builder<'_> {
 
     fn list(&mut self, list: &[config::Condition], at: &At) -> Option<Vec<Condition>> {
         if list.is_empty() {
-            self.faults.add(at, "list at least one condition");
+            self.errors.add(at, "list at least one condition");
         }
         let built: Vec<_> = list
             .iter()
@@ -129,7 +129,7 @@ impl Builder<'_> {
         let mut tests = self.tests(config, at);
         if tests.len() != 1 {
             let tests = "`equals`, `in`, `prefix`, `regex`, `range` and `exists`";
-            self.faults.add(
+            self.errors.add(
                 at,
                 format!("give exactly one of {tests}; `all` combines several"),
             );
@@ -154,14 +154,14 @@ impl Builder<'_> {
                 .as_ref()
                 .map(|text| Some(Test::Prefix(bytes(text)))),
             config.regex.as_ref().map(|text| {
-                self.faults
+                self.errors
                     .ok(&at.to("regex"), super::regex(text))
                     .map(Test::Regex)
             }),
             config
                 .range
                 .as_ref()
-                .map(|bounds| self.faults.ok(&at.to("range"), range(bounds))),
+                .map(|bounds| self.errors.ok(&at.to("range"), range(bounds))),
             config.exists.map(|exists| Some(Test::Exists(exists))),
         ];
         tests.into_iter().flatten().collect()

@@ -10,9 +10,9 @@ use super::{
     template::{KeyText, Template},
 };
 use crate::{
-    config::{self, At, Faults, KeyEncoding},
+    config::{self, At, ConfigErrors, KeyEncoding},
     json::{self, Pointers},
-    refusal::{Code, Refusal, quote, refuse},
+    model::{ErrorCode, RequestError, quote, reject},
 };
 
 #[derive(Debug)]
@@ -35,10 +35,10 @@ impl Keying {
         topic: &config::Topic,
         at: &At,
         pointers: &mut Pointers,
-        faults: &mut Faults,
+        errors: &mut ConfigErrors,
     ) -> Self {
         if topic.key.is_some() && topic.key_regex.is_some() {
-            faults.add(
+            errors.add(
                 &at.to("key_regex"),
                 "`key` and `key_regex` both give the key; keep one",
             );
@@ -46,11 +46,11 @@ impl Keying {
         let template = topic
             .key
             .as_ref()
-            .and_then(|text| faults.ok(&at.to("key"), Template::parse(text, pointers)));
+            .and_then(|text| errors.ok(&at.to("key"), Template::parse(text, pointers)));
         let pattern = topic
             .key_regex
             .as_ref()
-            .and_then(|text| faults.ok(&at.to("key_regex"), super::regex(text)));
+            .and_then(|text| errors.ok(&at.to("key_regex"), super::regex(text)));
         let optional = topic.keyless == config::Keyless::RoundRobin;
         Self {
             template,
@@ -69,7 +69,7 @@ impl Keying {
         explicit: Option<KeyText<'a>>,
         subject: &Subject<'a>,
         scratch: &'a mut Vec<u8>,
-    ) -> Result<Option<Key<'a>>, Refusal> {
+    ) -> Result<Option<Key<'a>>, RequestError> {
         let explicit = explicit
             .filter(|key| !key.text.is_empty())
             .map(|key| self.encode(key));
@@ -85,7 +85,7 @@ impl Keying {
         };
         match (derived.map(|key| self.encode(key)), explicit) {
             (Ok(derived), Some(explicit)) if derived != explicit => {
-                refuse!(
+                reject!(
                     KeyMismatch,
                     "the key {} differs from {}, which the event gives",
                     quote(explicit),
@@ -96,15 +96,15 @@ impl Keying {
                 bytes,
                 from_template: true,
             })),
-            (Err(refusal), explicit)
-                if refusal.code == Code::MissingKey && (explicit.is_some() || self.optional) =>
+            (Err(error), explicit)
+                if error.code == ErrorCode::MissingKey && (explicit.is_some() || self.optional) =>
             {
                 Ok(explicit.map(|bytes| Key {
                     bytes,
                     from_template: false,
                 }))
             }
-            (Err(refusal), _) => Err(refusal.within("no key")),
+            (Err(error), _) => Err(error.within("no key")),
         }
     }
 
@@ -140,7 +140,7 @@ impl Keying {
     }
 }
 
-fn matched<'a>(pattern: &Regex, value: &'a [u8]) -> Result<KeyText<'a>, Refusal> {
+fn matched<'a>(pattern: &Regex, value: &'a [u8]) -> Result<KeyText<'a>, RequestError> {
     let group = usize::from(pattern.captures_len() > 1);
     match pattern
         .captures(value)
@@ -148,7 +148,7 @@ fn matched<'a>(pattern: &Regex, value: &'a [u8]) -> Result<KeyText<'a>, Refusal>
         .filter(|found| !found.is_empty())
     {
         Some(found) => Ok(KeyText::string(found.as_bytes())),
-        None => refuse!(
+        None => reject!(
             MissingKey,
             "key_regex `{pattern}` finds nothing in {}",
             quote(value)

@@ -22,8 +22,7 @@ pub use self::{
 };
 use crate::{
     config::{Hash, Policy},
-    event::Via,
-    refusal::{Refusal, quote, refuse},
+    model::{RequestError, Via, quote, reject},
 };
 
 #[derive(Debug)]
@@ -72,7 +71,7 @@ impl Router {
         key: Option<&Key>,
         wanted: Option<u32>,
         subject: &Subject,
-    ) -> Result<(Place<'_>, Via), Refusal> {
+    ) -> Result<(Place<'_>, Via), RequestError> {
         if let Some(partition) = wanted {
             return self.callers_choice(partition);
         }
@@ -94,7 +93,7 @@ impl Router {
                     match condition.holds(&self.keying, key, subject) {
                         Ok(true) => return Ok((self.spread(key, partitions)?, via(index))),
                         Ok(false) => {}
-                        Err(source) => refuse!(
+                        Err(source) => reject!(
                             Unroutable,
                             "rule `{}` reads {source}, which this event lacks, so its key's partition cannot be known",
                             self.rule_names[index]
@@ -110,7 +109,7 @@ impl Router {
                 let key = key.map_or("an event without a key".into(), |key| {
                     format!("the key {}", quote(&key.bytes))
                 });
-                refuse!(
+                reject!(
                     Unroutable,
                     "no rule matches {key}, and `otherwise` is `reject`"
                 )
@@ -119,16 +118,16 @@ impl Router {
         Ok((place, via(self.rules.len())))
     }
 
-    fn callers_choice(&self, partition: u32) -> Result<(Place<'_>, Via), Refusal> {
+    fn callers_choice(&self, partition: u32) -> Result<(Place<'_>, Via), RequestError> {
         if !self.allow_partition {
-            refuse!(
+            reject!(
                 InvalidPartition,
                 "`partition` is refused, since the topic does not say `allow_partition: true`"
             );
         }
         match self.partitions {
             Some(count) if partition >= count => {
-                refuse!(
+                reject!(
                     InvalidPartition,
                     "`partition` is {partition}, but the topic is configured with {count} partitions"
                 )
@@ -137,7 +136,11 @@ impl Router {
         }
     }
 
-    fn spread<'a>(&self, key: Option<&Key>, partitions: &'a [u32]) -> Result<Place<'a>, Refusal> {
+    fn spread<'a>(
+        &self,
+        key: Option<&Key>,
+        partitions: &'a [u32],
+    ) -> Result<Place<'a>, RequestError> {
         match (self.policy, key, partitions) {
             (Policy::RoundRobin, ..) => Ok(Place::AnyOf(Some(partitions))),
             (_, Some(key), _) => Ok(Place::At(
@@ -145,7 +148,7 @@ impl Router {
             )),
             (Policy::Pinned | Policy::Rules, None, &[only]) => Ok(Place::At(only)),
             _ if self.keyless => Ok(Place::AnyOf(Some(partitions))),
-            _ => refuse!(
+            _ => reject!(
                 MissingKey,
                 "no key: the topic hashes keys and has no `key` template, so the caller must give one"
             ),

@@ -1,6 +1,6 @@
 //! Two-column CSV files of a key and a number, as people and spreadsheets save them.
 
-use crate::refusal::quote;
+use crate::model::quote;
 
 #[derive(Debug, PartialEq)]
 pub struct Row {

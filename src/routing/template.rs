@@ -5,7 +5,7 @@ use std::{borrow::Cow, fmt};
 use super::subject::{Reading, Source, Subject};
 use crate::{
     json::{self, Pointers},
-    refusal::{Refusal, refuse},
+    model::{RequestError, reject},
 };
 
 #[derive(Clone, Debug)]
@@ -98,7 +98,7 @@ impl Template {
         &self,
         subject: &Subject<'a>,
         joined: &'a mut Vec<u8>,
-    ) -> Result<KeyText<'a>, Refusal> {
+    ) -> Result<KeyText<'a>, RequestError> {
         if let [Part::FirstOf(sources)] = self.0.as_slice() {
             return first_present(sources, subject);
         }
@@ -123,14 +123,17 @@ fn source(name: &str, pointers: &mut Pointers) -> Result<Source, String> {
     }
 }
 
-fn first_present<'a>(sources: &[Source], subject: &Subject<'a>) -> Result<KeyText<'a>, Refusal> {
+fn first_present<'a>(
+    sources: &[Source],
+    subject: &Subject<'a>,
+) -> Result<KeyText<'a>, RequestError> {
     for source in sources {
         let key = match source.read(subject) {
             Reading::Absent => continue,
             Reading::Text(text) => KeyText::string(text),
             Reading::Json(raw) => match KeyText::from_json(raw) {
                 Some(key) => key,
-                None => refuse!(
+                None => reject!(
                     InvalidKey,
                     "{source} is {}; it must be a string, number or boolean",
                     json::kind(raw)
@@ -138,11 +141,11 @@ fn first_present<'a>(sources: &[Source], subject: &Subject<'a>) -> Result<KeyTex
             },
         };
         if key.text.is_empty() {
-            refuse!(MissingKey, "{source} is empty");
+            reject!(MissingKey, "{source} is empty");
         }
         return Ok(key);
     }
-    refuse!(MissingKey, "{} is missing or null", alternatives(sources))
+    reject!(MissingKey, "{} is missing or null", alternatives(sources))
 }
 
 fn alternatives(sources: &[Source]) -> String {

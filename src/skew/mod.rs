@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 pub use self::report::{Report, Shape, ratio};
 use self::{hot_keys::HotKeys, splits::Splits};
-use crate::event::Via;
+use crate::model::Via;
 
 const SLICE_SECONDS: u64 = 10;
 const SLICES: usize = 6;

@@ -8,9 +8,8 @@ use crate::support::{binary, root, succeed};
 
 /// Each module may import only those before it.
 const LAYERS: [&str; 21] = [
-    "testing", "text", "refusal", "fetch", "event", "json", "config", "routing", "formats",
-    "kafka", "metrics", "skew", "ingest", "once", "auth", "gateway", "http", "plan", "verify",
-    "app", "cli",
+    "testing", "text", "model", "fetch", "budget", "json", "config", "routing", "formats", "kafka",
+    "metrics", "skew", "ingest", "once", "auth", "gateway", "http", "plan", "verify", "app", "cli",
 ];
 
 fn files(folder: PathBuf, extension: &str) -> Vec<PathBuf> {

@@ -3,13 +3,13 @@
 use super::{Change, Operation, Row, Rows, TableName, column_names};
 use crate::{
     json::{self, Object},
-    refusal::{Refusal, quote, refuse},
+    model::{RequestError, quote, reject},
 };
 
-pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
+pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
     let table = TableName::new([message.text("database"), message.text("table")]);
     let Some(kind) = message.text("type") else {
-        refuse!(InvalidEvent, "a Canal message has a `type`")
+        reject!(InvalidEvent, "a Canal message has a `type`")
     };
     let operation = match &*kind {
         _ if message.get("isDdl") == Some(b"true") => return Ok(Change::Schema(table)),
@@ -23,10 +23,10 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
         b"INSERT" | b"INIT" => Operation::Insert,
         b"UPDATE" => Operation::Update,
         b"DELETE" => Operation::Delete,
-        other => refuse!(InvalidEvent, "{} is not a `type` of Canal's", quote(other)),
+        other => reject!(InvalidEvent, "{} is not a `type` of Canal's", quote(other)),
     };
     let list = |name| match message.get(name).map(|raw| (json::elements(raw), raw)) {
-        Some((None, raw)) => refuse!(
+        Some((None, raw)) => reject!(
             InvalidEvent,
             "`{name}` is {}; Canal has a list there",
             json::kind(raw)
@@ -47,7 +47,7 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
     {
         let rows = data.clone().count();
         if rows != olds {
-            refuse!(InvalidEvent, "`data` has {rows} rows but `old` has {olds}");
+            reject!(InvalidEvent, "`data` has {rows} rows but `old` has {olds}");
         }
     }
     let key_columns = match message.raw(b"pkNames") {

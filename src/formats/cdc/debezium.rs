@@ -3,14 +3,14 @@
 use super::{Change, Operation, Row, Rows, TableName, object};
 use crate::{
     json::Object,
-    refusal::{Refusal, quote, refuse},
+    model::{RequestError, quote, reject},
 };
 
 fn is_wrapped(message: &Object) -> bool {
     message.raw(b"schema").is_some() && message.raw(b"payload").is_some()
 }
 
-pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
+pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
     let envelope = match message.get("payload") {
         _ if !is_wrapped(message) => message,
         Some(payload) => &object(payload, "`payload`")?,
@@ -33,7 +33,7 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
         Some(b"d") => (Operation::Delete, "before"),
         Some(b"t") => return Ok(Change::Schema(table)),
         Some(b"m") => return Ok(Change::Nothing),
-        Some(other) => refuse!(
+        Some(other) => reject!(
             InvalidEvent,
             "{} is not an `op` of Debezium's",
             quote(other)
@@ -45,7 +45,7 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
         None if has("ts_ms") && envelope.0.iter().all(|(name, _)| name.starts_with(b"ts_")) => {
             return Ok(Change::Nothing);
         }
-        None => refuse!(
+        None => reject!(
             InvalidEvent,
             "a Debezium change has an `op`; send the envelope, not the flattened row"
         ),

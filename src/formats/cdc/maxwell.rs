@@ -3,13 +3,13 @@
 use super::{Change, Operation, Row, Rows, TableName, column_names};
 use crate::{
     json::Object,
-    refusal::{Refusal, quote, refuse},
+    model::{RequestError, quote, reject},
 };
 
-pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
+pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
     let table = TableName::new([message.text("database"), message.text("table")]);
     let Some(kind) = message.text("type") else {
-        refuse!(InvalidEvent, "a Maxwell message has a `type`")
+        reject!(InvalidEvent, "a Maxwell message has a `type`")
     };
     let operation = match &*kind {
         b"insert" | b"bootstrap-insert" => Operation::Insert,
@@ -19,14 +19,14 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, Refusal> {
         kind if kind.starts_with(b"table-") || kind.starts_with(b"database-") => {
             return Ok(Change::Schema(table));
         }
-        other => refuse!(
+        other => reject!(
             InvalidEvent,
             "{} is not a `type` of Maxwell's",
             quote(other)
         ),
     };
     let Some(image) = message.get("data") else {
-        refuse!(InvalidEvent, "a Maxwell row change has `data`")
+        reject!(InvalidEvent, "a Maxwell row change has `data`")
     };
     Ok(Change::Rows(Rows {
         table: table.complete("`database` and `table`")?,

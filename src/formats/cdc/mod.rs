@@ -12,10 +12,9 @@ use std::borrow::Cow;
 use self::row_key::{RowKeys, TableName};
 use super::assemble::{Assembler, Destination, Draft};
 use crate::{
-    config::{self, At, Ddl, Faults, Format},
-    event::Skip,
+    config::{self, At, ConfigErrors, Ddl, Format},
     json::{self, Found, Object},
-    refusal::{Refusal, refuse},
+    model::{RequestError, Skip, reject},
     routing::{Fingerprint, KeyText},
 };
 
@@ -61,10 +60,10 @@ struct Row<'t> {
 }
 
 impl Changes {
-    pub fn build(topic: &config::Topic, at: &At, faults: &mut Faults) -> Option<Self> {
+    pub fn build(topic: &config::Topic, at: &At, errors: &mut ConfigErrors) -> Option<Self> {
         if topic.format == Format::Plain {
-            if topic.cdc.is_some() && !faults.is_incomplete(&at.to("format")) {
-                faults.add(
+            if topic.cdc.is_some() && !errors.is_incomplete(&at.to("format")) {
+                errors.add(
                     &at.to("cdc"),
                     "has no effect without a `format` of canal, debezium or maxwell",
                 );
@@ -72,13 +71,13 @@ impl Changes {
             return None;
         }
         if topic.key.is_some() || topic.key_regex.is_some() {
-            faults.add(
+            errors.add(
                 &at.to("key"),
                 "`format` keys each row itself; put a template under `cdc.tables` instead",
             );
         }
         let cdc = topic.cdc.clone().unwrap_or_default();
-        let keys = RowKeys::build(&cdc, &at.to("cdc"), faults);
+        let keys = RowKeys::build(&cdc, &at.to("cdc"), errors);
         Some(Self {
             format: topic.format,
             keys,
@@ -93,12 +92,17 @@ impl Changes {
     }
 
     /// Adds the records of one validated message. `draft` holds what they all share.
-    pub fn split(&self, text: &[u8], draft: &Draft, out: &mut Assembler) -> Result<(), Refusal> {
+    pub fn split(
+        &self,
+        text: &[u8],
+        draft: &Draft,
+        out: &mut Assembler,
+    ) -> Result<(), RequestError> {
         if json::is_null(text.trim_ascii()) {
             return out.skip(Skip::NoRows);
         }
         let Some(message) = Object::parse(text) else {
-            refuse!(
+            reject!(
                 InvalidEvent,
                 "a {} message is an object, not {}",
                 config::word(self.format),
@@ -134,7 +138,12 @@ impl Changes {
         }
     }
 
-    fn split_rows(&self, message: &Object, rows: Rows, writer: &mut Writer) -> Result<(), Refusal> {
+    fn split_rows(
+        &self,
+        message: &Object,
+        rows: Rows,
+        writer: &mut Writer,
+    ) -> Result<(), RequestError> {
         let Rows {
             table,
             operation,
@@ -151,7 +160,7 @@ impl Changes {
             if self.tombstones && operation == Operation::Delete && keyer.names_one_row() {
                 writer.write(key, None, Destination::Routed)?;
             }
-            Ok::<_, Refusal>(())
+            Ok::<_, RequestError>(())
         };
 
         if keyer.is_constant() {
@@ -214,15 +223,15 @@ impl Writer<'_, '_> {
         key: &[u8],
         value: Option<&[u8]>,
         destination: Destination,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         let draft = self.draft;
         if let Some(given) = draft
             .key
             .as_ref()
             .filter(|given| !given.text.is_empty() && *given.text != *key)
         {
-            let [given, key] = [&*given.text, key].map(crate::refusal::quote);
-            refuse!(
+            let [given, key] = [&*given.text, key].map(crate::model::quote);
+            reject!(
                 KeyMismatch,
                 "the key {given} differs from {key}, which the change gives"
             );
@@ -235,7 +244,7 @@ impl Writer<'_, '_> {
         let value = match value {
             Some(value) if std::ptr::eq(value, self.original) => draft.value,
             Some(_) if self.is_wrapped => {
-                refuse!(
+                reject!(
                     InvalidEvent,
                     "this change must be split, which a structured CloudEvent does not allow; use binary mode"
                 )
@@ -254,9 +263,9 @@ impl Writer<'_, '_> {
     }
 }
 
-fn object<'t>(raw: &'t [u8], what: &str) -> Result<Object<'t>, Refusal> {
+fn object<'t>(raw: &'t [u8], what: &str) -> Result<Object<'t>, RequestError> {
     let Some(object) = Object::parse(raw) else {
-        refuse!(
+        reject!(
             InvalidEvent,
             "{what} must be an object, not {}",
             json::kind(raw)

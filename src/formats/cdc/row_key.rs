@@ -5,9 +5,9 @@ use std::{borrow::Cow, collections::BTreeMap};
 use http::HeaderMap;
 
 use crate::{
-    config::{self, At, CdcKey, Faults, UnknownTable},
+    config::{self, At, CdcKey, ConfigErrors, UnknownTable},
     json::{self, Found, Object, Pointers},
-    refusal::{Refusal, quote, refuse},
+    model::{RequestError, quote, reject},
     routing::{Fingerprint, Subject, Template},
 };
 
@@ -29,9 +29,9 @@ impl<'t> TableName<'t> {
     }
 
     /// A table that rows belong to must be named in full.
-    pub fn complete(self, members: &str) -> Result<Self, Refusal> {
+    pub fn complete(self, members: &str) -> Result<Self, RequestError> {
         if self.0.len() < 2 {
-            refuse!(
+            reject!(
                 InvalidEvent,
                 "a row change must name its table in {members}"
             );
@@ -80,9 +80,9 @@ pub enum Keyer<'k> {
 }
 
 impl RowKeys {
-    pub fn build(cdc: &config::Cdc, at: &At, faults: &mut Faults) -> Self {
+    pub fn build(cdc: &config::Cdc, at: &At, errors: &mut ConfigErrors) -> Self {
         if cdc.tombstones && cdc.key == CdcKey::Table {
-            faults.add(
+            errors.add(
                 &at.to("tombstones"),
                 "with `key: table`, a tombstone would delete the whole table; use `key: row`",
             );
@@ -97,10 +97,10 @@ impl RowKeys {
                 (Some(columns), None) => Ok(TableKey::Columns(columns.clone())),
                 (None, Some(text)) => Template::parse(text, &mut pointers)
                     .map(|template| TableKey::Template(template, pointers)),
-                _ if faults.is_incomplete(&at) => continue,
+                _ if errors.is_incomplete(&at) => continue,
                 _ => Err("give exactly one of `columns` and `key`".to_owned()),
             };
-            tables.extend(faults.ok(&at, key).map(|key| (name.clone(), key)));
+            tables.extend(errors.ok(&at, key).map(|key| (name.clone(), key)));
         }
         Self {
             by: cdc.key,
@@ -127,7 +127,7 @@ impl RowKeys {
         &'k self,
         table: &TableName,
         named: Option<Vec<Cow<'k, [u8]>>>,
-    ) -> Result<Keyer<'k>, Refusal> {
+    ) -> Result<Keyer<'k>, RequestError> {
         let configured = (!self.tables.is_empty())
             .then(|| self.tables.get(&table.text()))
             .flatten();
@@ -141,7 +141,7 @@ impl RowKeys {
                 .collect(),
             _ if self.by == CdcKey::Table => Vec::new(),
             (None, Some(columns)) if columns.len() > MAX_KEY_COLUMNS => {
-                refuse!(
+                reject!(
                     InvalidKey,
                     "the message names {} key columns, over the limit of {MAX_KEY_COLUMNS}",
                     columns.len()
@@ -149,7 +149,7 @@ impl RowKeys {
             }
             (None, Some(columns)) => columns,
             (None, None) if self.unknown_table == UnknownTable::Table => Vec::new(),
-            (None, None) => refuse!(
+            (None, None) => reject!(
                 UnknownTable,
                 "the message does not name the key columns of {0}; add `{0}: {{columns: [...]}}` under the topic's \
                  `cdc.tables`, or set `cdc.unknown_table: table`",
@@ -183,7 +183,7 @@ impl Keyer<'_> {
         image: &Object,
         raw: &[u8],
         request_headers: &HeaderMap,
-    ) -> Result<Vec<u8>, Refusal> {
+    ) -> Result<Vec<u8>, RequestError> {
         match self {
             Keyer::Columns(table, columns) => {
                 let mut key = Vec::with_capacity(table.len() + 48);
@@ -196,13 +196,13 @@ impl Keyer<'_> {
                         .map(|raw| (json::scalar(raw), raw))
                     {
                         _ if image.names_twice(column) => {
-                            refuse!(InvalidKey, "{} is named twice", place())
+                            reject!(InvalidKey, "{} is named twice", place())
                         }
                         Some((Some(text), _)) => append(&mut key, &text),
                         Some((None, raw)) => {
-                            refuse!(InvalidKey, "{} is {}", place(), json::kind(raw))
+                            reject!(InvalidKey, "{} is {}", place(), json::kind(raw))
                         }
-                        None => refuse!(MissingKey, "{} is missing or null in the row", place()),
+                        None => reject!(MissingKey, "{} is missing or null in the row", place()),
                     }
                 }
                 Ok(key)
@@ -211,7 +211,7 @@ impl Keyer<'_> {
                 let mut fields = Found::default();
                 pointers.read_whole(raw, usize::MAX, &mut fields)?;
                 if let Some(slot) = fields.twice() {
-                    refuse!(InvalidKey, "the row names {} twice", pointers.text(slot));
+                    reject!(InvalidKey, "the row names {} twice", pointers.text(slot));
                 }
                 let subject = Subject {
                     fields: &fields,
@@ -222,7 +222,7 @@ impl Keyer<'_> {
                 };
                 Ok(template
                     .render(&subject, &mut Vec::new())
-                    .map_err(|refusal| refusal.within("no key in the row"))?
+                    .map_err(|error| error.within("no key in the row"))?
                     .text
                     .into_owned())
             }

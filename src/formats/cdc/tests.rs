@@ -4,12 +4,11 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use crate::{
-    event::{Batch, Skip, Target},
     formats::{
         Decoder, Form,
         tests::{assert_refused, decode, decoder, texts},
     },
-    refusal::{Code, Refusal},
+    model::{ErrorCode, Events, RequestError, Skip, Target},
     testing::{damaged, seeded},
 };
 
@@ -19,7 +18,7 @@ fn topic(format: &str, cdc: &str) -> Decoder {
     ))
 }
 
-fn send(decoder: &Decoder, body: impl AsRef<[u8]>) -> Result<Batch, Refusal> {
+fn send(decoder: &Decoder, body: impl AsRef<[u8]>) -> Result<Events, RequestError> {
     decode(
         decoder,
         Form::Events,
@@ -35,9 +34,9 @@ const MAXWELL_UPDATE: &str = r#"{"database":"shop","table":"t","type":"update","
 
 #[test]
 fn rows_are_split_and_a_key_change_becomes_a_delete_and_an_insert() {
-    let batch = send(&topic("canal", "tombstones: true"), CANAL_UPDATE).unwrap();
+    let events = send(&topic("canal", "tombstones: true"), CANAL_UPDATE).unwrap();
     assert_eq!(
-        texts(&batch, Batch::key),
+        texts(&events, Events::key),
         ["shop.t.1", "shop.t.1", "shop.t.2", "shop.t.5"]
     );
     let record = |kind, rest| {
@@ -54,11 +53,11 @@ fn rows_are_split_and_a_key_change_becomes_a_delete_and_an_insert() {
             r#"[{"id":"5","v":"y"}],"old":[{"id":"5","v":"x"}]"#,
         ),
     ];
-    assert_eq!(texts(&batch, Batch::value), expected);
+    assert_eq!(texts(&events, Events::value), expected);
 
     let halves = texts(
         &send(&topic("debezium", COLUMNS), DEBEZIUM_UPDATE).unwrap(),
-        Batch::value,
+        Events::value,
     );
     assert!(
         halves[0].starts_with(
@@ -69,7 +68,7 @@ fn rows_are_split_and_a_key_change_becomes_a_delete_and_an_insert() {
     assert!(halves[1].contains(r#""op":"c","before":null,"after":{"id":2,"v":1.50}"#));
     let halves = texts(
         &send(&topic("maxwell", ""), MAXWELL_UPDATE).unwrap(),
-        Batch::value,
+        Events::value,
     );
     assert!(
         halves[0].ends_with(
@@ -83,9 +82,9 @@ fn rows_are_split_and_a_key_change_becomes_a_delete_and_an_insert() {
 fn other_messages_are_stored_byte_for_byte_under_an_escaped_key() {
     let message = r#"{ "database":"a.b", "table":"t", "type":"DELETE", "pkNames":["x","y"], "data":[ {"y":"c\\d","x":"1.5"} ] }"#;
     let keys = |cdc| {
-        let batch = send(&topic("canal", cdc), message).unwrap();
-        assert_eq!(texts(&batch, Batch::value), [message]);
-        texts(&batch, Batch::key).concat()
+        let events = send(&topic("canal", cdc), message).unwrap();
+        assert_eq!(texts(&events, Events::value), [message]);
+        texts(&events, Events::key).concat()
     };
     assert_eq!(keys(""), r"a\.b.t.1\.5.c\\d");
     assert_eq!(keys("key: table"), r"a\.b.t");
@@ -97,26 +96,26 @@ fn other_messages_are_stored_byte_for_byte_under_an_escaped_key() {
 fn key_columns_are_never_guessed() {
     assert_refused(
         send(&topic("debezium", ""), DEBEZIUM_UPDATE),
-        Code::UnknownTable,
+        ErrorCode::UnknownTable,
         "\"shop.t\": {columns: [...]}` under the topic's `cdc.tables`",
     );
     assert_eq!(
         texts(
             &send(&topic("debezium", "unknown_table: table"), DEBEZIUM_UPDATE).unwrap(),
-            Batch::key
+            Events::key
         ),
         ["shop.t"]
     );
     let wide = json!({"database": "a", "table": "b", "type": "INSERT", "pkNames": vec!["id"; 65], "data": [{"id": "1"}]});
     assert_refused(
         send(&topic("canal", ""), wide.to_string()),
-        Code::InvalidKey,
+        ErrorCode::InvalidKey,
         "65 key columns",
     );
     let imageless = r#"{"op":"d","before":null,"source":{"db":"shop","table":"t"}}"#;
     assert_refused(
         send(&topic("debezium", COLUMNS), imageless),
-        Code::MissingKey,
+        ErrorCode::MissingKey,
         "the key column \"id\" of \"shop.t\"",
     );
 }
@@ -125,16 +124,16 @@ fn key_columns_are_never_guessed() {
 fn schema_changes_follow_the_setting_and_markers_never_stop_the_sender() {
     let truncate = r#"{"op":"t","source":{"db":"shop","schema":"public","table":"t"}}"#;
     let with = |ddl| send(&topic("debezium", &format!("ddl: {ddl}")), truncate).unwrap();
-    assert_eq!(texts(&with("table"), Batch::key), ["shop.public.t"]);
+    assert_eq!(texts(&with("table"), Events::key), ["shop.public.t"]);
     assert!(
         with("broadcast")
-            .events
+            .list
             .iter()
             .map(|event| event.partition)
             .eq(0..12)
     );
     assert_eq!(with("skip").skipped, [(0, Skip::SchemaChange)]);
-    assert_eq!(with("{topic: ddl}").events[0].target, Target::SchemaChanges);
+    assert_eq!(with("{topic: ddl}").list[0].target, Target::SchemaChanges);
     for (format, markers) in [
         (
             "debezium",
@@ -149,10 +148,10 @@ fn schema_changes_follow_the_setting_and_markers_never_stop_the_sender() {
             r#"{"database":"shop","table":"t","type":"bootstrap-start","data":{}}"#,
         ),
     ] {
-        let batch = send(&topic(format, ""), markers).unwrap();
+        let events = send(&topic(format, ""), markers).unwrap();
         assert_eq!(
-            (batch.events.len(), batch.skipped.len()),
-            (0, batch.messages as usize)
+            (events.list.len(), events.skipped.len()),
+            (0, events.messages as usize)
         );
     }
 }
@@ -214,11 +213,11 @@ proptest! {
         let (mut rng, mut source) = (fastrand::Rng::with_seed(seed), Table::new());
         let changes = changes(&mut rng, &mut source);
         for format in ["canal", "debezium", "maxwell"] {
-            let batch = send(&topic(format, COLUMNS), messages(format, &changes).to_string()).unwrap();
+            let events = send(&topic(format, COLUMNS), messages(format, &changes).to_string()).unwrap();
             let (mut order, mut target) = (Vec::from_iter(0..12), Table::new());
             rng.shuffle(&mut order);
-            for event in order.into_iter().flat_map(|partition| batch.events.iter().filter(move |event| event.partition == partition)) {
-                let record: Value = serde_json::from_slice(batch.value(event).unwrap()).unwrap();
+            for event in order.into_iter().flat_map(|partition| events.list.iter().filter(move |event| event.partition == partition)) {
+                let record: Value = serde_json::from_slice(events.value(event).unwrap()).unwrap();
                 let row = [&record["data"][0], &record["data"], &record["after"], &record["before"]].into_iter().find(|row| row.is_object()).unwrap();
                 let id = row["id"].as_u64().unwrap();
                 match record["op"].as_str().or(record["type"].as_str()).unwrap() {
@@ -234,8 +233,8 @@ proptest! {
     fn damaged_messages_are_refused_or_give_valid_records(seed: u64) {
         for (format, message) in [("canal", CANAL_UPDATE), ("debezium", DEBEZIUM_UPDATE), ("maxwell", MAXWELL_UPDATE)] {
             let decoder = topic(format, COLUMNS);
-            for batch in (0..20).filter_map(|step| send(&decoder, damaged(message.as_bytes(), seed ^ step)).ok()) {
-                prop_assert!(texts(&batch, Batch::value).iter().all(|value| serde_json::from_str::<&serde_json::value::RawValue>(value).is_ok()));
+            for events in (0..20).filter_map(|step| send(&decoder, damaged(message.as_bytes(), seed ^ step)).ok()) {
+                prop_assert!(texts(&events, Events::value).iter().all(|value| serde_json::from_str::<&serde_json::value::RawValue>(value).is_ok()));
             }
         }
     }

@@ -7,10 +7,10 @@ use std::io::Write;
 use bytes::{BufMut, Bytes};
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
 
-use super::Numbering;
+use super::BaseSequence;
 use crate::{
     config::Compression,
-    event::{BATCH_OVERHEAD, Batch, Event},
+    model::{BATCH_OVERHEAD, Event, Events},
 };
 
 /// Where the header's fields begin.
@@ -21,7 +21,7 @@ const TRANSACTIONAL: u8 = 0x10;
 
 #[derive(Clone, Copy)]
 pub struct Record<'a> {
-    pub batch: &'a Batch,
+    pub batch: &'a Events,
     pub event: &'a Event,
     /// Headers of the gateway's own, after the event's.
     pub added: &'a [(&'static str, Vec<u8>)],
@@ -35,7 +35,7 @@ pub struct Draft {
 impl Draft {
     /// An event without a timestamp gets `now_ms`.
     pub fn new<'a>(
-        numbering: Numbering,
+        numbering: BaseSequence,
         now_ms: i64,
         records: impl Iterator<Item = Record<'a>> + Clone,
     ) -> Self {
@@ -214,13 +214,13 @@ fn put_varint(out: &mut Vec<u8>, number: i64) {
 mod tests {
     use kafka_protocol::records::RecordBatchDecoder;
 
-    use super::{super::Identity, *};
-    use crate::event::Span;
+    use super::{super::ProducerIdAndEpoch, *};
+    use crate::model::Span;
 
     #[test]
     fn another_decoder_reads_every_field_and_the_size_stays_within_what_lanes_assume() {
-        let numbering = Numbering {
-            identity: Identity {
+        let numbering = BaseSequence {
+            identity: ProducerIdAndEpoch {
                 source: 0,
                 id: 7,
                 epoch: 3,
@@ -228,7 +228,7 @@ mod tests {
             first: 40,
         };
         for seed in 0..200 {
-            let (mut rng, mut batch) = (fastrand::Rng::with_seed(seed), Batch::default());
+            let (mut rng, mut batch) = (fastrand::Rng::with_seed(seed), Events::default());
             let field = |rng: &mut fastrand::Rng| {
                 rng.choice([None, Some(0), Some(63), Some(64), Some(8192)])
                     .unwrap()
@@ -256,7 +256,7 @@ mod tests {
             let draft = Draft::new(
                 numbering,
                 99,
-                batch.events.iter().map(|event| Record {
+                batch.list.iter().map(|event| Record {
                     batch: &batch,
                     event,
                     added: &[],
@@ -264,13 +264,13 @@ mod tests {
             );
             assert!(
                 draft.size()
-                    <= BATCH_OVERHEAD + batch.events.iter().map(Event::wire_size).sum::<usize>()
+                    <= BATCH_OVERHEAD + batch.list.iter().map(Event::wire_size).sum::<usize>()
             );
             let read = RecordBatchDecoder::decode(&mut draft.seal((Compression::None, None), true))
                 .unwrap()
                 .records;
-            assert_eq!(read.len(), batch.events.len());
-            for (place, (record, event)) in read.iter().zip(&batch.events).enumerate() {
+            assert_eq!(read.len(), batch.list.len());
+            for (place, (record, event)) in read.iter().zip(&batch.list).enumerate() {
                 assert_eq!(
                     (record.key.as_deref(), record.value.as_deref()),
                     (batch.key(event), batch.value(event))
@@ -301,8 +301,8 @@ mod tests {
 
     #[test]
     fn a_batch_is_compressed_only_where_that_makes_it_smaller() {
-        let numbering = Numbering {
-            identity: Identity {
+        let numbering = BaseSequence {
+            identity: ProducerIdAndEpoch {
                 source: 0,
                 id: 7,
                 epoch: 3,
@@ -321,7 +321,7 @@ mod tests {
         .zip(1..)
         {
             for (value, code) in [(&[b'x'; 5000][..], code), (&noise, 0)] {
-                let mut batch = Batch::default();
+                let mut batch = Events::default();
                 let event = &Event {
                     value: Some(batch.intern(value)),
                     ..Event::default()

@@ -8,7 +8,7 @@ use kafka_protocol::{
     protocol::StrBytes,
 };
 
-use crate::kafka::link::Link;
+use crate::kafka::connection::BrokerConnection;
 
 /// The cluster id is not enough, since installers format every cluster with the same one. Topic ids are random.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,7 +21,7 @@ pub struct ClusterIdentity {
 
 impl ClusterIdentity {
     /// Asks on the connection itself, since cached metadata may still describe the cluster that was wiped.
-    pub async fn read(link: &mut Link, topic: String) -> anyhow::Result<Self> {
+    pub async fn read(link: &mut BrokerConnection, topic: String) -> anyhow::Result<Self> {
         let wanted =
             MetadataRequestTopic::default().with_name(Some(StrBytes::from(topic.clone()).into()));
         let request = MetadataRequest::default()

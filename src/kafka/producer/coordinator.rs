@@ -10,7 +10,7 @@ use kafka_protocol::{ResponseError, messages::FindCoordinatorRequest, protocol::
 
 use crate::kafka::{
     Address,
-    link::{Ask, Backoff, Dialer, Link, check, within},
+    connection::{Ask, Backoff, BrokerConnection, Connector, check, within},
 };
 
 /// The longest that one step of a transaction may take.
@@ -35,15 +35,15 @@ pub struct Coordinator {
     /// Whether a request went unanswered, so that a copy of it could still arrive.
     pub has_strays: bool,
     role: Role,
-    dialer: Arc<Dialer>,
+    connector: Arc<Connector>,
     /// Who may be asked for the way.
     brokers: Vec<Address>,
-    link: Option<Link>,
+    link: Option<BrokerConnection>,
 }
 
 impl Coordinator {
     pub fn new<'a>(
-        dialer: Arc<Dialer>,
+        connector: Arc<Connector>,
         role: Role,
         key: &str,
         brokers: impl Iterator<Item = &'a Address>,
@@ -54,7 +54,7 @@ impl Coordinator {
             key: key.to_owned().into(),
             has_strays: false,
             role,
-            dialer,
+            connector,
             brokers,
             link: None,
         }
@@ -103,7 +103,7 @@ impl Coordinator {
         }
     }
 
-    async fn link(&mut self) -> anyhow::Result<&mut Link> {
+    async fn link(&mut self) -> anyhow::Result<&mut BrokerConnection> {
         if let Some(link) = self.link.take_if(|link| link.is_usable(Instant::now())) {
             return Ok(self.link.insert(link));
         }
@@ -116,7 +116,7 @@ impl Coordinator {
             .with_key(self.key.clone())
             .with_key_type(self.role as i8);
         let find = async {
-            Link::open(self.dialer.clone(), &guide)
+            BrokerConnection::open(self.connector.clone(), &guide)
                 .await?
                 .ask(&request)
                 .await
@@ -129,6 +129,6 @@ impl Coordinator {
         };
         Ok(self
             .link
-            .insert(Link::open(self.dialer.clone(), &broker).await?))
+            .insert(BrokerConnection::open(self.connector.clone(), &broker).await?))
     }
 }

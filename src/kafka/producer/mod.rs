@@ -24,13 +24,13 @@ use kafka_protocol::{ResponseError, messages::InitProducerIdRequest};
 use self::cluster_identity::ClusterIdentity;
 pub use self::{
     batch::Record,
-    sequence::{Identity, Numbering, Report, Sequence, Verdict},
+    sequence::{BaseSequence, ProducerIdAndEpoch, Report, Sequence, Verdict},
     shipment::Shipment,
     transaction::{Note, Transactions},
 };
 use super::{
-    Address, Connection,
-    link::{Dialer, Link, check},
+    Address, ClientSettings,
+    connection::{BrokerConnection, Connector, check},
 };
 
 const ID_RETRIES: u32 = 6;
@@ -38,7 +38,7 @@ const ID_RETRIES: u32 = 6;
 /// The connections to one broker.
 #[derive(Default)]
 struct Pool {
-    idle: Vec<Link>,
+    idle: Vec<BrokerConnection>,
     in_use: usize,
     is_opening: bool,
     failures: u32,
@@ -47,8 +47,14 @@ struct Pool {
 }
 
 enum Finished {
-    Opening(anyhow::Result<(Link, Option<Identity>, ClusterIdentity)>),
-    Flight(u64, Link, shipment::Answer),
+    Opening(
+        anyhow::Result<(
+            BrokerConnection,
+            Option<ProducerIdAndEpoch>,
+            ClusterIdentity,
+        )>,
+    ),
+    Flight(u64, BrokerConnection, shipment::Answer),
 }
 
 pub enum Landing {
@@ -62,8 +68,8 @@ pub enum Landing {
 
 pub struct Producer {
     /// What a sequence starts with. A new connection asks for one while there is none.
-    pub identity: Option<Identity>,
-    dialer: Arc<Dialer>,
+    pub identity: Option<ProducerIdAndEpoch>,
+    connector: Arc<Connector>,
     max_links: usize,
     pools: HashMap<Address, Pool>,
     under_way: FuturesUnordered<BoxFuture<'static, (Address, Finished)>>,
@@ -73,11 +79,11 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub fn new(connection: &Connection, max_links: usize) -> anyhow::Result<Self> {
+    pub fn new(connection: &ClientSettings, max_links: usize) -> anyhow::Result<Self> {
         let (pools, under_way) = Default::default();
         Ok(Self {
             identity: None,
-            dialer: connection.dialer()?,
+            connector: connection.connector()?,
             max_links,
             pools,
             under_way,
@@ -87,15 +93,15 @@ impl Producer {
     }
 
     /// Goes on with these settings, and says whether they are new. Flights that are under way still land.
-    pub fn follow(&mut self, connection: &Connection) -> bool {
-        let Some(dialer) = connection
-            .dialer()
+    pub fn follow(&mut self, connection: &ClientSettings) -> bool {
+        let Some(connector) = connection
+            .connector()
             .ok()
-            .filter(|dialer| !Arc::ptr_eq(dialer, &self.dialer))
+            .filter(|connector| !Arc::ptr_eq(connector, &self.connector))
         else {
             return false;
         };
-        (self.dialer, self.identity) = (dialer, None);
+        (self.connector, self.identity) = (connector, None);
         self.pools
             .values_mut()
             .for_each(|pool| (pool.idle, pool.not_before) = (Vec::new(), None));
@@ -104,11 +110,11 @@ impl Producer {
 
     /// Stands for the settings in use.
     pub fn source(&self) -> u64 {
-        self.dialer.source
+        self.connector.source
     }
 
     pub fn pause_after(&self, attempts: u32) -> Duration {
-        self.dialer.retry.after(attempts)
+        self.connector.retry.after(attempts)
     }
 
     /// Sends what `load` gives, if the broker has a connection to spare; if it could have one, opens it.
@@ -119,7 +125,7 @@ impl Producer {
         topic: &str,
         is_retry: bool,
         now: Instant,
-        load: impl FnOnce(u64, Identity) -> Shipment,
+        load: impl FnOnce(u64, ProducerIdAndEpoch) -> Shipment,
     ) -> Option<u64> {
         let pool = self.pools.entry_ref(broker).or_default();
         let limit = (self.max_links - usize::from(is_retry)).max(1);
@@ -130,13 +136,16 @@ impl Producer {
             .find_map(|mut link| link.is_usable(now).then_some(link));
         let (Some(mut link), Some(identity)) = (usable, self.identity) else {
             if !std::mem::replace(&mut pool.is_opening, true) {
-                let (dialer, broker, needs_identity) =
-                    (self.dialer.clone(), broker.clone(), self.identity.is_none());
+                let (connector, broker, needs_identity) = (
+                    self.connector.clone(),
+                    broker.clone(),
+                    self.identity.is_none(),
+                );
                 let known = self.cluster.as_ref().filter(|_| !needs_identity);
                 let topic = known.map_or(topic, |cluster| &cluster.topic).to_owned();
                 self.under_way.push(Box::pin(async move {
                     let opened = async {
-                        let (mut link, identity) = open(dialer, &broker, needs_identity).await?;
+                        let (mut link, identity) = open(connector, &broker, needs_identity).await?;
                         let cluster = ClusterIdentity::read(&mut link, topic).await?;
                         Ok((link, identity, cluster))
                     };
@@ -170,7 +179,7 @@ impl Producer {
         let (link, landing) = match finished {
             Finished::Opening(Ok((link, identity, cluster))) => {
                 (pool.is_opening, pool.failures) = (false, 0);
-                if !Arc::ptr_eq(&link.dialer, &self.dialer) {
+                if !Arc::ptr_eq(&link.connector, &self.connector) {
                     return Landing::Connected;
                 }
                 if self.identity.is_none() {
@@ -196,8 +205,8 @@ impl Producer {
             }
             Finished::Opening(Err(error)) => {
                 (pool.is_opening, pool.failures) = (false, pool.failures.saturating_add(1));
-                pool.not_before = Some(now + self.dialer.reconnect.after(pool.failures));
-                self.dialer
+                pool.not_before = Some(now + self.connector.reconnect.after(pool.failures));
+                self.connector
                     .health
                     .note(format!("cannot write to {broker}: {error:#}"), false);
                 return Landing::Unreachable;
@@ -212,17 +221,17 @@ impl Producer {
         };
         let pool = self.pools.entry_ref(&broker).or_default();
         pool.idle
-            .extend(Arc::ptr_eq(&link.dialer, &self.dialer).then_some(link));
+            .extend(Arc::ptr_eq(&link.connector, &self.connector).then_some(link));
         landing
     }
 
     /// Connects to a broker and gets a producer id, as the first wave would. Blocks, and writes nothing.
-    pub fn probe(connection: &Connection, broker: &Address) -> anyhow::Result<()> {
+    pub fn probe(connection: &ClientSettings, broker: &Address) -> anyhow::Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
         runtime
-            .block_on(open(connection.dialer()?, broker, true))
+            .block_on(open(connection.connector()?, broker, true))
             .map(drop)
     }
 
@@ -238,11 +247,14 @@ impl Producer {
 }
 
 async fn open(
-    dialer: Arc<Dialer>,
+    connector: Arc<Connector>,
     broker: &Address,
     needs_identity: bool,
-) -> anyhow::Result<(Link, Option<Identity>)> {
-    let (source, mut link) = (dialer.source, Link::open(dialer, broker).await?);
+) -> anyhow::Result<(BrokerConnection, Option<ProducerIdAndEpoch>)> {
+    let (source, mut link) = (
+        connector.source,
+        BrokerConnection::open(connector, broker).await?,
+    );
     if !needs_identity {
         return Ok((link, None));
     }
@@ -255,13 +267,13 @@ async fn open(
         if answer.error_code != ResponseError::CoordinatorLoadInProgress.code() {
             break;
         }
-        tokio::time::sleep(link.dialer.retry.after(attempt)).await;
+        tokio::time::sleep(link.connector.retry.after(attempt)).await;
         answer = link.ask(&request).await?;
     }
     check(answer.error_code).context("it gives no producer id")?;
     Ok((
         link,
-        Some(Identity {
+        Some(ProducerIdAndEpoch {
             source,
             id: answer.producer_id.0,
             epoch: answer.producer_epoch,

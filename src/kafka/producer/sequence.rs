@@ -2,10 +2,10 @@
 //!
 //! Pure. A partition has one wave at a time, so a wave is sent again with the same numbers until it is decided.
 
-use crate::refusal::Code;
+use crate::model::ErrorCode;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Identity {
+pub struct ProducerIdAndEpoch {
     /// The settings by which the id was got. Others may lead to another cluster, where it is somebody else's.
     pub source: u64,
     pub id: i64,
@@ -13,12 +13,12 @@ pub struct Identity {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Numbering {
-    pub identity: Identity,
+pub struct BaseSequence {
+    pub identity: ProducerIdAndEpoch,
     pub first: i32,
 }
 
-impl Numbering {
+impl BaseSequence {
     /// Kafka's sequence numbers start again at 0 after the largest.
     pub fn after(self, events: usize) -> Self {
         Self {
@@ -35,7 +35,7 @@ pub enum Verdict {
     Written(i64),
     /// No answer, or an error that passes. Even after NOT_LEADER the batch can be in the log (KAFKA-13574).
     Passing,
-    Refused(Code),
+    Refused(ErrorCode),
     /// The broker expects other numbers, and has not stored this copy.
     OutOfSequence,
     Unclear,
@@ -47,7 +47,7 @@ pub enum Report {
     /// With the first event's offset.
     Written(i64),
     /// The broker refused the only copy that was ever sent.
-    Refused(Code),
+    Refused(ErrorCode),
     /// It is not in the log, through no fault of its own.
     Returned,
     /// It may be in the log, or land there before the next wave.
@@ -56,7 +56,7 @@ pub enum Report {
 
 #[derive(Default)]
 pub struct Sequence {
-    next: Option<Numbering>,
+    next: Option<BaseSequence>,
     /// Of the wave that is undecided.
     attempts: u32,
 }
@@ -67,11 +67,11 @@ impl Sequence {
     }
 
     /// The numbers for a wave's next attempt. `current` is the identity that a sequence starts with.
-    pub fn attempt(&mut self, current: Identity) -> Numbering {
+    pub fn attempt(&mut self, current: ProducerIdAndEpoch) -> BaseSequence {
         self.next
             .take_if(|next| self.attempts == 0 && next.identity.source != current.source);
         self.attempts += 1;
-        *self.next.get_or_insert(Numbering {
+        *self.next.get_or_insert(BaseSequence {
             identity: current,
             first: 0,
         })
@@ -82,7 +82,7 @@ impl Sequence {
         &mut self,
         verdict: Verdict,
         events: usize,
-        current: &mut Option<Identity>,
+        current: &mut Option<ProducerIdAndEpoch>,
     ) -> Option<Report> {
         let is_only_copy = self.attempts == 1;
         let report = match verdict {
@@ -107,14 +107,14 @@ impl Sequence {
 
     /// Goes on under a later epoch, whose first batch shuts out any copy that is still on its way.
     /// When the epochs are used up, `current` becomes `None`, and a new id is needed.
-    pub fn restart(&mut self, current: &mut Option<Identity>) {
+    pub fn restart(&mut self, current: &mut Option<ProducerIdAndEpoch>) {
         if let Some(used) = std::mem::take(self)
             .next
             .map(|next| next.identity)
             .filter(|used| *current == Some(*used))
         {
             // Brokers keep the very last epoch for themselves.
-            *current = (used.epoch < i16::MAX - 1).then(|| Identity {
+            *current = (used.epoch < i16::MAX - 1).then(|| ProducerIdAndEpoch {
                 epoch: used.epoch + 1,
                 ..used
             });
@@ -126,7 +126,7 @@ impl Sequence {
 mod tests {
     use super::*;
 
-    const IDENTITY: Identity = Identity {
+    const IDENTITY: ProducerIdAndEpoch = ProducerIdAndEpoch {
         source: 1,
         id: 5,
         epoch: i16::MAX - 2,
@@ -135,7 +135,7 @@ mod tests {
     #[test]
     fn numbers_wrap_and_epochs_run_out() {
         assert_eq!(
-            Numbering {
+            BaseSequence {
                 identity: IDENTITY,
                 first: i32::MAX - 1
             }
@@ -158,7 +158,7 @@ mod tests {
     fn other_settings_start_a_new_sequence_with_the_next_wave() {
         let (mut sequence, other) = (
             Sequence::default(),
-            Identity {
+            ProducerIdAndEpoch {
                 source: 2,
                 ..IDENTITY
             },
@@ -168,7 +168,7 @@ mod tests {
         sequence.judge(Verdict::Written(0), 4, &mut Some(other));
         assert_eq!(
             sequence.attempt(other),
-            Numbering {
+            BaseSequence {
                 identity: other,
                 first: 0
             }

@@ -13,11 +13,11 @@ use kafka_protocol::{
     protocol::StrBytes,
 };
 
-use super::{Numbering, Record, Verdict, batch::Draft};
+use super::{BaseSequence, Record, Verdict, batch::Draft};
 use crate::{
     config::Compression,
-    kafka::link::{Dialer, Link, check},
-    refusal::Code,
+    kafka::connection::{BrokerConnection, Connector, check},
+    model::ErrorCode,
 };
 
 /// A broker answers for all partitions at once, so one that waits for a follower holds up the others.
@@ -66,7 +66,7 @@ impl Shipment {
         &mut self,
         id: usize,
         (topic, partition): (&str, u32),
-        (numbering, attempts): (Numbering, u32),
+        (numbering, attempts): (BaseSequence, u32),
         records: impl Iterator<Item = Record<'a>> + Clone,
     ) {
         let draft = Draft::new(numbering, jiff::Timestamp::now().as_millisecond(), records);
@@ -86,25 +86,26 @@ impl Shipment {
 
     pub(super) async fn send(
         mut self,
-        link: &mut Link,
+        link: &mut BrokerConnection,
         transaction: Option<TransactionalId>,
     ) -> Answer {
-        let (waves, dialer) = (std::mem::take(&mut self.waves), link.dialer.clone());
+        let (waves, connector) = (std::mem::take(&mut self.waves), link.connector.clone());
         let exchange = async {
-            let request =
-                if dialer.compression.0 == Compression::None || self.size <= COMPRESS_INLINE {
-                    self.request(&dialer, transaction)
-                } else {
-                    let dialer = dialer.clone();
-                    tokio::task::spawn_blocking(move || self.request(&dialer, transaction)).await?
-                };
+            let request = if connector.compression.0 == Compression::None
+                || self.size <= COMPRESS_INLINE
+            {
+                self.request(&connector, transaction)
+            } else {
+                let connector = connector.clone();
+                tokio::task::spawn_blocking(move || self.request(&connector, transaction)).await?
+            };
             anyhow::Ok((link.ask(&request).await?, request))
         };
         let waves = waves.into_iter().flatten();
         let (answer, request) = match exchange.await {
             Ok(exchanged) => exchanged,
             Err(error) => {
-                dialer
+                connector
                     .health
                     .note(format!("a batch got no answer: {error:#}"), false);
                 return (
@@ -131,7 +132,7 @@ impl Shipment {
         let verdicts = asked.map(|place| {
             answered
                 .get(&place)
-                .map_or(Verdict::Passing, |part| judge(part, &dialer))
+                .map_or(Verdict::Passing, |part| judge(part, &connector))
         });
         (
             waves.zip(verdicts).collect(),
@@ -139,9 +140,13 @@ impl Shipment {
         )
     }
 
-    fn request(self, dialer: &Dialer, transaction: Option<TransactionalId>) -> ProduceRequest {
+    fn request(
+        self,
+        connector: &Connector,
+        transaction: Option<TransactionalId>,
+    ) -> ProduceRequest {
         let partition = |(partition, draft): (u32, Draft)| {
-            let records = draft.seal(dialer.compression, transaction.is_some());
+            let records = draft.seal(connector.compression, transaction.is_some());
             PartitionProduceData::default()
                 .with_index(partition as i32)
                 .with_records(Some(records))
@@ -153,7 +158,7 @@ impl Shipment {
                 .with_partition_data(partitions)
         };
         let wait = (FIRST_WAIT * (1 << self.attempts.saturating_sub(1).min(10)))
-            .min(dialer.request_timeout);
+            .min(connector.request_timeout);
         ProduceRequest::default()
             .with_acks(-1)
             .with_timeout_ms(wait.as_millis() as i32)
@@ -162,12 +167,12 @@ impl Shipment {
     }
 }
 
-fn judge(answer: &PartitionProduceResponse, dialer: &Dialer) -> Verdict {
+fn judge(answer: &PartitionProduceResponse, connector: &Connector) -> Verdict {
     match check(answer.error_code) {
         Ok(()) if answer.base_offset >= 0 => Verdict::Written(answer.base_offset),
         Ok(()) => Verdict::Unclear,
         Err(error) => {
-            dialer
+            connector
                 .health
                 .note(format!("a batch failed: {error}"), false);
             verdict_on(error)
@@ -178,12 +183,12 @@ fn judge(answer: &PartitionProduceResponse, dialer: &Dialer) -> Verdict {
 /// Only errors that a broker gives before it appends are refusals.
 fn verdict_on(error: ResponseError) -> Verdict {
     match error {
-        MessageTooLarge | RecordListTooLarge => Verdict::Refused(Code::EventTooLarge),
-        InvalidTimestamp => Verdict::Refused(Code::InvalidTimestamp),
+        MessageTooLarge | RecordListTooLarge => Verdict::Refused(ErrorCode::EventTooLarge),
+        InvalidTimestamp => Verdict::Refused(ErrorCode::InvalidTimestamp),
         InvalidRecord | CorruptMessage | UnsupportedCompressionType => {
-            Verdict::Refused(Code::BrokerRefused)
+            Verdict::Refused(ErrorCode::BrokerRefused)
         }
-        TopicAuthorizationFailed => Verdict::Refused(Code::TopicUnavailable),
+        TopicAuthorizationFailed => Verdict::Refused(ErrorCode::TopicUnavailable),
         OutOfOrderSequenceNumber | UnknownProducerId | InvalidProducerEpoch => {
             Verdict::OutOfSequence
         }

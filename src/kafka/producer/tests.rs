@@ -9,9 +9,9 @@ use rdkafka::{
 
 use super::{Note, Record, Transactions, Verdict};
 use crate::{
-    config::{Faults, Kafka},
-    event::{Batch, Event},
-    kafka::{Admin, Assignment, Connection, Group, Reader},
+    config::{ConfigErrors, Kafka},
+    kafka::{Admin, Assignment, ClientSettings, Group, Reader},
+    model::{Event, Events},
 };
 
 fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
@@ -35,7 +35,7 @@ fn an_owner_that_has_lost_its_place_cannot_commit() {
         ..Kafka::default()
     };
     let (connection, name) = (
-        Connection::build(&kafka, &mut Faults::default()),
+        ClientSettings::build(&kafka, &mut ConfigErrors::default()),
         format!("fence-{}", fastrand::u32(..)),
     );
     let creator: AdminClient<DefaultClientContext> = connection.settings().create().unwrap();
@@ -63,7 +63,7 @@ fn an_owner_that_has_lost_its_place_cannot_commit() {
     let write = |value: &[u8], assignment: &Assignment| {
         let mut transactions =
             eventually(|| Transactions::open(&connection, &name, &facts, &name, &name).ok());
-        let mut batch = Batch::default();
+        let mut batch = Events::default();
         let event = &Event {
             value: Some(batch.intern(value)),
             ..Event::default()

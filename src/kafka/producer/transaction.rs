@@ -21,12 +21,12 @@ use kafka_protocol::{
 use tokio::runtime::{self, Runtime};
 
 use super::{
-    Identity, Numbering, Record, Shipment, Verdict,
+    BaseSequence, ProducerIdAndEpoch, Record, Shipment, Verdict,
     coordinator::{Coordinator, Role, STEP},
 };
 use crate::kafka::{
-    Address, Assignment, Connection, TopicFacts,
-    link::{Dialer, Link, within},
+    Address, Assignment, ClientSettings, TopicFacts,
+    connection::{BrokerConnection, Connector, within},
 };
 
 /// A crashed owner's open transaction holds up its successor for this long.
@@ -49,31 +49,32 @@ pub struct Transactions {
 
 /// What is needed to write to the partitions' leaders.
 struct Waves {
-    dialer: Arc<Dialer>,
+    connector: Arc<Connector>,
     id: TransactionalId,
     topic: TopicName,
-    identity: Identity,
-    links: HashMap<Address, Link>,
-    next: HashMap<u32, Numbering>,
+    identity: ProducerIdAndEpoch,
+    links: HashMap<Address, BrokerConnection>,
+    next: HashMap<u32, BaseSequence>,
 }
 
 impl Transactions {
     /// Also ends whatever transaction an earlier producer of this `id` left open.
     pub fn open(
-        connection: &Connection,
+        connection: &ClientSettings,
         topic: &str,
         facts: &TopicFacts,
         group: &str,
         id: &str,
     ) -> anyhow::Result<Self> {
-        let (dialer, runtime) = (
-            connection.dialer()?,
+        let (connector, runtime) = (
+            connection.connector()?,
             runtime::Builder::new_current_thread()
                 .enable_all()
                 .build()?,
         );
-        let coordinator =
-            |role, key: &str| Coordinator::new(dialer.clone(), role, key, facts.brokers.values());
+        let coordinator = |role, key: &str| {
+            Coordinator::new(connector.clone(), role, key, facts.brokers.values())
+        };
         let (mut transactions, group) = (
             coordinator(Role::Transactions, id),
             coordinator(Role::Group, group),
@@ -87,13 +88,13 @@ impl Transactions {
             .with_transaction_timeout_ms(TIMEOUT_MS);
         let answer = runtime.block_on(transactions.ask(&request, |answer| vec![answer.error_code]));
         let answer = answer.context("cannot start transactions")?;
-        let identity = Identity {
-            source: dialer.source,
+        let identity = ProducerIdAndEpoch {
+            source: connector.source,
             id: answer.producer_id.0,
             epoch: answer.producer_epoch,
         };
         let waves = Waves {
-            dialer,
+            connector,
             id,
             topic,
             identity,
@@ -117,7 +118,7 @@ impl Transactions {
     ) -> anyhow::Result<BTreeMap<u32, Verdict>> {
         let (
             id,
-            Identity {
+            ProducerIdAndEpoch {
                 id: producer,
                 epoch,
                 ..
@@ -253,7 +254,7 @@ impl Waves {
                 {
                     break;
                 }
-                tokio::time::sleep(self.dialer.retry.after(attempt)).await;
+                tokio::time::sleep(self.connector.retry.after(attempt)).await;
             }
             Ok(())
         };
@@ -271,7 +272,7 @@ impl Waves {
     ) -> Vec<(u32, Verdict)> {
         let mut shipments = HashMap::<_, Vec<Shipment>>::new();
         for (leader, partition, records) in waves {
-            let numbering = *self.next.entry(partition).or_insert(Numbering {
+            let numbering = *self.next.entry(partition).or_insert(BaseSequence {
                 identity: self.identity,
                 first: 0,
             });
@@ -287,19 +288,20 @@ impl Waves {
             );
             list.push(shipment);
         }
-        let (dialer, id) = (&self.dialer, &self.id);
-        let send = async |broker: Address, kept: Option<Link>, shipments: Vec<Shipment>| {
-            let (mut link, mut verdicts) = (kept, Vec::new());
-            for shipment in shipments {
-                match Link::revive(&mut link, dialer, &broker).await {
-                    Ok(link) => verdicts.extend(shipment.send(link, Some(id.clone())).await.0),
-                    Err(error) => dialer
-                        .health
-                        .note(format!("cannot write to {broker}: {error:#}"), false),
+        let (connector, id) = (&self.connector, &self.id);
+        let send =
+            async |broker: Address, kept: Option<BrokerConnection>, shipments: Vec<Shipment>| {
+                let (mut link, mut verdicts) = (kept, Vec::new());
+                for shipment in shipments {
+                    match BrokerConnection::revive(&mut link, connector, &broker).await {
+                        Ok(link) => verdicts.extend(shipment.send(link, Some(id.clone())).await.0),
+                        Err(error) => connector
+                            .health
+                            .note(format!("cannot write to {broker}: {error:#}"), false),
+                    }
                 }
-            }
-            (link.map(|link| (broker, link)), verdicts)
-        };
+                (link.map(|link| (broker, link)), verdicts)
+            };
         let sends = shipments
             .into_iter()
             .map(|(broker, list)| send(broker.clone(), self.links.remove(&broker), list));

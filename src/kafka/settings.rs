@@ -10,34 +10,34 @@ use rdkafka::ClientConfig;
 
 use super::{
     Health,
-    link::Dialer,
+    connection::Connector,
     oauth::TokenSource,
     properties::{DEFAULTS, check},
 };
-use crate::config::{self, At, Compression, Faults};
+use crate::config::{self, At, Compression, ConfigErrors};
 
 #[derive(Clone)]
-pub struct Connection {
+pub struct ClientSettings {
     properties: BTreeMap<String, String>,
     pub(super) compression: Compression,
     /// Stands for every setting and the contents of the files that they name.
     pub identity: u64,
     pub(super) tokens: Option<Arc<TokenSource>>,
     pub health: Arc<Health>,
-    dialer: OnceLock<Arc<Dialer>>,
+    connector: OnceLock<Arc<Connector>>,
 }
 
-impl PartialEq for Connection {
+impl PartialEq for ClientSettings {
     fn eq(&self, other: &Self) -> bool {
         self.identity == other.identity
     }
 }
 
-impl Connection {
-    pub fn build(kafka: &config::Kafka, faults: &mut Faults) -> Self {
+impl ClientSettings {
+    pub fn build(kafka: &config::Kafka, errors: &mut ConfigErrors) -> Self {
         let at = At::top("kafka");
-        if kafka.brokers.is_empty() && !faults.is_incomplete(&at.to("brokers")) {
-            faults.add(
+        if kafka.brokers.is_empty() && !errors.is_incomplete(&at.to("brokers")) {
+            errors.add(
                 &at.to("brokers"),
                 "list at least one broker, as `host:port`",
             );
@@ -50,16 +50,16 @@ impl Connection {
             .collect();
         let compression = config::word(kafka.compression);
         let mut identity = format!("{given:?}{:?}{compression}", kafka.brokers).into_bytes();
-        let tokens = TokenSource::take_from(&mut given, &at, faults).map(Arc::new);
-        given.retain(|name, value| faults.ok(&at.to(name), check(name, value)).unwrap_or(false));
+        let tokens = TokenSource::take_from(&mut given, &at, errors).map(Arc::new);
+        given.retain(|name, value| errors.ok(&at.to(name), check(name, value)).unwrap_or(false));
         for (name, path) in given
             .iter_mut()
             .filter(|(name, _)| name.starts_with("ssl.") && name.ends_with(".location"))
         {
-            let resolved = faults.resolve(Path::new(path));
+            let resolved = errors.resolve(Path::new(path));
             if path != "probe" && !resolved.is_dir() {
                 identity.extend(
-                    faults
+                    errors
                         .read(&at.to(name), Path::new(path))
                         .unwrap_or_default(),
                 );
@@ -80,17 +80,17 @@ impl Connection {
             identity: xxhash_rust::xxh3::xxh3_64(&identity),
             tokens,
             health: Arc::default(),
-            dialer: OnceLock::new(),
+            connector: OnceLock::new(),
         }
     }
 
     /// What every writer connects by. It is made on first use, since that parses certificates and keys.
-    pub fn dialer(&self) -> anyhow::Result<Arc<Dialer>> {
-        if let Some(made) = self.dialer.get() {
+    pub fn connector(&self) -> anyhow::Result<Arc<Connector>> {
+        if let Some(made) = self.connector.get() {
             return Ok(made.clone());
         }
-        let made = Dialer::new(self)?;
-        Ok(self.dialer.get_or_init(|| made).clone())
+        let made = Connector::new(self)?;
+        Ok(self.connector.get_or_init(|| made).clone())
     }
 
     /// Settings for every librdkafka client.

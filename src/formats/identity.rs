@@ -4,44 +4,46 @@ use http::HeaderMap;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::{
-    config::{self, At, Delivery, Faults},
-    event::{Batch, LATE_HEADER, Mark, POSITION_UNIT, STAMP_HEADER, STAMP_ROOM},
+    config::{self, At, ConfigErrors, Delivery},
     json::{self, Pointers, Slot},
-    refusal::{Code, Refusal, quote, refuse},
+    model::{
+        ErrorCode, EventIdentity, Events, LATE_HEADER, ONCE_HEADER, ONCE_HEADERS_BYTES,
+        POSITION_UNIT, RequestError, quote, reject,
+    },
     routing::{Decimal, Subject, Template},
 };
 
 #[derive(Debug)]
-pub struct Marker {
+pub struct IdentityRules {
     wants_id: bool,
     id: Option<Template>,
     order: Option<(Slot, config::OrderBy)>,
 }
 
 /// A marker at work on one request.
-pub struct Marking<'a> {
-    marker: &'a Marker,
+pub struct IdentityReader<'a> {
+    identity: &'a IdentityRules,
     /// The `Idempotency-Key`, and a checksum of the whole body that it is bound to.
     request_id: Option<(&'a [u8], u32)>,
     /// The last record's message, its number within that message, and its mark.
-    last: Option<(u32, u32, Mark)>,
+    last: Option<(u32, u32, EventIdentity)>,
     scratch: Vec<u8>,
 }
 
-impl Marker {
+impl IdentityRules {
     pub fn build(
         topic: &config::Topic,
         at: &At,
         pointers: &mut Pointers,
-        faults: &mut Faults,
+        errors: &mut ConfigErrors,
     ) -> Option<Self> {
         let id = topic
             .id
             .as_ref()
-            .and_then(|text| faults.ok(&at.to("id"), Template::parse(text, pointers)));
+            .and_then(|text| errors.ok(&at.to("id"), Template::parse(text, pointers)));
         let order = topic.order_by.clone().and_then(|order| {
             Some((
-                faults.ok(&at.to("order_by"), pointers.add(&order.field))?,
+                errors.ok(&at.to("order_by"), pointers.add(&order.field))?,
                 order,
             ))
         });
@@ -52,7 +54,7 @@ impl Marker {
         })
     }
 
-    pub fn start<'a>(&'a self, headers: &'a HeaderMap, body: &[u8]) -> Marking<'a> {
+    pub fn start<'a>(&'a self, headers: &'a HeaderMap, body: &[u8]) -> IdentityReader<'a> {
         let unquoted = |key: &'a [u8]| {
             if let [b'"', inner @ .., b'"'] = key {
                 inner
@@ -64,8 +66,8 @@ impl Marker {
             .get("idempotency-key")
             .map(|key| unquoted(key.as_bytes()))
             .filter(|key| !key.is_empty());
-        Marking {
-            marker: self,
+        IdentityReader {
+            identity: self,
             request_id: key.map(|key| (key, xxh3_64(body) as u32)),
             last: None,
             scratch: Vec::new(),
@@ -73,20 +75,20 @@ impl Marker {
     }
 }
 
-impl Marking<'_> {
+impl IdentityReader<'_> {
     pub fn read(
         &mut self,
         key: Option<&[u8]>,
         given_id: Option<[&[u8]; 2]>,
         subject: &Subject,
         message: u32,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), RequestError> {
         if let Some((name, _)) = subject.record_headers.iter().find(|(name, _)| {
-            [STAMP_HEADER, LATE_HEADER]
+            [ONCE_HEADER, LATE_HEADER]
                 .iter()
                 .any(|own| **name == *own.as_bytes())
         }) {
-            refuse!(
+            reject!(
                 InvalidEvent,
                 "the header {} is the gateway's own on this topic",
                 quote(name)
@@ -94,19 +96,19 @@ impl Marking<'_> {
         }
         let earlier = self.last.filter(|(last, ..)| *last == message);
         let part = earlier.map_or(0, |(_, part, _)| part + 1);
-        let id = self.marker.wants_id.then(|| {
+        let id = self.identity.wants_id.then(|| {
             self.id(
                 key,
                 given_id,
                 subject,
                 [message, part],
-                earlier.and_then(|(.., mark)| mark.id),
+                earlier.and_then(|(.., identity)| identity.id),
             )
         });
         self.last = Some((
             message,
             part,
-            Mark {
+            EventIdentity {
                 id: id.transpose()?,
                 position: self.position(subject)?,
             },
@@ -115,13 +117,15 @@ impl Marking<'_> {
     }
 
     /// Gives the batch's newest event the mark that was last read.
-    pub fn attach(&self, batch: &mut Batch) {
-        batch.marks.extend(self.last.map(|(.., mark)| mark));
-        batch
-            .events
+    pub fn attach(&self, events: &mut Events) {
+        events
+            .identities
+            .extend(self.last.map(|(.., identity)| identity));
+        events
+            .list
             .last_mut()
             .into_iter()
-            .for_each(|event| event.size += STAMP_ROOM);
+            .for_each(|event| event.size += ONCE_HEADERS_BYTES);
     }
 
     /// Records keep these hashes, so a change here would make a repeat look new after an upgrade.
@@ -132,10 +136,10 @@ impl Marking<'_> {
         subject: &Subject,
         [message, part]: [u32; 2],
         earlier: Option<([u64; 2], u32)>,
-    ) -> Result<([u64; 2], u32), Refusal> {
+    ) -> Result<([u64; 2], u32), RequestError> {
         let mut joined = Vec::new();
         let rendered = self
-            .marker
+            .identity
             .id
             .as_ref()
             .map(|template| template.render(subject, &mut joined));
@@ -146,15 +150,15 @@ impl Marking<'_> {
         let own_content = || subject.value.map_or(0, |value| xxh3_64(value) as u32);
         let (id, content): ([&[u8]; 2], _) = match (&rendered, given, self.request_id, &inherited) {
             (Some(Ok(id)), ..) => ([&id.text, b""], own_content()),
-            (Some(Err(refusal)), ..) if refusal.code != Code::MissingKey => {
-                refuse!(MissingId, "no id: {}", refusal.detail)
+            (Some(Err(error)), ..) if error.code != ErrorCode::MissingKey => {
+                reject!(MissingId, "no id: {}", error.detail)
             }
             (_, Some(id), ..) => (id, own_content()),
             (_, _, Some((key, body)), _) => ([key, &index], body),
             // The tombstone after a delete has no fields of its own.
             (.., Some(earlier)) => ([earlier, b""], own_content()),
-            (Some(Err(refusal)), ..) => refuse!(MissingId, "no id: {}", refusal.detail),
-            _ => refuse!(
+            (Some(Err(error)), ..) => reject!(MissingId, "no id: {}", error.detail),
+            _ => reject!(
                 MissingId,
                 "no id: the topic is exactly_once, so give the record an `id` or the request an `Idempotency-Key`"
             ),
@@ -168,12 +172,12 @@ impl Marking<'_> {
         Ok(([(hash >> 64) as u64, hash as u64], content))
     }
 
-    fn position(&self, subject: &Subject) -> Result<Option<i128>, Refusal> {
-        let Some((slot, order)) = &self.marker.order else {
+    fn position(&self, subject: &Subject) -> Result<Option<i128>, RequestError> {
+        let Some((slot, order)) = &self.identity.order else {
             return Ok(None);
         };
         let Some(raw) = subject.fields.get(*slot) else {
-            refuse!(
+            reject!(
                 InvalidPosition,
                 "{} is missing, and the topic orders by it",
                 order.field
@@ -193,7 +197,7 @@ impl Marking<'_> {
             ),
         };
         if position.is_none() {
-            refuse!(
+            reject!(
                 InvalidPosition,
                 "{} is {}; it must be {expected}",
                 order.field,

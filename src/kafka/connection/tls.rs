@@ -12,7 +12,7 @@ use openssl::{
 use tokio::net::TcpStream;
 use tokio_openssl::SslStream;
 
-use super::{certificate::set_chain, dialer::Properties};
+use super::{certificate::set_chain, connector::Properties};
 
 pub struct Tls {
     context: SslContext,

@@ -1,7 +1,7 @@
 //! One connection to one broker, which carries one request at a time.
 
 mod certificate;
-mod dialer;
+mod connector;
 mod sasl;
 mod tls;
 
@@ -21,7 +21,7 @@ use kafka_protocol::{
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-pub use self::dialer::{Backoff, Dialer};
+pub use self::connector::{Backoff, Connector};
 use super::Address;
 
 /// Anything longer is another protocol, such as TLS on a port that was taken for plain.
@@ -67,8 +67,8 @@ pub fn check(error_code: i16) -> Result<(), ResponseError> {
     error_code.err().map_or(Ok(()), Err)
 }
 
-pub struct Link {
-    pub dialer: Arc<Dialer>,
+pub struct BrokerConnection {
+    pub connector: Arc<Connector>,
     stream: Box<dyn Stream>,
     versions: Vec<ApiVersion>,
     correlation: i32,
@@ -78,13 +78,13 @@ pub struct Link {
     expires: Option<Instant>,
 }
 
-impl Link {
-    pub async fn open(dialer: Arc<Dialer>, broker: &Address) -> anyhow::Result<Self> {
-        let timeout = dialer.setup_timeout;
+impl BrokerConnection {
+    pub async fn open(connector: Arc<Connector>, broker: &Address) -> anyhow::Result<Self> {
+        let timeout = connector.setup_timeout;
         let open = async {
-            let stream = dialer.dial(broker).await?;
+            let stream = connector.dial(broker).await?;
             let mut link = Self {
-                dialer,
+                connector,
                 stream,
                 versions: Vec::new(),
                 correlation: 0,
@@ -94,7 +94,7 @@ impl Link {
             let offered = link.exchange(&ApiVersionsRequest::default(), 0).await?;
             check(offered.error_code)?;
             link.versions = offered.api_keys;
-            if let Some(login) = link.dialer.login.clone() {
+            if let Some(login) = link.connector.login.clone() {
                 let began = Instant::now();
                 let session = login
                     .run(&mut link)
@@ -110,12 +110,12 @@ impl Link {
     /// The link that was kept, or a new one in its place.
     pub async fn revive<'a>(
         kept: &'a mut Option<Self>,
-        dialer: &Arc<Dialer>,
+        connector: &Arc<Connector>,
         broker: &Address,
     ) -> anyhow::Result<&'a mut Self> {
         let link = match kept.take_if(|link| link.is_usable(Instant::now())) {
             Some(link) => link,
-            None => Self::open(dialer.clone(), broker).await?,
+            None => Self::open(connector.clone(), broker).await?,
         };
         Ok(kept.insert(link))
     }
@@ -123,7 +123,7 @@ impl Link {
     /// A request on a link that the broker has closed would leave its events in doubt for nothing.
     pub fn is_usable(&mut self, now: Instant) -> bool {
         self.idle_since
-            .is_some_and(|since| now.saturating_duration_since(since) < self.dialer.max_idle)
+            .is_some_and(|since| now.saturating_duration_since(since) < self.connector.max_idle)
             && self.expires.is_none_or(|expires| now < expires)
             && self.stream.read(&mut [0]).now_or_never().is_none()
     }
@@ -137,7 +137,7 @@ impl Link {
         let offer = offer
             .with_context(|| format!("the broker lacks versions {min} to {max} of {:?}", R::KEY))?;
         within(
-            self.dialer.socket_timeout,
+            self.connector.socket_timeout,
             self.exchange(request, offer.max_version.min(max)),
         )
         .await
@@ -149,7 +149,7 @@ impl Link {
             .with_request_api_key(R::KEY as i16)
             .with_request_api_version(version)
             .with_correlation_id(self.correlation)
-            .with_client_id(Some(self.dialer.client_id.clone()));
+            .with_client_id(Some(self.connector.client_id.clone()));
         let size =
             header.compute_size(R::header_version(version))? + request.compute_size(version)?;
         let mut frame = BytesMut::with_capacity(4 + size);

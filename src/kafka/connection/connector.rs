@@ -10,7 +10,7 @@ use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use super::{Stream, sasl::Login, tls::Tls};
 use crate::{
     config::Compression,
-    kafka::{Address, Connection, Health, client::without_values},
+    kafka::{Address, ClientSettings, Health, client::without_values},
 };
 
 /// Read through librdkafka, so that aliases, spellings and defaults are its own.
@@ -63,7 +63,7 @@ impl Backoff {
     }
 }
 
-pub struct Dialer {
+pub struct Connector {
     /// Stands for the settings that this was made from.
     pub source: u64,
     pub health: Arc<Health>,
@@ -86,8 +86,8 @@ pub struct Dialer {
     receive_buffer: Option<u32>,
 }
 
-impl Dialer {
-    pub(in crate::kafka) fn new(connection: &Connection) -> anyhow::Result<Arc<Self>> {
+impl Connector {
+    pub(in crate::kafka) fn new(connection: &ClientSettings) -> anyhow::Result<Arc<Self>> {
         let given = Properties::new(&connection.settings())?;
         let protocol = given.text("security.protocol").unwrap_or_default();
         let login = protocol

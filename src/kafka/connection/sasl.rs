@@ -9,7 +9,7 @@ use kafka_protocol::messages::{
     SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
 };
 
-use super::{Link, check, dialer::Properties};
+use super::{BrokerConnection, check, connector::Properties};
 use crate::kafka::oauth::{self, TokenSource};
 
 /// A broker allows 16,384; many more would only keep the gateway busy.
@@ -67,7 +67,7 @@ impl Login {
     }
 
     /// Returns how long the session lasts, if the broker limits it.
-    pub async fn run(&self, link: &mut Link) -> anyhow::Result<Option<Duration>> {
+    pub async fn run(&self, link: &mut BrokerConnection) -> anyhow::Result<Option<Duration>> {
         check(
             link.ask(&SaslHandshakeRequest::default().with_mechanism(self.name.clone().into()))
                 .await?
@@ -95,7 +95,10 @@ impl Login {
     }
 }
 
-async fn say(link: &mut Link, message: String) -> anyhow::Result<SaslAuthenticateResponse> {
+async fn say(
+    link: &mut BrokerConnection,
+    message: String,
+) -> anyhow::Result<SaslAuthenticateResponse> {
     let answer = link
         .ask(&SaslAuthenticateRequest::default().with_auth_bytes(message.into()))
         .await?;
@@ -105,7 +108,7 @@ async fn say(link: &mut Link, message: String) -> anyhow::Result<SaslAuthenticat
 
 /// RFC 7628. `extensions` has names and values in turn.
 async fn bear(
-    link: &mut Link,
+    link: &mut BrokerConnection,
     token: &str,
     extensions: &[String],
 ) -> anyhow::Result<SaslAuthenticateResponse> {
@@ -131,7 +134,7 @@ struct Scram {
 }
 
 impl Scram {
-    async fn run(&self, link: &mut Link) -> anyhow::Result<SaslAuthenticateResponse> {
+    async fn run(&self, link: &mut BrokerConnection) -> anyhow::Result<SaslAuthenticateResponse> {
         let mut nonce = [0; 24];
         aws_lc_rs::rand::fill(&mut nonce)?;
         let nonce = STANDARD.encode(nonce);

@@ -54,7 +54,7 @@ impl Input {
 
 /// Collects what is wrong with one file, and remembers the other files that it names.
 #[derive(Clone, Debug, Default)]
-pub struct Faults {
+pub struct ConfigErrors {
     file: PathBuf,
     found: Vec<(usize, String)>,
     pub(super) lines: HashMap<At, usize>,
@@ -64,7 +64,7 @@ pub struct Faults {
     pub inputs: Vec<Input>,
 }
 
-impl Faults {
+impl ConfigErrors {
     pub fn new(file: &Path) -> Self {
         Self {
             file: file.to_owned(),
@@ -92,11 +92,11 @@ impl Faults {
     }
 
     pub(super) fn add_at_line(&mut self, line: usize, message: String) {
-        let fault = (line, message);
-        if !self.found.contains(&fault) {
+        let error = (line, message);
+        if !self.found.contains(&error) {
             self.found.insert(
                 self.found.partition_point(|(earlier, _)| *earlier <= line),
-                fault,
+                error,
             );
         }
     }
@@ -132,7 +132,7 @@ impl Faults {
     }
 }
 
-impl Display for Faults {
+impl Display for ConfigErrors {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = self.file.display();
         let lines: Vec<_> = self
@@ -144,4 +144,4 @@ impl Display for Faults {
     }
 }
 
-impl std::error::Error for Faults {}
+impl std::error::Error for ConfigErrors {}

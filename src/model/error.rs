@@ -5,21 +5,21 @@ use std::fmt::Display;
 macro_rules! codes {
     ($($variant:ident $name:literal $status:literal $meaning:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum Code { $($variant,)* }
+        pub enum ErrorCode { $($variant,)* }
 
-        impl Code {
-            pub const ALL: &[Code] = &[$(Code::$variant,)*];
+        impl ErrorCode {
+            pub const ALL: &[ErrorCode] = &[$(ErrorCode::$variant,)*];
 
             pub fn as_str(self) -> &'static str {
-                match self { $(Code::$variant => $name,)* }
+                match self { $(ErrorCode::$variant => $name,)* }
             }
 
             pub fn status(self) -> u16 {
-                match self { $(Code::$variant => $status,)* }
+                match self { $(ErrorCode::$variant => $status,)* }
             }
 
             pub fn meaning(self) -> &'static str {
-                match self { $(Code::$variant => $meaning,)* }
+                match self { $(ErrorCode::$variant => $meaning,)* }
             }
         }
     };
@@ -71,14 +71,14 @@ codes! {
     EarlierEventFailed "earlier_event_failed" 503 "an earlier event of the same key and request is not known to be written",
 }
 
-impl Code {
+impl ErrorCode {
     pub fn retryable(self) -> bool {
         matches!(self.status(), 408 | 429 | 503)
     }
 
     /// Whether a write can be turned away with this code, and not only end in it.
     pub fn can_reject(self) -> bool {
-        use Code::*;
+        use ErrorCode::*;
         let outcomes = [
             BrokerRefused,
             EarlierEventRefused,
@@ -102,15 +102,15 @@ impl Code {
 
 /// Why a request is turned away before any of its events is queued.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal {
-    pub code: Code,
+pub struct RequestError {
+    pub code: ErrorCode,
     pub detail: String,
     /// Seconds to wait, where more than the usual one is known to be needed.
     pub retry_after: Option<u64>,
 }
 
-impl Refusal {
-    pub fn new(code: Code, detail: impl Into<String>) -> Self {
+impl RequestError {
+    pub fn new(code: ErrorCode, detail: impl Into<String>) -> Self {
         Self {
             code,
             detail: detail.into(),
@@ -129,13 +129,13 @@ impl Refusal {
     }
 }
 
-/// Returns early with a [`Refusal`] of the given code and formatted detail.
-macro_rules! refuse {
+/// Returns early with a [`RequestError`] of the given code and formatted detail.
+macro_rules! reject {
     ($code:ident, $($detail:tt)*) => {
-        return Err($crate::refusal::Refusal::new($crate::refusal::Code::$code, format!($($detail)*)))
+        return Err($crate::model::RequestError::new($crate::model::ErrorCode::$code, format!($($detail)*)))
     };
 }
-pub(crate) use refuse;
+pub(crate) use reject;
 
 /// A caller's text for a message: shortened, quoted, and with control characters escaped.
 pub fn quote(text: impl AsRef<[u8]>) -> String {

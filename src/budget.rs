@@ -9,10 +9,7 @@ use std::sync::{
 
 use parking_lot::Mutex;
 
-use crate::{
-    event::Batch,
-    refusal::{Refusal, refuse},
-};
+use crate::model::{Events, RequestError, reject};
 
 /// Each byte is in the request, and once more in the producer.
 const COPIES: usize = 2;
@@ -63,7 +60,7 @@ impl Account {
     }
 
     /// A permit for a body of this size.
-    pub fn take(self: &Arc<Self>, body_bytes: usize) -> Result<Permit, Refusal> {
+    pub fn take(self: &Arc<Self>, body_bytes: usize) -> Result<Permit, RequestError> {
         let mut permit = Permit {
             account: self.clone(),
             bytes: 0,
@@ -82,29 +79,29 @@ impl Permit {
         self.bytes
     }
 
-    pub fn cover_body(&mut self, bytes: usize) -> Result<(), Refusal> {
+    pub fn cover_body(&mut self, bytes: usize) -> Result<(), RequestError> {
         self.grow_to(REQUEST_COST + COPIES * bytes)
     }
 
-    pub fn cover_batch(&mut self, batch: &Batch) -> Result<(), Refusal> {
-        let own = batch.body.len()
-            + batch.derived.len()
-            + size_of_val(&batch.headers[..])
-            + size_of_val(&batch.marks[..]);
-        let sent: usize = batch.events.iter().map(|event| event.size as usize).sum();
+    pub fn cover_events(&mut self, events: &Events) -> Result<(), RequestError> {
+        let own = events.body.len()
+            + events.derived.len()
+            + size_of_val(&events.headers[..])
+            + size_of_val(&events.identities[..]);
+        let sent: usize = events.list.iter().map(|event| event.size as usize).sum();
         self.grow_to(
-            REQUEST_COST + own + sent + EVENT_COST * (batch.events.len() + batch.skipped.len()),
+            REQUEST_COST + own + sent + EVENT_COST * (events.list.len() + events.skipped.len()),
         )
     }
 
-    fn grow_to(&mut self, bytes: usize) -> Result<(), Refusal> {
+    fn grow_to(&mut self, bytes: usize) -> Result<(), RequestError> {
         let (account, limit) = (&self.account, self.account.budget.limit());
         // Nothing costs more than a topic may hold, so the largest allowed request fits an idle gateway.
         let more = bytes.min(limit / 4 * 3).saturating_sub(self.bytes);
         if more > 0 {
             let mut used = account.budget.used.lock();
             if account.held() + more > limit.saturating_sub(*used + more).saturating_mul(3) {
-                refuse!(
+                reject!(
                     Overloaded,
                     "the topic has used its share of limits.memory of {limit} bytes; nothing was written"
                 );

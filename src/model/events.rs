@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::refusal::Code;
+use crate::model::ErrorCode;
 
 /// Kafka's framing of one record, at its largest.
 pub const RECORD_OVERHEAD: usize = 40;
@@ -11,7 +11,7 @@ pub const BATCH_OVERHEAD: usize = 61;
 /// The two length prefixes of one record header.
 const HEADER_OVERHEAD: usize = 10;
 
-/// A stretch of a [`Batch`]'s bytes or headers. Events hold these, so that none needs an allocation.
+/// A stretch of a [`Events`]'s bytes or headers. Events hold these, so that none needs an allocation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     pub start: u32,
@@ -98,16 +98,16 @@ impl Skip {
 }
 
 /// Record headers that carry the state of Once and Sequence.
-pub const STAMP_HEADER: &str = "keyway-once";
+pub const ONCE_HEADER: &str = "keyway-once";
 pub const LATE_HEADER: &str = "keyway-late";
 /// The most that those two add to a record.
-pub const STAMP_ROOM: u32 = 160;
+pub const ONCE_HEADERS_BYTES: u32 = 160;
 /// Positions are counted in billionths, which fits counters, decimals and nanoseconds alike.
 pub const POSITION_UNIT: i128 = 1_000_000_000;
 
 /// What Once and Sequence know an event by.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Mark {
+pub struct EventIdentity {
     /// A hash of the key and the id, and a checksum of the content.
     pub id: Option<([u64; 2], u32)>,
     pub position: Option<i128>,
@@ -115,20 +115,20 @@ pub struct Mark {
 
 /// The routed events of one request, in the order sent.
 #[derive(Debug, Default)]
-pub struct Batch {
+pub struct Events {
     pub body: Bytes,
     /// Bytes that are not in the body as they stand. Spans address them as if they followed it.
     pub derived: Vec<u8>,
     pub headers: Vec<Header>,
-    pub events: Vec<Event>,
+    pub list: Vec<Event>,
     /// One for each event on a topic with Once or Sequence; otherwise none.
-    pub marks: Vec<Mark>,
+    pub identities: Vec<EventIdentity>,
     pub messages: u32,
     /// Messages that gave no event, in order.
     pub skipped: Vec<(u32, Skip)>,
 }
 
-impl Batch {
+impl Events {
     pub fn bytes(&self, span: Span) -> &[u8] {
         let range = span.range();
         match range.start.checked_sub(self.body.len()) {
@@ -185,7 +185,7 @@ impl Batch {
         event.size = headers.fold(len(event.key) + len(event.value), |sum, h| {
             sum + h.name.len + len(h.value)
         });
-        self.events.push(event);
+        self.list.push(event);
     }
 }
 
@@ -196,12 +196,12 @@ pub enum Outcome {
         offset: i64,
         duplicate: bool,
     },
-    NotWritten(Code),
+    NotWritten(ErrorCode),
     /// Not written, since its key's event with this number did not come in time.
     Early {
         missing: i64,
     },
-    Unknown(Code),
+    Unknown(ErrorCode),
 }
 
 impl Outcome {
@@ -216,10 +216,10 @@ impl Outcome {
         }
     }
 
-    pub fn failure(self) -> Option<Code> {
+    pub fn failure(self) -> Option<ErrorCode> {
         match self {
             Outcome::Written { .. } => None,
-            Outcome::Early { .. } => Some(Code::MissingPredecessor),
+            Outcome::Early { .. } => Some(ErrorCode::MissingPredecessor),
             Outcome::NotWritten(code) | Outcome::Unknown(code) => Some(code),
         }
     }
