@@ -43,7 +43,7 @@ impl Budget {
 
 /// What one topic has borrowed.
 pub struct Account {
-    pub budget: Arc<Budget>,
+    budget: Arc<Budget>,
     held: AtomicUsize,
 }
 
@@ -77,6 +77,11 @@ pub struct Permit {
 impl Permit {
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// What is left of the whole budget.
+    pub fn free_bytes(&self) -> usize {
+        self.account.budget.free()
     }
 
     pub fn cover_body(&mut self, bytes: usize) -> Result<(), RequestError> {

@@ -43,3 +43,8 @@ pub async fn small_body(mut response: reqwest::Response) -> anyhow::Result<Vec<u
     }
     Ok(body)
 }
+
+/// The error with its causes, and without the URL, which may hold a secret.
+pub fn describe(error: reqwest::Error) -> String {
+    format!("{:#}", anyhow::Error::from(error.without_url()))
+}

@@ -6,23 +6,26 @@ mod app;
 mod auth;
 mod budget;
 mod cli;
+mod cluster;
 mod config;
 mod fetch;
 mod formats;
 mod gateway;
 mod http;
-mod ingest;
 mod json;
 mod kafka;
 mod metrics;
 mod model;
-mod once;
 mod plan;
+mod producer;
+mod publish;
 mod routing;
 mod skew;
+mod tasks;
 #[cfg(test)]
 mod testing;
 mod text;
+mod topics;
 mod verify;
 
 pub use cli::run;

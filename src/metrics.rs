@@ -1,9 +1,14 @@
 //! Every metric's name, help and labels. Keys and unconfigured topic names are never labels.
 
+use std::sync::Arc;
+
 use prometheus::{
-    GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry, TextEncoder,
+    CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry,
+    TextEncoder,
     core::{Collector, MetricVec, MetricVecBuilder},
 };
+
+use crate::model::{ErrorCode, Outcome};
 
 const SECONDS: [f64; 14] = [
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0,
@@ -48,14 +53,14 @@ metrics! {
     IntCounterVec rejected "keyway_rejected_requests_total" [topic, code] "Requests refused before any event was queued. The topic is empty where it is not configured.";
     IntCounterVec partition_events "keyway_partition_events_total" [topic, partition] "Events written to a partition.";
     IntCounterVec partition_bytes "keyway_partition_bytes_total" [topic, partition] "Bytes of key, value and headers written to a partition.";
-    IntCounterVec waves "keyway_waves_total" [topic] "Waves handed to a producer, each one Kafka batch.";
+    IntCounterVec batches "keyway_waves_total" [topic] "Record batches sent to Kafka, not counting retries.";
     IntCounterVec rule_matches "keyway_rule_matches_total" [topic, rule] "Admitted events that a rule, or otherwise, placed.";
     IntCounterVec split_keys "keyway_split_keys_total" [topic] "Events that went to another partition than their key's previous one.";
     GaugeVec skew_ratio "keyway_partition_skew_ratio" [topic] "Events of the busiest partition over the mean of those the policy can reach, last 60 s; 0 when idle.";
     GaugeVec hot_key_share "keyway_hot_key_share" [topic] "The busiest key's share of events, last 60 s; 0 when idle.";
     GaugeVec reachable "keyway_reachable_partitions" [topic] "Partitions that the policy can reach.";
     GaugeVec drift "keyway_partition_count_drift" [topic] "Partitions in Kafka minus those configured.";
-    GaugeVec lane_oldest "keyway_lane_oldest_seconds" [topic, partition] "Age of the oldest undecided event.";
+    GaugeVec oldest_event_seconds "keyway_lane_oldest_seconds" [topic, partition] "Age of the oldest undecided event in the partition's queue.";
     GaugeVec available "keyway_topic_available" [topic] "1 if Kafka has the topic and lets the gateway write to it.";
     GaugeVec paused "keyway_topic_paused" [topic] "1 if the topic is paused.";
     GaugeVec routing "keyway_routing_info" [topic, policy, fingerprint] "Always 1; replicas must agree on the fingerprint.";
@@ -67,13 +72,16 @@ metrics! {
     GaugeVec held_events "keyway_held_events" [topic] "Events that wait for their turn under order_by.";
     GaugeVec owned "keyway_owned_partitions" [topic] "Partitions that this replica owns and has rebuilt.";
     GaugeVec window_bytes "keyway_window_bytes" [topic] "Memory charged for remembered ids and positions.";
+    GaugeVec window_limit "keyway_window_limit_bytes" [topic] "The topic's window_memory.";
+    GaugeVec unfenced "keyway_owners_unfenced" [] "1 if the brokers were found not to refuse a former owner's batches.";
+    CounterVec throttled_seconds "keyway_kafka_throttled_seconds_total" [] "Time for which brokers have told the gateway to pause, because of a quota.";
     HistogramVec rebuild_seconds "keyway_rebuild_duration_seconds" [topic] "Time from being given a partition to serving it.";
     HistogramVec publish_seconds "keyway_publish_duration_seconds" [topic] "Time from a request's admission to its last outcome.";
     IntCounterVec requests "keyway_http_requests_total" [route, status] "Requests answered on the events port.";
     HistogramVec request_seconds "keyway_http_request_duration_seconds" [route] "Time from a request's headers to its answer.";
     GaugeVec connections "keyway_http_connections" [] "Open connections on the events port.";
     GaugeVec kafka_up "keyway_kafka_up" [] "1 if the last question to Kafka was answered.";
-    IntCounterVec replacements "keyway_producer_replacements_total" [] "Times that a lane took a new producer epoch after a failed wave, or the gateway a new id after a change of settings.";
+    IntCounterVec replacements "keyway_producer_replacements_total" [] "Times that a partition took a new producer epoch after a failed batch, or the gateway dropped its producer id because the cluster may have changed.";
     IntCounterVec reloads "keyway_config_reloads_total" [result] "Reloads of the configuration.";
     GaugeVec reload_ok "keyway_config_last_reload_successful" [] "0 while the file on disk is not the one in force.";
     GaugeVec build "keyway_build_info" [version] "Always 1.";
@@ -83,10 +91,76 @@ metrics! {
 pub const UNLABELLED: &[&str] = &[];
 
 impl Metrics {
+    /// Starts every count of rejections at zero, so that the first one shows in a rate.
+    pub fn start_rejections(&self, topic: &str) {
+        for code in ErrorCode::ALL.iter().filter(|code| code.can_reject()) {
+            self.rejected.with_label_values(&[topic, code.as_str()]);
+        }
+    }
+
     pub fn render(&self) -> String {
         TextEncoder::new()
             .encode_to_string(&self.registry.gather())
             .unwrap_or_default()
+    }
+}
+
+/// The counters that the producer raises for one topic, looked up once.
+pub struct WriteCounters {
+    metrics: Arc<Metrics>,
+    topic: Arc<str>,
+    batches: IntCounter,
+    late_outcomes: [IntCounter; 3],
+    /// The events and the bytes of each partition.
+    partitions: Vec<[IntCounter; 2]>,
+}
+
+impl WriteCounters {
+    pub fn new(metrics: Arc<Metrics>, topic: Arc<str>) -> Self {
+        Self {
+            batches: metrics.batches.with_label_values(&[&*topic]),
+            late_outcomes: Outcome::STATUSES
+                .map(|status| metrics.late_outcomes.with_label_values(&[&*topic, status])),
+            partitions: Vec::new(),
+            metrics,
+            topic,
+        }
+    }
+
+    pub fn count_written(&mut self, partition: u32, batches: u64, events: u64, bytes: u64) {
+        while self.partitions.len() <= partition as usize {
+            let labels = [&*self.topic, &self.partitions.len().to_string()];
+            let families = [
+                &self.metrics.partition_events,
+                &self.metrics.partition_bytes,
+            ];
+            self.partitions
+                .push(families.map(|family| family.with_label_values(&labels)));
+        }
+        let [partition_events, partition_bytes] = &self.partitions[partition as usize];
+        partition_events.inc_by(events);
+        partition_bytes.inc_by(bytes);
+        self.batches.inc_by(batches);
+    }
+
+    pub fn count_filtered(&self, duplicates: u64, late_events: u64) {
+        for (family, count) in [
+            (&self.metrics.duplicates, duplicates),
+            (&self.metrics.late_events, late_events),
+        ] {
+            if count > 0 {
+                family.with_label_values(&[&*self.topic]).inc_by(count);
+            }
+        }
+    }
+
+    /// `counts` is indexed by `Outcome::rank`.
+    pub fn count_late_outcomes(&self, counts: [u64; 3]) {
+        for (counter, count) in self.late_outcomes.iter().zip(counts) {
+            if count > 0 {
+                counter.inc_by(count);
+            }
+        }
     }
 }
 

@@ -23,3 +23,8 @@ pub fn damaged(text: &[u8], seed: u64) -> Vec<u8> {
     }
     text
 }
+
+/// A time for virtual clocks to start from.
+pub fn any_instant() -> std::time::Instant {
+    std::time::Instant::now()
+}

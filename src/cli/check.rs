@@ -1,15 +1,24 @@
 //! `keyway check`
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use anyhow::anyhow;
+use anyhow::Context;
 
-use super::{KAFKA_TIMEOUT, load, print};
+use super::{load, print};
 use crate::{
-    config::At,
+    cluster::{self, FENCE_WARNING, OwnerSettings, Peers},
+    config::{self, At, ConfigErrors, Delivery},
     gateway::Setup,
-    kafka::{Admin, Producer, TopicLimits},
+    kafka::{
+        Address, BrokerConnection, Client, GroupOffsets, KafkaError, PartitionLog, ResponseError,
+        TopicConfigs, TopicDescription, TopicLimits,
+        fencing::{self, Fence, FenceSupport},
+        init_producer_id,
+    },
 };
+
+/// From this many topics with owners, one group for all saves enough heartbeats to be worth the setting.
+const ADVISE_OWNER_GROUP_FROM: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Check {
@@ -25,102 +34,289 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn run(self) -> anyhow::Result<bool> {
+    pub async fn run(self) -> anyhow::Result<bool> {
         let setup = load(&self.config)?;
         if self.show {
             print(format!("{:#}\n", setup.shown));
         }
-        for (name, decoder) in &setup.decoders {
-            print(format!(
-                "{name}: {}, fingerprint {}\n",
-                crate::config::word(decoder.router.policy),
-                decoder.fingerprint
-            ));
+        describe(&setup);
+        let mut errors = setup.errors.clone();
+        if !self.offline {
+            let mut check = ClusterCheck {
+                client: Client::new(&setup.kafka)?,
+                setup: &setup,
+                errors: &mut errors,
+                has_probed: false,
+            };
+            check.run().await.context("cannot use Kafka")?;
         }
-        let is_good = self.offline || matches_cluster(&setup)?;
-        if is_good {
-            print(format!(
-                "{} is good{}.\n",
-                self.config.display(),
-                if self.offline {
-                    "; Kafka was not asked"
-                } else {
-                    ", and matches the cluster"
-                }
-            ));
+        if !errors.is_empty() {
+            eprintln!("{errors}");
+            return Ok(false);
         }
-        Ok(is_good)
+        let ending = if self.offline {
+            "; Kafka was not asked"
+        } else {
+            ", and matches the cluster"
+        };
+        print(format!("{} is good{ending}.\n", self.config.display()));
+        Ok(true)
     }
 }
 
-fn matches_cluster(setup: &Setup) -> anyhow::Result<bool> {
-    let (admin, names, mut errors) = (
-        Admin::new(&setup.connection, KAFKA_TIMEOUT)?,
-        setup.topic_names(),
-        setup.errors.clone(),
-    );
-    let topics = admin
-        .topics(&names, true)
-        .map_err(|cause| anyhow!("cannot use Kafka: {cause}"))?;
-    let settings = admin.settings(&names).unwrap_or_default();
-    let leaders = topics.values().flatten().flat_map(|facts| {
-        facts
-            .partitions
-            .iter()
-            .filter_map(|it| facts.brokers.get_key_value(&it.leader?))
-    });
-    for (id, broker) in BTreeMap::from_iter(leaders) {
-        let unwritable = |error| format!("cannot write to broker {id} at {broker}: {error:#}");
-        errors.ok(
-            &At::top("kafka"),
-            Producer::probe(&setup.connection, broker).map_err(unwritable),
-        );
+fn note(subject: &str, text: impl std::fmt::Display) {
+    print(format!("note: {subject}: {text}\n"));
+}
+
+fn describe(setup: &Setup) {
+    let config = &setup.config;
+    for (name, decoder) in &setup.decoders {
+        print(format!(
+            "{name}: {}, fingerprint {}\n",
+            config::word(decoder.router.policy),
+            decoder.fingerprint
+        ));
     }
-    for (name, facts) in topics {
-        let Some(facts) = errors.ok(&At::topic(&name), facts) else {
+    let mut owned_topics = 0;
+    for (name, topic) in &config.topics {
+        let Some(settings) = OwnerSettings::of(topic) else {
             continue;
         };
-        let actual = facts.partitions.len() as u32;
-
-        let config = setup.config.topics.get(&name).cloned().unwrap_or_default();
-        let note = |text: String| print(format!("note: {name}: {text}\n"));
-        if let Some(configured) = config.partitions.filter(|&configured| configured < actual) {
-            note(format!(
-                "Kafka has {actual} partitions, and keys stay on the first {configured}"
-            ));
+        owned_topics += 1;
+        if settings.delivery == Delivery::ExactlyOnce {
+            note(
+                name,
+                format_args!(
+                    "`window_memory` sustains {} events a second on each replica",
+                    settings.sustained_rate()
+                ),
+            );
         }
-        if !settings.contains_key(&name) {
-            note("its settings cannot be read without the DescribeConfigs right, so those under `assume` apply".into());
-        }
-        let limits = TopicLimits::new(
-            &settings.get(&name).cloned().unwrap_or_default(),
-            &config.assume,
+    }
+    if owned_topics > 0 && config.peers.is_none() {
+        note(
+            "peers",
+            "without this setting, only one replica can serve topics with `exactly_once` or `order_by`",
         );
-        setup.compare(&name, actual, &limits, &mut errors);
+    }
+    if owned_topics >= ADVISE_OWNER_GROUP_FROM && config.kafka.owner_group.is_none() {
+        note(
+            "kafka",
+            format_args!(
+                "{owned_topics} topics have a consumer group each; with `kafka.owner_group` they share one"
+            ),
+        );
+    }
+}
+
+struct ClusterCheck<'a> {
+    setup: &'a Setup,
+    client: Arc<Client>,
+    errors: &'a mut ConfigErrors,
+    has_probed: bool,
+}
+
+impl ClusterCheck<'_> {
+    async fn run(&mut self) -> Result<(), KafkaError> {
+        let names = self.setup.config.topic_names();
+        let metadata = self.client.metadata(Some(&names)).await?;
+        let configs = self.client.topic_configs(&names).await.unwrap_or_default();
+        let mut leaders = BTreeMap::new();
+        for (name, description) in metadata.topics {
+            let Some(description) = self.errors.ok(
+                &At::topic(&name),
+                description.and_then(TopicDescription::require_write),
+            ) else {
+                continue;
+            };
+            leaders.extend(
+                description
+                    .partitions
+                    .iter()
+                    .filter_map(|partition| partition.leader.clone()),
+            );
+            self.check_topic(&name, &description, configs.get(&name));
+            if self
+                .setup
+                .config
+                .topics
+                .get(&name)
+                .is_some_and(config::Topic::needs_owner)
+            {
+                self.check_ownership(&name, &description).await;
+            }
+        }
+        let has_plain_topics = names.iter().any(|name| {
+            !self
+                .setup
+                .config
+                .topics
+                .get(name)
+                .is_some_and(config::Topic::needs_owner)
+        });
+        for (id, broker) in leaders {
+            if let Err(error) = self.connect_as_writer(&broker, has_plain_topics).await {
+                self.errors.add(
+                    &At::top("kafka"),
+                    format!("cannot write to broker {id} at {broker}: {error}"),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    async fn connect_as_writer(
+        &self,
+        broker: &Address,
+        needs_producer_id: bool,
+    ) -> Result<(), KafkaError> {
+        let mut connection = BrokerConnection::open(self.client.connector(), broker).await?;
+        if needs_producer_id {
+            init_producer_id(&mut connection).await?;
+        }
+        Ok(())
+    }
+
+    fn check_topic(
+        &mut self,
+        name: &str,
+        description: &TopicDescription,
+        configs: Option<&TopicConfigs>,
+    ) {
+        let at = At::topic(name);
+        let topic = self
+            .setup
+            .config
+            .topics
+            .get(name)
+            .cloned()
+            .unwrap_or_default();
+        let actual = description.partitions.len() as u32;
+        if let Some(configured) = topic.partitions.filter(|&configured| configured < actual) {
+            note(
+                name,
+                format_args!(
+                    "Kafka has {actual} partitions, and keys stay on the first {configured}"
+                ),
+            );
+        }
+        let limits = TopicLimits::new(configs.unwrap_or(&TopicConfigs::new()), &topic.assume);
+        self.setup.compare(name, actual, &limits, self.errors);
         let stalled: Vec<_> = (0..actual)
-            .filter(|&index| !facts.partitions[index as usize].is_writable(&limits))
+            .filter(|&index| !limits.can_write(&description.partitions[index as usize]))
             .collect();
         if !stalled.is_empty() {
-            errors.add(
-                &At::topic(&name),
+            self.errors.add(
+                &at,
                 format!("partitions {stalled:?} have no leader, or too few in-sync replicas"),
             );
         }
-        if settings.contains_key(&name)
-            && limits.min_in_sync < 2
-            && facts
-                .partitions
-                .iter()
-                .any(|partition| partition.replicas.len() > 1)
-        {
+        let Some(configs) = configs else {
             note(
-                "min.insync.replicas is 1, so an acknowledged event can be on one broker only"
-                    .into(),
+                name,
+                "its settings cannot be read without the DescribeConfigs right, so those under `assume` apply",
+            );
+            if topic.needs_owner() && topic.assume.retention.is_none() {
+                let remedy = "grant the DescribeConfigs right, or state the topic's retention as `assume.retention`";
+                self.errors.add(&at, format!("its retention cannot be read, so Kafka may erase records within `window`; {remedy}"));
+            }
+            return;
+        };
+        let replicas = description
+            .partitions
+            .iter()
+            .map(|partition| partition.replicas.len())
+            .min()
+            .unwrap_or(0);
+        if limits.min_in_sync < 2 && replicas > 1 {
+            note(
+                name,
+                "min.insync.replicas is 1, so an acknowledged event can be on one broker only",
             );
         }
+        if limits.min_in_sync > replicas {
+            let finding = format!(
+                "min.insync.replicas is {}, but a partition has {replicas} replicas",
+                limits.min_in_sync
+            );
+            // Brokers do not say their version. Kafka 4.0, which caps the setting, also dropped this other one.
+            if configs.contains_key("message.format.version") {
+                self.errors.add(
+                    &at,
+                    format!("{finding}, so a broker before Kafka 3.7 refuses every write"),
+                );
+            } else {
+                note(name, finding);
+            }
+        }
     }
-    if !errors.is_empty() {
-        eprintln!("{errors}");
+
+    /// Tries what an owner does, under a transactional id that no owner uses.
+    async fn check_ownership(&mut self, name: &str, description: &TopicDescription) {
+        let at = At::topic(name);
+        let lacks = |right: String| {
+            format!(
+                "the gateway's Kafka user lacks the {right}, which `exactly_once` and `order_by` need"
+            )
+        };
+        if !description.may_read() {
+            self.errors.add(&at, lacks("Read right on it".into()));
+        }
+        let group = cluster::group_name(self.setup.config.kafka.owner_group.as_deref(), name);
+        if !GroupOffsets::new(self.client.clone(), &group)
+            .may_join()
+            .await
+            .unwrap_or(true)
+        {
+            self.errors
+                .add(&at, lacks(format!("Read right on the group `{group}`")));
+        }
+        let replica = format!("check.{}", Peers::new(&self.setup.config).replica_name());
+        let transactional_id = cluster::probe_transactional_id(name, &replica);
+        match Fence::new(self.client.clone(), &transactional_id)
+            .next_epoch()
+            .await
+        {
+            Ok(_) => self.probe_fence(name, description, &transactional_id).await,
+            Err(KafkaError::Broker(ResponseError::TransactionalIdAuthorizationFailed)) => {
+                self.errors.add(
+                    &at,
+                    lacks(format!(
+                        "Write right on the transactional ids that begin with `keyway.{name}.`"
+                    )),
+                );
+            }
+            Err(error) => self.errors.add(
+                &at,
+                format!("an owner could not fence its predecessor: {error}"),
+            ),
+        }
     }
-    Ok(errors.is_empty())
+
+    async fn probe_fence(
+        &mut self,
+        name: &str,
+        description: &TopicDescription,
+        transactional_id: &str,
+    ) {
+        let Some((_, leader)) = description
+            .partitions
+            .first()
+            .and_then(|partition| partition.leader.clone())
+        else {
+            return;
+        };
+        if std::mem::replace(&mut self.has_probed, true) {
+            return;
+        }
+        let log = PartitionLog {
+            client: self.client.clone(),
+            leader,
+            topic: name.into(),
+            partition: 0,
+        };
+        if let Ok(FenceSupport::NotEnforced) = fencing::probe(&log, transactional_id).await {
+            note("kafka", FENCE_WARNING);
+        }
+    }
 }

@@ -1,13 +1,13 @@
 //! `keyway init`
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, ensure};
 use serde_json::json;
 
-use super::{Cluster, KAFKA_TIMEOUT, print};
+use super::{Cluster, print};
 use crate::{
     config::{self, At, ConfigErrors, KeyEncoding},
     formats::Decoder,
-    kafka::Admin,
+    kafka::Client,
 };
 
 #[derive(clap::Args)]
@@ -20,13 +20,16 @@ pub struct Init {
 }
 
 impl Init {
-    pub fn run(self) -> anyhow::Result<()> {
-        let admin = Admin::new(&self.cluster.connect()?, KAFKA_TIMEOUT)?;
-        let unusable = |cause| anyhow!("cannot use Kafka: {cause}");
-        let mut names = admin.topic_names().map_err(unusable)?;
-        names.retain(|name| !name.starts_with("__"));
+    pub async fn run(self) -> anyhow::Result<()> {
+        let client = Client::new(&self.cluster.settings()?)?;
+        let mut topics = client
+            .metadata(None)
+            .await
+            .context("cannot use Kafka")?
+            .topics;
+        topics.retain(|name, _| !name.starts_with("__"));
         ensure!(
-            !names.is_empty(),
+            !topics.is_empty(),
             "the cluster shows no topic; create one first, since Keyway never does"
         );
 
@@ -47,11 +50,11 @@ impl Init {
         }
         file += "# Callers give each event's key. To read it from the event, add a template such as key: \"{/order_id}\",\n\
                  # and pin the new fingerprint that `keyway check` then prints.\ntopics:\n";
-        for (name, facts) in admin.topics(&names, false).map_err(unusable)? {
-            file += &facts.map_or_else(
-                |cause| format!("  # {name} is left out: {cause}\n"),
-                |facts| self.topic(&name, facts.partitions.len() as u32),
-            );
+        for (name, description) in topics {
+            file += &match description {
+                Ok(description) => self.topic(&name, description.partitions.len() as u32),
+                Err(cause) => format!("  # {name} is left out: {cause}\n"),
+            };
         }
         print(file);
         Ok(())

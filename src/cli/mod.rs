@@ -10,9 +10,9 @@ use std::{
     io::Write,
     path::{Path, PathBuf},
     process::ExitCode,
-    time::Duration,
 };
 
+use anyhow::Context;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::{
@@ -20,11 +20,8 @@ use crate::{
     config::{self, ConfigErrors},
     gateway::Setup,
     http::openapi,
-    kafka::{Admin, ClientSettings},
+    kafka::{Client, ClientSettings, TopicReader},
 };
-
-/// How long a command waits for Kafka to answer a question.
-const KAFKA_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// An HTTP gateway for Kafka that keeps each business key's events in order.
 #[derive(Parser)]
@@ -85,7 +82,7 @@ fn property(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Cluster {
-    fn connect(&self) -> Result<ClientSettings, Box<ConfigErrors>> {
+    fn settings(&self) -> Result<ClientSettings, Box<ConfigErrors>> {
         let properties = serde_json::Value::from_iter(self.properties.iter().cloned());
         let settings =
             serde_json::json!({"kafka": {"brokers": self.brokers, "properties": properties}});
@@ -138,10 +135,10 @@ impl Command {
             }
             .run(|_, _| {})?,
             Self::Dev(dev) => dev.run()?,
-            Self::Check(check) => return check.run(),
-            Self::Init(init) => init.run()?,
-            Self::Plan(plan) => return plan.run(),
-            Self::Verify(verify) => return verify.run(),
+            Self::Check(check) => return block_on(check.run()),
+            Self::Init(init) => block_on(init.run())?,
+            Self::Plan(plan) => return block_on(plan.run()),
+            Self::Verify(verify) => return block_on(verify.run()),
             Self::Openapi { spec } => print(openapi::render(spec)),
             Self::Schema => print(format!("{:#}\n", config::schema())),
             Self::Completions { shell } => {
@@ -158,12 +155,18 @@ fn load(path: &Path) -> Result<Setup, Box<ConfigErrors>> {
     Setup::load(path, &|_| {})
 }
 
-fn partition_count(connection: &ClientSettings, topic: &str) -> anyhow::Result<u32> {
-    let facts = Admin::new(connection, KAFKA_TIMEOUT)?.topic(topic);
-    Ok(facts
-        .map_err(|cause| anyhow::anyhow!("cannot read `{topic}`: {cause}"))?
-        .partitions
-        .len() as u32)
+/// For the commands that ask Kafka something and end.
+fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(command)
+}
+
+async fn open_topic(settings: &ClientSettings, topic: &str) -> anyhow::Result<TopicReader> {
+    TopicReader::open(Client::new(settings)?, topic)
+        .await
+        .with_context(|| format!("cannot read `{topic}`"))
 }
 
 /// A reader that leaves early, as `head` does, is no error.

@@ -1,15 +1,18 @@
 //! `keyway plan`
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use super::{KAFKA_TIMEOUT, Usage, partition_count, print, progress};
+use anyhow::Context;
+
+use super::{Usage, open_topic, print, progress};
 use crate::{
     formats::Decoder,
     gateway::Setup,
-    kafka::Reader,
+    kafka::{Client, GroupOffsets, TopicReader},
     plan::{self, Census, Lag},
 };
 
@@ -43,7 +46,7 @@ pub struct Plan {
 
 impl Plan {
     /// Against a topic, a key that would move is a finding; so is a group that has not caught up.
-    pub fn run(self) -> anyhow::Result<bool> {
+    pub async fn run(self) -> anyhow::Result<bool> {
         let (setup, decoder) = self.load(&self.config)?;
         let mut plan = if let Some(path) = &self.keys {
             let (_, old) = self.load(self.from.as_ref().unwrap_or(&self.config))?;
@@ -56,8 +59,9 @@ impl Plan {
             let census = census.map_err(|why| Usage(format!("{}: {why}", path.display())))?;
             census.plan(&self.topic, &decoder, &old.router.reach(0), 0, self.suggest)
         } else {
-            let actual = partition_count(&setup.connection, &self.topic)?;
-            self.read_topic(&setup, &decoder, actual)?.plan(
+            let reader = open_topic(&setup.kafka, &self.topic).await?;
+            let actual = reader.partition_count();
+            self.read_topic(&reader, &decoder).await?.plan(
                 &self.topic,
                 &decoder,
                 &[],
@@ -66,7 +70,7 @@ impl Plan {
             )
         };
         if let Some(group) = &self.group {
-            plan.lag = Some(self.lag(&setup, group, &plan.left_partitions)?);
+            plan.lag = Some(self.lag(&setup, group, &plan.left_partitions).await?);
         }
         print(if self.json {
             format!("{:#}\n", serde_json::json!(plan))
@@ -94,56 +98,49 @@ impl Plan {
         ))
     }
 
-    fn lag(&self, setup: &Setup, group: &str, partitions: &[u32]) -> anyhow::Result<Vec<Lag>> {
-        let (actual, reader) = (
-            partition_count(&setup.connection, &self.topic)?,
-            Reader::new(&setup.connection, &self.topic, group)?,
-        );
-        let committed = reader.committed(0..actual, KAFKA_TIMEOUT)?;
+    async fn lag(
+        &self,
+        setup: &Setup,
+        group: &str,
+        partitions: &[u32],
+    ) -> anyhow::Result<Vec<Lag>> {
+        let reader = open_topic(&setup.kafka, &self.topic).await?;
+        let committed = GroupOffsets::new(Client::new(&setup.kafka)?, group)
+            .fetch(&self.topic, 0..reader.partition_count())
+            .await;
+        let committed =
+            committed.with_context(|| format!("cannot read the offsets of the group `{group}`"))?;
         anyhow::ensure!(
             !committed.is_empty(),
             "the group `{group}` has no offset on `{}`; is its name right?",
             self.topic
         );
-        let mut unread = reader.extents(
-            partitions
-                .iter()
-                .copied()
-                .filter(|&partition| partition < actual),
-        )?;
+        let mut unread = reader.offsets().await?;
+        unread.retain(|partition, _| partitions.contains(partition));
         for (partition, range) in &mut unread {
-            range.start = committed
-                .get(partition)
-                .map_or(range.start, |(offset, _)| range.start.max(*offset));
+            if let Some(committed) = committed.get(partition) {
+                range.start = range.start.max(committed.offset);
+            }
         }
         // Records are counted, since offsets also go to transaction markers that a group may never commit past.
-        let mut lag: Vec<_> = unread
-            .keys()
-            .map(|&partition| Lag {
-                partition,
-                records: 0,
+        let mut counts: BTreeMap<_, _> = unread.keys().map(|&partition| (partition, 0)).collect();
+        reader
+            .read(&unread, |partition, _| {
+                *counts.entry(partition).or_default() += 1
             })
-            .collect();
-        reader.read(&unread, |record| {
-            lag.iter_mut()
-                .filter(|lag| lag.partition == record.partition())
-                .for_each(|lag| lag.records += 1)
-        })?;
-        Ok(lag)
+            .await?;
+        Ok(counts
+            .into_iter()
+            .map(|(partition, records)| Lag { partition, records })
+            .collect())
     }
 
-    fn read_topic(
-        &self,
-        setup: &Setup,
-        decoder: &Decoder,
-        partitions: u32,
-    ) -> anyhow::Result<Census> {
-        let reader = Reader::new(&setup.connection, &self.topic, "keyway-plan")?;
-        let mut ranges = reader.extents(0..partitions)?;
+    async fn read_topic(&self, reader: &TopicReader, decoder: &Decoder) -> anyhow::Result<Census> {
+        let mut ranges = reader.offsets().await?;
         if let Some(last) = self.last {
-            ranges
-                .values_mut()
-                .for_each(|range| range.start = range.start.max(range.end - i64::from(last)));
+            for range in ranges.values_mut() {
+                range.start = range.start.max(range.end - i64::from(last));
+            }
         }
         let bar = progress(
             ranges
@@ -153,10 +150,12 @@ impl Plan {
             "reading",
         );
         let mut census = Census::default();
-        reader.read(&ranges, |record| {
-            census.add_record(decoder, record.partition(), record.key(), record.value());
+        let read = reader.read(&ranges, |partition, record| {
+            census.add_record(decoder, partition, record.key, record.value);
             bar.inc(1);
-        })?;
+        });
+        read.await
+            .with_context(|| format!("cannot read `{}`", self.topic))?;
         Ok(census)
     }
 }

@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, ops::Range, path::PathBuf, time::Duration};
 use anyhow::Context;
 use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
 
-use super::{Cluster, Usage, partition_count, print, progress};
+use super::{Cluster, Usage, open_topic, print, progress};
 use crate::{
     fetch,
-    kafka::{ClientSettings, Reader},
+    kafka::{ClientSettings, Consumer},
     verify::{self, Landed, Load, Run, Verdict},
 };
 
@@ -36,28 +36,28 @@ pub struct Verify {
     /// How long to wait before reading, so that unknown events can land
     #[arg(long, default_value = "1s")]
     settle: humantime::Duration,
+    /// How the topic is read back
+    #[arg(long, default_value = "read_committed", value_parser = ["read_committed", "read_uncommitted"])]
+    isolation: String,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 impl Verify {
-    pub fn run(self) -> anyhow::Result<bool> {
-        let verdict = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?
-            .block_on(self.write_and_judge())?;
+    pub async fn run(self) -> anyhow::Result<bool> {
+        let report = self.write_and_judge().await?;
         print(if self.json {
-            format!("{}\n", serde_json::json!(verdict))
+            format!("{}\n", serde_json::json!(report))
         } else {
-            verdict.table()
+            report.table()
         });
-        Ok(verdict.passed)
+        Ok(report.passed)
     }
 
     async fn write_and_judge(&self) -> anyhow::Result<Verdict> {
-        let connection = self.cluster.connect()?;
-        let (_, before) = self.look(&connection)?;
+        let settings = self.cluster.settings()?;
+        let before = self.offsets(&settings).await?;
 
         let urls = self.urls.iter().map(|url| {
             format!(
@@ -82,17 +82,10 @@ impl Verify {
             tokio::select! { history = run.send() => history?, never = interrupt => never };
         tokio::time::sleep(*self.settle).await;
 
-        // A whole run is not thrown away because the cluster needs a moment after the last fault.
-        let looked = (1..LOOKS).fold(self.look(&connection), |looked, _| {
-            looked.or_else(|_| {
-                std::thread::sleep(Duration::from_secs(2));
-                self.look(&connection)
-            })
-        });
-        let (reader, mut ranges) = looked?;
-        ranges.iter_mut().for_each(|(partition, range)| {
-            range.start = before.get(partition).map_or(0, |before| before.end)
-        });
+        let mut ranges = self.offsets_patiently(&settings).await?;
+        for (partition, range) in &mut ranges {
+            range.start = before.get(partition).map_or(0, |before| before.end);
+        }
         let bar = progress(
             ranges
                 .values()
@@ -101,33 +94,44 @@ impl Verify {
             "reading",
         );
         let mut log = Vec::<Landed>::new();
-        reader.read(&ranges, |record| {
-            let (key, value) = (
-                record.key().unwrap_or_default(),
-                record.value().unwrap_or_default(),
-            );
-            log.extend(
-                run.payloads
-                    .landed(key, value, record.partition(), record.offset()),
-            );
+        let mut consumer = Consumer::new(&settings, &self.isolation)?;
+        let read = consumer.read(&self.topic, &ranges, |record| {
+            log.extend(run.payloads.landed(
+                record.key,
+                record.value,
+                record.partition,
+                record.offset,
+            ));
             bar.inc(1);
-        })?;
-        let mut verdict = verify::judge(&history, &log, *self.load.deadline);
-        verdict
-            .examples
-            .extend(run.last_problem.take().filter(|_| verdict.written == 0));
-        Ok(verdict)
+        });
+        read.await
+            .with_context(|| format!("cannot read `{}` back", self.topic))?;
+        let mut report = verify::judge(&history, &log, *self.load.deadline);
+        if report.written == 0 {
+            report.examples.extend(run.last_problem.take());
+        }
+        Ok(report)
     }
 
-    /// The topic's offsets now, by new clients: it may have grown, and old ones may remember dead leaders.
-    fn look(
+    async fn offsets(
         &self,
-        connection: &ClientSettings,
-    ) -> anyhow::Result<(Reader, BTreeMap<u32, Range<i64>>)> {
-        let partitions = partition_count(connection, &self.topic)?;
-        let reader = Reader::new(connection, &self.topic, "keyway-verify")?;
-        let extents = reader.extents(0..partitions)?;
-        Ok((reader, extents))
+        settings: &ClientSettings,
+    ) -> anyhow::Result<BTreeMap<u32, Range<i64>>> {
+        Ok(open_topic(settings, &self.topic).await?.offsets().await?)
+    }
+
+    /// A whole run is not thrown away because the cluster needs a moment after the last fault.
+    async fn offsets_patiently(
+        &self,
+        settings: &ClientSettings,
+    ) -> anyhow::Result<BTreeMap<u32, Range<i64>>> {
+        for _ in 1..LOOKS {
+            match self.offsets(settings).await {
+                Ok(offsets) => return Ok(offsets),
+                Err(_) => tokio::time::sleep(Duration::from_secs(2)).await,
+            }
+        }
+        self.offsets(settings).await
     }
 
     fn client(&self) -> anyhow::Result<reqwest::Client> {

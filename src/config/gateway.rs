@@ -1,6 +1,10 @@
 //! Settings of the gateway as a whole.
 
-use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    path::PathBuf,
+};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -17,7 +21,7 @@ pub struct Config {
     pub admin_listen: SocketAddr,
     /// How long after its headers a request is answered with what is known. A slow upload still gets a tenth of it.
     pub request_timeout: Time,
-    /// How long a wave that is still undecided is retried. Until then, an `unknown` event can still be sent.
+    /// How long a batch that is still undecided is retried. Until then, an `unknown` event can still be sent.
     pub abandon_after: Time,
     /// How long a caller may take over a request's headers.
     pub header_timeout: Time,
@@ -39,12 +43,23 @@ pub struct Config {
     pub admin_tls: Option<Tls>,
     /// Origins whose pages may call the gateway, such as `https://shop.example`. With none, CORS is off. A change needs a restart.
     pub cors_origins: Vec<String>,
-    /// The cluster. A change replaces the producers without a restart.
+    /// The cluster. New settings take over without a restart, once they have worked.
     pub kafka: Kafka,
     /// How replicas reach each other, for topics with `exactly_once` or `order_by`. One replica needs none.
     pub peers: Option<Peers>,
     /// The topics that are served, by their name in Kafka. The gateway creates none.
     pub topics: BTreeMap<String, Topic>,
+}
+
+impl Config {
+    /// Every topic that the gateway writes to, served or not, in order.
+    pub fn topic_names(&self) -> Vec<String> {
+        let mut names: BTreeSet<_> = self.topics.keys().cloned().collect();
+        for (_, side) in self.topics.values().flat_map(Topic::side_topics) {
+            names.insert(side.to_owned());
+        }
+        names.into_iter().collect()
+    }
 }
 
 impl Default for Config {
@@ -145,10 +160,14 @@ pub struct Tls {
 pub struct Kafka {
     /// Bootstrap brokers, as `host:port`. Required, except by `keyway dev`.
     pub brokers: Vec<String>,
-    /// How each wave is compressed.
+    /// How each record batch is compressed.
     pub compression: Compression,
-    /// The most connections that write to one broker. More than one is used only while a round is slow or full. A change needs a restart.
+    /// The most connections that write to one broker. More than one is used only while a Produce request is slow or full. A change needs a restart.
     pub producers: usize,
+    /// How long a broker may wait for its followers on a batch's first attempt, at least. Each retry doubles it, up to `request.timeout.ms`.
+    pub first_produce_timeout: Time,
+    /// One consumer group for all topics with `exactly_once` or `order_by`, in place of `keyway.TOPIC` for each. A change needs a restart.
+    pub owner_group: Option<String>,
     /// librdkafka settings, such as those for TLS and SASL. Any that would break a promise is refused.
     pub properties: BTreeMap<String, Literal>,
 }
@@ -159,6 +178,8 @@ impl Default for Kafka {
             brokers: Vec::new(),
             compression: Compression::None,
             producers: 4,
+            first_produce_timeout: Time::seconds(1),
+            owner_group: None,
             properties: BTreeMap::new(),
         }
     }

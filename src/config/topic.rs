@@ -49,11 +49,11 @@ pub struct Topic {
     pub copy_headers: Vec<String>,
     /// Takes each record's timestamp from the event.
     pub timestamp: Option<Timestamp>,
-    /// `exactly_once` writes an event once however often its id is sent. Consumers then need `read_committed`.
+    /// `exactly_once` writes an event once however often its id is sent.
     pub delivery: Delivery,
     /// The template of an event's id, such as `"{/event_id}"`. Needs `delivery: exactly_once`.
     pub id: Option<String>,
-    /// Writes each key's events in the order of a field. Consumers then need `read_committed`.
+    /// Writes each key's events in the order of a field.
     pub order_by: Option<OrderBy>,
     /// How long ids and positions are remembered; `10m` when unset.
     pub window: Option<Time>,
@@ -154,6 +154,8 @@ pub struct Assumed {
     pub timestamp_before: Option<Time>,
     /// How far a timestamp may lie in the future.
     pub timestamp_after: Option<Time>,
+    /// The topic's `retention.ms`, which must cover `window`.
+    pub retention: Option<Time>,
 }
 
 impl Default for Assumed {
@@ -163,6 +165,7 @@ impl Default for Assumed {
             compacted: false,
             timestamp_before: None,
             timestamp_after: None,
+            retention: None,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{At, Config, ConfigErrors};
+use super::{At, Config, ConfigErrors, Time};
 
 pub fn validate(config: &Config, errors: &mut ConfigErrors) {
     listeners(config, errors);
@@ -105,8 +105,17 @@ fn times(config: &Config, errors: &mut ConfigErrors) {
         ("body_timeout", config.body_timeout),
         ("idle_timeout", config.idle_timeout),
     ] {
-        if time.0 < Duration::from_millis(100) {
-            errors.add(&At::top(name), "must be at least 100ms");
-        }
+        at_least_100ms(time, &At::top(name), errors);
+    }
+    at_least_100ms(
+        config.kafka.first_produce_timeout,
+        &At::top("kafka").to("first_produce_timeout"),
+        errors,
+    );
+}
+
+fn at_least_100ms(time: Time, at: &At, errors: &mut ConfigErrors) {
+    if time.0 < Duration::from_millis(100) {
+        errors.add(at, "must be at least 100ms");
     }
 }

@@ -7,7 +7,9 @@ use bytes::Bytes;
 use super::{Context, Decoder, identity::IdentityReader, timestamp, trace};
 use crate::{
     json::{Found, Scanner},
-    model::{ErrorCode, Event, Events, RequestError, Skip, Span, Target, Via, quote, reject},
+    model::{
+        ErrorCode, ErrorKind, Event, Events, RequestError, Skip, Span, Target, Via, quote, reject,
+    },
     routing::{KeyText, Named, Place, Subject},
 };
 
@@ -106,8 +108,12 @@ impl<'a> Assembler<'a> {
     ) -> Result<(), RequestError> {
         let first = self.events.list.len();
         let result = match read(self) {
-            Err(error) if self.decoder.dead_letters && matches!(error.code.status(), 400 | 422) => {
+            Err(error)
+                if self.decoder.dead_letters
+                    && matches!(error.code.kind(), ErrorKind::Malformed | ErrorKind::Invalid) =>
+            {
                 self.events.list.truncate(first);
+                self.events.identities.truncate(first);
                 self.dead_letter(original, &error)
             }
             result => result,
@@ -221,7 +227,10 @@ impl<'a> Assembler<'a> {
                 key.bytes.len()
             );
         }
-        if let Some(identity) = &mut self.identity {
+        // A topic for schema changes is a plain one, where an event needs no id.
+        if let Some(identity) = &mut self.identity
+            && !matches!(draft.destination, Destination::SchemaChanges)
+        {
             identity.read(
                 key.as_ref().map(|key| &*key.bytes),
                 draft.id,
@@ -324,9 +333,9 @@ impl<'a> Assembler<'a> {
             message: self.events.messages,
             ..event
         });
-        self.identity
-            .iter()
-            .for_each(|identity| identity.attach(&mut self.events));
+        if let Some(identity) = &self.identity {
+            identity.attach(&mut self.events);
+        }
         self.total_size += self
             .events
             .list

@@ -1,4 +1,4 @@
-//! Reads each event's id and position, on topics with Once or Sequence.
+//! Reads each event's id and position, on topics with `exactly_once` or `order_by`.
 
 use http::HeaderMap;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
@@ -7,8 +7,8 @@ use crate::{
     config::{self, At, ConfigErrors, Delivery},
     json::{self, Pointers, Slot},
     model::{
-        ErrorCode, EventIdentity, Events, LATE_HEADER, ONCE_HEADER, ONCE_HEADERS_BYTES,
-        POSITION_UNIT, RequestError, quote, reject,
+        ErrorCode, EventId, EventIdentity, Events, LATE_HEADER, ONCE_HEADER, ONCE_HEADERS_BYTES,
+        Position, RequestError, Target, quote, reject,
     },
     routing::{Decimal, Subject, Template},
 };
@@ -20,14 +20,27 @@ pub struct IdentityRules {
     order: Option<(Slot, config::OrderBy)>,
 }
 
-/// A marker at work on one request.
+/// The rules at work on one request.
 pub struct IdentityReader<'a> {
-    identity: &'a IdentityRules,
-    /// The `Idempotency-Key`, and a checksum of the whole body that it is bound to.
-    request_id: Option<(&'a [u8], u32)>,
-    /// The last record's message, its number within that message, and its mark.
-    last: Option<(u32, u32, EventIdentity)>,
+    rules: &'a IdentityRules,
+    idempotency_key: Option<IdempotencyKey<'a>>,
+    last: Option<LastRecord>,
     scratch: Vec<u8>,
+}
+
+#[derive(Clone, Copy)]
+struct IdempotencyKey<'a> {
+    key: &'a [u8],
+    /// The key stands for the whole body, so any change to the body is a conflict.
+    body_checksum: u32,
+}
+
+#[derive(Clone, Copy)]
+struct LastRecord {
+    message: u32,
+    /// Its number within that message, which a change message can have several of.
+    part: u32,
+    identity: EventIdentity,
 }
 
 impl IdentityRules {
@@ -41,12 +54,12 @@ impl IdentityRules {
             .id
             .as_ref()
             .and_then(|text| errors.ok(&at.to("id"), Template::parse(text, pointers)));
-        let order = topic.order_by.clone().and_then(|order| {
-            Some((
-                errors.ok(&at.to("order_by"), pointers.add(&order.field))?,
-                order,
-            ))
-        });
+        let mut order = None;
+        if let Some(order_by) = &topic.order_by
+            && let Some(slot) = errors.ok(&at.to("order_by"), pointers.add(&order_by.field))
+        {
+            order = Some((slot, order_by.clone()));
+        }
         topic.needs_owner().then_some(Self {
             wants_id: topic.delivery == Delivery::ExactlyOnce,
             id,
@@ -55,20 +68,21 @@ impl IdentityRules {
     }
 
     pub fn start<'a>(&'a self, headers: &'a HeaderMap, body: &[u8]) -> IdentityReader<'a> {
-        let unquoted = |key: &'a [u8]| {
-            if let [b'"', inner @ .., b'"'] = key {
-                inner
-            } else {
-                key
-            }
-        };
-        let key = headers
+        let key = match headers
             .get("idempotency-key")
-            .map(|key| unquoted(key.as_bytes()))
-            .filter(|key| !key.is_empty());
+            .map(|key| key.as_bytes())
+            .unwrap_or_default()
+        {
+            [b'"', unquoted @ .., b'"'] => unquoted,
+            key => key,
+        };
+        let idempotency_key = (!key.is_empty()).then(|| IdempotencyKey {
+            key,
+            body_checksum: xxh3_64(body) as u32,
+        });
         IdentityReader {
-            identity: self,
-            request_id: key.map(|key| (key, xxh3_64(body) as u32)),
+            rules: self,
+            idempotency_key,
             last: None,
             scratch: Vec::new(),
         }
@@ -83,124 +97,131 @@ impl IdentityReader<'_> {
         subject: &Subject,
         message: u32,
     ) -> Result<(), RequestError> {
-        if let Some((name, _)) = subject.record_headers.iter().find(|(name, _)| {
-            [ONCE_HEADER, LATE_HEADER]
-                .iter()
-                .any(|own| **name == *own.as_bytes())
-        }) {
-            reject!(
-                InvalidEvent,
-                "the header {} is the gateway's own on this topic",
-                quote(name)
-            );
+        for (name, _) in subject.record_headers {
+            if **name == *ONCE_HEADER.as_bytes() || **name == *LATE_HEADER.as_bytes() {
+                reject!(
+                    InvalidEvent,
+                    "the header {} is the gateway's own on this topic",
+                    quote(name)
+                );
+            }
         }
-        let earlier = self.last.filter(|(last, ..)| *last == message);
-        let part = earlier.map_or(0, |(_, part, _)| part + 1);
-        let id = self.identity.wants_id.then(|| {
-            self.id(
-                key,
-                given_id,
-                subject,
-                [message, part],
-                earlier.and_then(|(.., identity)| identity.id),
-            )
-        });
-        self.last = Some((
+        let previous = self.last.filter(|last| last.message == message);
+        let mut record = LastRecord {
             message,
-            part,
-            EventIdentity {
-                id: id.transpose()?,
-                position: self.position(subject)?,
-            },
-        ));
+            part: previous.map_or(0, |previous| previous.part + 1),
+            identity: EventIdentity::default(),
+        };
+        if self.rules.wants_id {
+            let previous_id = previous.and_then(|previous| previous.identity.id);
+            record.identity.id = Some(self.id(key, given_id, subject, record, previous_id)?);
+        }
+        record.identity.position = self.position(subject)?;
+        self.last = Some(record);
         Ok(())
     }
 
-    /// Gives the batch's newest event the mark that was last read.
+    /// Gives the request's newest event the identity that was last read. An event for a side topic gets none.
     pub fn attach(&self, events: &mut Events) {
-        events
-            .identities
-            .extend(self.last.map(|(.., identity)| identity));
-        events
-            .list
-            .last_mut()
-            .into_iter()
-            .for_each(|event| event.size += ONCE_HEADERS_BYTES);
+        let Some(event) = events.list.last_mut() else {
+            return;
+        };
+        let mut identity = EventIdentity::default();
+        if let (Target::Own, Some(last)) = (event.target, self.last) {
+            identity = last.identity;
+            event.size += ONCE_HEADERS_BYTES;
+        }
+        events.identities.push(identity);
     }
 
-    /// Records keep these hashes, so a change here would make a repeat look new after an upgrade.
+    /// Records keep these hashes, so any change here would make a repeat look new after an upgrade.
     fn id(
         &mut self,
         key: Option<&[u8]>,
         given: Option<[&[u8]; 2]>,
         subject: &Subject,
-        [message, part]: [u32; 2],
-        earlier: Option<([u64; 2], u32)>,
-    ) -> Result<([u64; 2], u32), RequestError> {
+        record: LastRecord,
+        previous: Option<EventId>,
+    ) -> Result<EventId, RequestError> {
+        let value_checksum = || subject.value.map_or(0, |value| xxh3_64(value) as u32);
         let mut joined = Vec::new();
-        let rendered = self
-            .identity
+        let mut missing = None;
+        match self
+            .rules
             .id
             .as_ref()
-            .map(|template| template.render(subject, &mut joined));
-        let (index, inherited) = (
-            message.to_le_bytes(),
-            earlier.map(|(id, _)| id[0].to_le_bytes()),
-        );
-        let own_content = || subject.value.map_or(0, |value| xxh3_64(value) as u32);
-        let (id, content): ([&[u8]; 2], _) = match (&rendered, given, self.request_id, &inherited) {
-            (Some(Ok(id)), ..) => ([&id.text, b""], own_content()),
-            (Some(Err(error)), ..) if error.code != ErrorCode::MissingKey => {
-                reject!(MissingId, "no id: {}", error.detail)
+            .map(|template| template.render(subject, &mut joined))
+        {
+            Some(Ok(id)) => {
+                return Ok(self.hash(key, [&id.text, b""], record.part, value_checksum()));
             }
-            (_, Some(id), ..) => (id, own_content()),
-            (_, _, Some((key, body)), _) => ([key, &index], body),
-            // The tombstone after a delete has no fields of its own.
-            (.., Some(earlier)) => ([earlier, b""], own_content()),
-            (Some(Err(error)), ..) => reject!(MissingId, "no id: {}", error.detail),
-            _ => reject!(
-                MissingId,
-                "no id: the topic is exactly_once, so give the record an `id` or the request an `Idempotency-Key`"
-            ),
-        };
+            Some(Err(error)) if error.code == ErrorCode::MissingKey => missing = Some(error.detail),
+            Some(Err(error)) => reject!(MissingId, "no id: {}", error.detail),
+            None => {}
+        }
+        if let Some(id) = given {
+            return Ok(self.hash(key, id, record.part, value_checksum()));
+        }
+        if let Some(request) = self.idempotency_key {
+            return Ok(self.hash(
+                key,
+                [request.key, &record.message.to_le_bytes()],
+                record.part,
+                request.body_checksum,
+            ));
+        }
+        // The tombstone after a delete has no fields of its own, so it goes by the delete's id.
+        if let Some(previous) = previous {
+            let inherited = ((previous.hash >> 64) as u64).to_le_bytes();
+            return Ok(self.hash(key, [&inherited, b""], record.part, value_checksum()));
+        }
+        let remedy = "the topic is exactly_once, so give the record an `id` or the request an `Idempotency-Key`";
+        reject!(MissingId, "no id: {}", missing.as_deref().unwrap_or(remedy))
+    }
+
+    fn hash(&mut self, key: Option<&[u8]>, id: [&[u8]; 2], part: u32, checksum: u32) -> EventId {
         self.scratch.clear();
         for bytes in [key.unwrap_or_default(), id[0], id[1], &part.to_le_bytes()] {
             self.scratch.extend((bytes.len() as u32).to_le_bytes());
             self.scratch.extend_from_slice(bytes);
         }
-        let hash = xxh3_128(&self.scratch);
-        Ok(([(hash >> 64) as u64, hash as u64], content))
+        EventId {
+            hash: xxh3_128(&self.scratch),
+            checksum,
+        }
     }
 
-    fn position(&self, subject: &Subject) -> Result<Option<i128>, RequestError> {
-        let Some((slot, order)) = &self.identity.order else {
+    fn position(&self, subject: &Subject) -> Result<Option<Position>, RequestError> {
+        let Some((slot, order_by)) = &self.rules.order else {
             return Ok(None);
         };
+        let field = &order_by.field;
         let Some(raw) = subject.fields.get(*slot) else {
             reject!(
                 InvalidPosition,
-                "{} is missing, and the topic orders by it",
-                order.field
+                "{field} is missing, and the topic orders by it"
             )
         };
         let text = json::scalar(raw).unwrap_or_default();
-        let number =
-            Decimal::parse(&text).and_then(|number| number.scaled(POSITION_UNIT.ilog10().into()));
-        let is_count = |position: &i128| {
-            position % POSITION_UNIT == 0 && i64::try_from(position / POSITION_UNIT).is_ok()
-        };
-        let (position, expected) = match order.contiguous {
-            true => (number.filter(is_count), "a whole number of 64 bits"),
-            false => (
-                number.or_else(|| Some(crate::text::rfc3339(&text)?.as_nanosecond())),
-                "a number, or an RFC 3339 time with an offset",
-            ),
-        };
+        let number = Decimal::parse(&text)
+            .and_then(|number| number.scaled(Position::DECIMALS.into()))
+            .map(Position);
+        if order_by.contiguous {
+            if number.and_then(Position::to_count).is_none() {
+                reject!(
+                    InvalidPosition,
+                    "{field} is {}; it must be a whole number of 64 bits",
+                    quote(raw)
+                );
+            }
+            return Ok(number);
+        }
+        let position =
+            number.or_else(|| Some(Position(crate::text::rfc3339(&text)?.as_nanosecond())));
         if position.is_none() {
             reject!(
                 InvalidPosition,
-                "{} is {}; it must be {expected}",
-                order.field,
+                "{field} is {}; it must be a number, or an RFC 3339 time with an offset",
                 quote(raw)
             );
         }

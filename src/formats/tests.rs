@@ -634,7 +634,7 @@ proptest! {
             (PROXY, "", r#"{"records":[{"key":{"a":[1.5]},"value":"v","headers":[{"key":"a","value":"YQ=="}]}]}"#),
         ] {
             let result = decode(&keyed, form, &[("content-type", content_type)], damaged(body.as_bytes(), seed));
-            prop_assert!(result.map_or_else(|error| error.code.status() < 500, |events| events.list.len() == events.messages as usize));
+            prop_assert!(result.map_or_else(|error| !error.code.retryable(), |events| events.list.len() == events.messages as usize));
         }
     }
 }

@@ -1,65 +1,85 @@
 //! The metrics that are worked out when Prometheus asks.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use prometheus::GaugeVec;
 
 use super::Gateway;
-use crate::{config, metrics::UNLABELLED};
+use crate::{config, metrics::UNLABELLED, producer::core::TopicStatus, topics::ServedTopic};
 
 impl Gateway {
-    pub fn render_metrics(&self) -> String {
-        let (metrics, second) = (&self.metrics, self.second());
-        metrics
-            .memory_limit
-            .with_label_values(UNLABELLED)
-            .set(self.ingest.budget.limit() as f64);
-        metrics
-            .kafka_up
-            .with_label_values(UNLABELLED)
-            .set(self.ingest.observer.state.lock().is_up.into());
+    pub async fn render_metrics(&self) -> String {
+        let snapshot = self.snapshot();
+        let statuses = self.topic_statuses(&snapshot).await;
+        let metrics = &self.metrics;
+        let set = |gauge: &GaugeVec, value: f64| gauge.with_label_values(UNLABELLED).set(value);
+        set(&metrics.memory_limit, self.registry.budget.limit() as f64);
+        set(
+            &metrics.kafka_up,
+            self.registry.metadata.cluster().is_up.into(),
+        );
+        set(&metrics.unfenced, self.registry.owners.is_unfenced().into());
         metrics.routing.reset();
-        for (name, served) in &self.current.load().topics {
-            let (topic, router, skew) =
-                (served.topic(), &served.decoder.router, served.skew(second));
-            let view = topic.view.load();
-            let drift = view
-                .actual_partitions()
-                .zip(router.partitions)
-                .map(|(actual, configured)| f64::from(actual) - f64::from(configured));
-            let set = |gauge: &GaugeVec, value: f64| gauge.with_label_values(&[name]).set(value);
-            set(&metrics.skew_ratio, skew.skew_ratio);
-            set(
-                &metrics.hot_key_share,
-                skew.hot_keys.first().map_or(0.0, |key| key.share),
-            );
-            set(
-                &metrics.reachable,
-                skew.partitions.iter().filter(|load| load.reachable).count() as f64,
-            );
-            set(&metrics.drift, drift.unwrap_or(0.0));
-            set(&metrics.available, view.facts.is_ok().into());
-            set(&metrics.paused, topic.paused.load(Relaxed).into());
-            set(&metrics.queued_bytes, topic.account.held() as f64);
-            metrics
-                .routing
-                .with_label_values(&[
-                    name,
-                    &config::word(router.policy),
-                    &served.decoder.fingerprint,
-                ])
-                .set(1.0);
-            for lane in &view.lanes {
-                let age = lane
-                    .oldest
-                    .lock()
-                    .map_or(0.0, |oldest| oldest.elapsed().as_secs_f64());
-                metrics
-                    .lane_oldest
-                    .with_label_values(&[name, &lane.partition.to_string()])
-                    .set(age);
-            }
+        for (served, status) in snapshot.topics.values().zip(&statuses) {
+            self.set_topic_gauges(served, status);
         }
         metrics.render()
+    }
+
+    fn set_topic_gauges(&self, served: &ServedTopic, status: &TopicStatus) {
+        let metrics = &self.metrics;
+        let topic = served.topic();
+        let name = topic.name();
+        let router = &served.decoder.router;
+        let state = topic.state();
+        let skew = served.skew(self.second());
+        let drift = match (state.partition_count(), router.partitions) {
+            (Some(actual), Some(configured)) => f64::from(actual) - f64::from(configured),
+            _ => 0.0,
+        };
+        let set = |gauge: &GaugeVec, value: f64| gauge.with_label_values(&[name]).set(value);
+        set(&metrics.skew_ratio, skew.skew_ratio);
+        set(
+            &metrics.hot_key_share,
+            skew.hot_keys.first().map_or(0.0, |key| key.share),
+        );
+        set(
+            &metrics.reachable,
+            skew.partitions.iter().filter(|load| load.reachable).count() as f64,
+        );
+        set(&metrics.drift, drift);
+        set(
+            &metrics.available,
+            served.check_available(&state).is_ok().into(),
+        );
+        set(&metrics.paused, topic.is_paused().into());
+        set(&metrics.queued_bytes, topic.queued_bytes() as f64);
+        if let Some(settings) = served.owner_settings() {
+            set(&metrics.held_events, status.held_events as f64);
+            set(&metrics.owned, status.recovered_partitions as f64);
+            set(&metrics.window_bytes, status.window_bytes as f64);
+            set(&metrics.window_limit, settings.window_memory as f64);
+        }
+        metrics
+            .routing
+            .with_label_values(&[
+                name,
+                &config::word(router.policy),
+                &served.decoder.fingerprint,
+            ])
+            .set(1.0);
+        for partition in 0..served.partition_count() {
+            let labels = [name, &partition.to_string()];
+            let oldest = status
+                .oldest_arrivals
+                .get(partition as usize)
+                .copied()
+                .flatten();
+            metrics
+                .oldest_event_seconds
+                .with_label_values(&labels)
+                .set(oldest.map_or(0.0, |arrived| arrived.elapsed().as_secs_f64()));
+            // A partition that gets nothing must show as 0, or skew would look better than it is.
+            metrics.partition_events.with_label_values(&labels);
+            metrics.partition_bytes.with_label_values(&labels);
+        }
     }
 }

@@ -1,8 +1,7 @@
-//! The running gateway: the configuration in force, and the state that outlives it.
+//! The running gateway: the configuration in force, and the topics that it serves.
 
-mod apply;
 mod gauges;
-mod served;
+mod reload;
 mod setup;
 mod tls;
 
@@ -18,51 +17,91 @@ use std::{
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
+use self::reload::Placement;
 pub use self::{
-    served::Served,
+    reload::ReloadError,
     setup::{Adjust, Setup},
 };
-use crate::{ingest::Ingest, metrics::Metrics};
+use crate::{
+    kafka::{Client, KafkaError},
+    metrics::Metrics,
+    producer::core::TopicStatus,
+    topics::{Registry, ServedTopics},
+};
 
 /// One configuration, ready to serve. A reload swaps in another.
 pub struct Snapshot {
     pub setup: Setup,
-    pub topics: BTreeMap<String, Served>,
+    pub topics: ServedTopics,
 }
 
 pub struct Gateway {
-    pub current: ArcSwap<Snapshot>,
-    pub ingest: Ingest,
+    pub registry: Arc<Registry>,
     pub metrics: Arc<Metrics>,
-    /// Set once the events port is served.
-    pub serving: AtomicBool,
-    pub stopping: AtomicBool,
+    current: ArcSwap<Snapshot>,
+    /// How each topic was last served, even if it has since been removed.
+    placements: Mutex<BTreeMap<String, Placement>>,
+    is_serving: AtomicBool,
+    is_stopping: AtomicBool,
     /// Why the file on disk is not the one in force.
-    pub reload_error: Mutex<Option<String>>,
+    reload_error: Mutex<Option<String>>,
     started: Instant,
 }
 
 impl Gateway {
-    pub fn start(setup: Setup) -> anyhow::Result<Arc<Self>> {
+    pub async fn start(setup: Setup) -> Result<Arc<Self>, KafkaError> {
         let metrics = Arc::<Metrics>::default();
         metrics
             .build
             .with_label_values(&[env!("CARGO_PKG_VERSION")])
             .set(1.0);
-        served::start_rejections("", &metrics);
-        let ingest = Ingest::start(&setup.config, setup.connection.clone(), metrics.clone())?;
-        let current = ArcSwap::from_pointee(apply::snapshot(setup, None, &ingest, &metrics));
+        metrics.start_rejections("");
+        let registry = Registry::start(&setup.config, Client::new(&setup.kafka)?, metrics.clone());
+        let topics = registry.apply(&setup.config, &setup.decoders).await;
         let gateway = Self {
-            current,
-            ingest,
+            registry,
             metrics,
-            serving: false.into(),
-            stopping: false.into(),
+            current: ArcSwap::from_pointee(Snapshot { setup, topics }),
+            placements: Mutex::default(),
+            is_serving: false.into(),
+            is_stopping: false.into(),
             reload_error: Mutex::default(),
             started: Instant::now(),
         };
-        gateway.configure();
+        gateway.on_new_snapshot();
         Ok(Arc::new(gateway))
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.current.load_full()
+    }
+
+    /// Resuming comes after the new snapshot is in place, so that no request pairs it with the old routing.
+    fn on_new_snapshot(&self) {
+        let snapshot = self.snapshot();
+        for (name, served) in &snapshot.topics {
+            self.placements
+                .lock()
+                .insert(name.clone(), Placement::of(&snapshot.setup, name));
+            served
+                .topic()
+                .set_paused(snapshot.setup.config.topics[name].paused);
+        }
+    }
+
+    /// The producer's view of each of the snapshot's topics, in their order.
+    pub async fn topic_statuses(&self, snapshot: &Snapshot) -> Vec<TopicStatus> {
+        let keys: Vec<_> = snapshot
+            .topics
+            .values()
+            .map(|served| served.topic().key())
+            .collect();
+        self.registry
+            .producer
+            .with_partitions(move |partitions, _| {
+                keys.iter().map(|&key| partitions.status(key)).collect()
+            })
+            .await
     }
 
     /// The clock of the skew windows.
@@ -70,14 +109,36 @@ impl Gateway {
         self.started.elapsed().as_secs()
     }
 
-    /// Why no traffic should be sent here. A later outage of Kafka is no reason: every replica would have it.
+    pub fn mark_serving(&self) {
+        self.is_serving.store(true, Relaxed);
+    }
+
+    pub fn mark_stopping(&self) {
+        self.is_stopping.store(true, Relaxed);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Relaxed)
+    }
+
+    pub fn reload_error(&self) -> Option<String> {
+        self.reload_error.lock().clone()
+    }
+
+    pub fn set_reload_error(&self, error: Option<String>) {
+        *self.reload_error.lock() = error;
+    }
+
+    /// Why no traffic should be sent here. A later outage of Kafka is no reason, since every replica would have it.
     pub fn unready(&self) -> Option<&'static str> {
-        if self.stopping.load(Relaxed) {
-            return Some("stopping");
+        if self.is_stopping() {
+            Some("stopping")
+        } else if !self.registry.metadata.cluster().was_ever_up {
+            Some("waiting for Kafka's first answer")
+        } else if !self.is_serving.load(Relaxed) {
+            Some("starting")
+        } else {
+            None
         }
-        if !self.ingest.observer.state.lock().was_ever_up {
-            return Some("waiting for Kafka's first answer");
-        }
-        (!self.serving.load(Relaxed)).then_some("starting")
     }
 }

@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use crate::{
     auth::Authenticator,
+    cluster::{self, OwnerSettings},
     config::{self, At, Auth, Config, ConfigErrors},
     formats::Decoder,
     kafka::{ClientSettings, TopicLimits},
-    once::{self, Promises},
 };
 
 pub struct Setup {
@@ -18,7 +18,7 @@ pub struct Setup {
     pub auth: Option<Authenticator>,
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub admin_tls: Option<Arc<rustls::ServerConfig>>,
-    pub connection: ClientSettings,
+    pub kafka: ClientSettings,
     /// Empty, but it knows the file's lines and inputs.
     pub errors: ConfigErrors,
 }
@@ -78,8 +78,8 @@ impl Setup {
         };
         let [tls, admin_tls] = [("tls", &config.tls), ("admin_tls", &config.admin_tls)]
             .map(|(name, tls)| super::tls::build(tls.as_ref()?, &At::top(name), &mut errors));
-        once::validate(&config, &mut errors);
-        let connection = ClientSettings::build(&config.kafka, &mut errors);
+        cluster::validate(&config, &mut errors);
+        let kafka = ClientSettings::build(&config.kafka, &mut errors);
         if !errors.is_empty() {
             return Err(Box::new(errors));
         }
@@ -90,47 +90,38 @@ impl Setup {
             auth,
             tls,
             admin_tls,
-            connection,
+            kafka,
             errors,
         })
     }
 
-    /// Every topic that the gateway writes to, served or not.
-    pub fn topic_names(&self) -> Vec<String> {
-        let side = self
-            .config
-            .topics
-            .values()
-            .flat_map(config::Topic::side_topics)
-            .map(|(_, name)| name.to_owned());
-        let names: std::collections::BTreeSet<_> =
-            self.config.topics.keys().cloned().chain(side).collect();
-        names.into_iter().collect()
-    }
-
-    /// Adds a fault if the topic needs a partition that Kafka lacks, or records that Kafka may erase.
+    /// Says whether the topic fits. It does not if it needs a partition that Kafka lacks, or records that Kafka may erase.
     pub fn compare(
         &self,
         name: &str,
         actual: u32,
         limits: &TopicLimits,
         errors: &mut ConfigErrors,
-    ) {
-        if let Some(promises) = self.config.topics.get(name).and_then(Promises::of) {
-            errors.ok(&At::topic(name).to("window"), promises.fit(limits));
+    ) -> bool {
+        let mut fits = true;
+        if let Some(settings) = self.config.topics.get(name).and_then(OwnerSettings::of) {
+            fits = errors
+                .ok(
+                    &At::topic(name).to("window"),
+                    settings.spare_retention_ms(limits),
+                )
+                .is_some();
         }
-        let highest = self
+        if let Some((partition, at)) = self
             .decoders
             .get(name)
-            .and_then(|decoder| decoder.router.highest.as_ref());
-        if let Some((partition, at)) = highest.filter(|(partition, _)| *partition >= actual) {
-            errors.add(
-                at,
-                format!(
-                    "this needs partition {partition}, but in Kafka the topic has {actual}, numbered 0 to {}",
-                    actual.max(1) - 1
-                ),
-            );
+            .and_then(|decoder| decoder.router.highest.as_ref())
+            && *partition >= actual
+        {
+            let last = actual.saturating_sub(1);
+            errors.add(at, format!("this needs partition {partition}, but in Kafka the topic has {actual}, numbered 0 to {last}"));
+            fits = false;
         }
+        fits
     }
 }

@@ -6,16 +6,19 @@ use axum::{
     response::{Html, IntoResponse, Response},
     routing::{get, post},
 };
-use http::{HeaderMap, StatusCode, header, request::Parts};
+use http::{HeaderMap, StatusCode, header};
 use serde_json::{Value, json};
 
-use super::{
-    Shared,
-    access::{Access, Params},
-    publish::{Options, Write},
-    topics, write,
+use super::{Shared, answer, params::Params, topics, write};
+use crate::{
+    cluster::FENCE_WARNING,
+    formats::Form,
+    model::RequestError,
+    producer::core::TopicStatus,
+    publish::{Access, Options},
+    skew,
+    topics::ServedTopic,
 };
-use crate::{formats::Form, model::RequestError, skew};
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
@@ -53,7 +56,7 @@ async fn ready(State(gateway): State<Shared>) -> (StatusCode, String) {
 async fn metrics(State(gateway): State<Shared>) -> impl IntoResponse {
     (
         [(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)],
-        gateway.render_metrics(),
+        gateway.render_metrics().await,
     )
 }
 
@@ -61,7 +64,7 @@ async fn page(
     State(gateway): State<Shared>,
     headers: HeaderMap,
 ) -> Result<impl IntoResponse, RequestError> {
-    Access::admin(&gateway.current.load_full(), &headers).await?;
+    Access::admin(&gateway.snapshot(), &headers).await?;
     Ok((
         [(header::CONTENT_SECURITY_POLICY, POLICY)],
         Html(include_str!("status/index.html")),
@@ -73,10 +76,10 @@ async fn skew(
     Params(topic): Params<String>,
     headers: HeaderMap,
 ) -> Result<Json<skew::Report>, RequestError> {
-    let snapshot = gateway.current.load_full();
+    let snapshot = gateway.snapshot();
     Access::admin(&snapshot, &headers).await?;
     Ok(Json(
-        Access(None)
+        Access::unrestricted()
             .topic(&snapshot, &topic)?
             .skew(gateway.second()),
     ))
@@ -87,51 +90,67 @@ async fn route(
     Params(topic): Params<String>,
     request: Request,
 ) -> Result<Response, RequestError> {
-    Access::admin(&gateway.current.load_full(), request.headers()).await?;
-    let options = |parts: &Parts| {
-        Ok(Options {
-            is_dry_run: true,
-            ..write::options(Form::Events, parts)?
-        })
-    };
-    Write {
-        gateway: &gateway,
-        topic: &topic,
-        options,
-        render: |results| results.answer(),
-        as_admin: true,
-    }
-    .run(request)
-    .await
+    Access::admin(&gateway.snapshot(), request.headers()).await?;
+    let options = write::options(Form::Events, &request).map(|options| Options {
+        is_dry_run: true,
+        ..options
+    });
+    Ok(answer::native(
+        write::publish(&gateway, &topic, request, options, true).await?,
+    ))
 }
 
 async fn status(
     State(gateway): State<Shared>,
     headers: HeaderMap,
 ) -> Result<Json<Value>, RequestError> {
-    let snapshot = gateway.current.load_full();
+    let snapshot = gateway.snapshot();
     Access::admin(&snapshot, &headers).await?;
-    let (observer, budget) = (&gateway.ingest.observer, &gateway.ingest.budget);
-    let cluster = observer.state.lock().clone();
-    let last_error = observer
-        .connection
-        .load()
-        .health
-        .last_error()
-        .map(|(at, error)| json!({"at": at.to_string(), "error": error}));
-    let topics = snapshot.topics.values().map(|served| {
-        let mut topic = json!(topics::Topic::from(served));
-        topic["queued_bytes"] = served.topic().account.held().into();
-        topic["once"] = json!(served.once.as_ref().map(|once| once.status()));
+    let registry = &gateway.registry;
+    let cluster = registry.metadata.cluster();
+    let last_error = registry.metadata.client().health().last_error();
+    let mut topics = Vec::new();
+    for (served, status) in snapshot
+        .topics
+        .values()
+        .zip(gateway.topic_statuses(&snapshot).await)
+    {
+        let mut topic = json!(topics::Topic::from(&**served));
+        topic["queued_bytes"] = served.topic().queued_bytes().into();
+        topic["once"] = owner_status(&gateway, served, &status).into();
         topic["skew"] = json!(served.skew(gateway.second()));
-        topic
-    });
+        topics.push(topic);
+    }
     Ok(Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "unready": gateway.unready(),
-        "reload_error": *gateway.reload_error.lock(),
-        "kafka": {"up": cluster.is_up, "brokers": cluster.brokers, "last_error": last_error},
-        "memory": {"used": budget.used(), "limit": budget.limit()},
-        "topics": topics.collect::<Value>(),
+        "reload_error": gateway.reload_error(),
+        "kafka": {
+            "up": cluster.is_up,
+            "brokers": cluster.brokers,
+            "last_error": last_error.map(|(at, error)| json!({"at": at.to_string(), "error": error})),
+        },
+        "memory": {"used": registry.budget.used(), "limit": registry.budget.limit()},
+        "topics": topics,
     })))
+}
+
+fn owner_status(gateway: &Shared, served: &ServedTopic, status: &TopicStatus) -> Option<Value> {
+    let owned = served.owned()?;
+    let labels = [served.topic().name()];
+    let unfenced = gateway
+        .registry
+        .owners
+        .is_unfenced()
+        .then(|| FENCE_WARNING.to_owned());
+    Some(json!({
+        "owned_partitions": status.assigned_partitions,
+        "duplicates": gateway.metrics.duplicates.with_label_values(&labels).get(),
+        "held_events": status.held_events,
+        "late_events": gateway.metrics.late_events.with_label_values(&labels).get(),
+        "window_bytes": status.window_bytes,
+        "window_memory": served.owner_settings()?.window_memory,
+        "last_rebuild_seconds": owned.last_rebuild().as_secs_f64(),
+        "error": owned.error().or(unfenced),
+    }))
 }

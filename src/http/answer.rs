@@ -1,17 +1,23 @@
 //! One result for each event, in the order sent.
 
-use std::{borrow::Cow, ops::Range};
+use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use axum::response::Response;
 use base64::{Engine, engine::general_purpose::STANDARD};
+use bytes::Bytes;
 use serde::{Serialize, Serializer};
 use utoipa::ToSchema;
 
 use super::problem::{self, Problem};
 use crate::{
-    gateway::Served,
-    model::{ErrorCode, Events, Outcome, RequestError, Skip, Target, Via},
+    model::{ErrorCode, Event, Events, Outcome, RequestError, Skip, Target, UNKNOWN_OFFSET, Via},
+    producer::Admitted,
+    publish::Published,
 };
+
+/// About what one result takes.
+pub const RESULT_BYTES: usize = 64;
+const UNBUDGETED_BYTES: usize = 16 << 10;
 
 /// Every event is in Kafka, was skipped by a setting, or was only routed in a dry run.
 #[derive(Serialize, ToSchema)]
@@ -72,33 +78,49 @@ pub struct EventResult<'a> {
     pub records: Option<Vec<EventResult<'a>>>,
 }
 
-/// A batch and what became of it.
+/// A request's events and what became of them.
 #[derive(Clone, Copy)]
-pub struct Results<'a> {
-    pub served: &'a Served,
-    pub events: &'a Events,
-    /// `None` in a dry run.
-    pub outcomes: Option<&'a [Outcome]>,
+pub struct Results<'a>(pub &'a Published);
+
+/// What one message of a request gave.
+pub enum Message {
+    /// The indexes of its events. A change message can have several.
+    Events(Range<usize>),
+    Skipped(Skip),
 }
 
 impl<'a> Results<'a> {
-    /// For each message, its events or why it has none.
-    pub fn messages(self) -> impl Iterator<Item = Result<Range<usize>, Skip>> + 'a {
-        let (mut skipped, mut next) = (self.events.skipped.iter().peekable(), 0);
-        (0..self.events.messages).map(move |message| {
+    fn events(self) -> &'a Events {
+        &self.0.admitted.events
+    }
+
+    /// `None` in a dry run.
+    pub fn outcome(self, index: usize) -> Option<Outcome> {
+        self.0.outcomes.as_ref().map(|outcomes| outcomes[index])
+    }
+
+    pub fn message_count(self) -> usize {
+        self.events().messages as usize
+    }
+
+    pub fn messages(self) -> impl Iterator<Item = Message> + 'a {
+        let events = self.events();
+        let mut skipped = events.skipped.iter().peekable();
+        let mut next = 0;
+        (0..events.messages).map(move |message| {
             if let Some((_, why)) = skipped.next_if(|(skipped, _)| *skipped == message) {
-                return Err(*why);
+                return Message::Skipped(*why);
             }
             let start = next;
-            next += self.events.list[start..]
+            next += events.list[start..]
                 .iter()
                 .take_while(|event| event.message == message)
                 .count();
-            Ok(start..next)
+            Message::Events(start..next)
         })
     }
 
-    /// Of a message's events, the first that fared worst. A failure that a retry can mend ranks above a final one.
+    /// Of these events, the first that fared worst. A failure that a retry can mend ranks above a final one.
     pub fn worst(self, indexes: Range<usize>) -> usize {
         let badness = |outcome: Outcome| {
             (
@@ -106,54 +128,37 @@ impl<'a> Results<'a> {
                 outcome.failure().is_some_and(ErrorCode::retryable),
             )
         };
-        let start = indexes.start;
-        self.outcomes
-            .and_then(|outcomes| indexes.rev().max_by_key(|&index| badness(outcomes[index])))
-            .unwrap_or(start)
+        let first = indexes.start;
+        indexes
+            .rev()
+            .max_by_key(|&index| self.outcome(index).map(badness))
+            .unwrap_or(first)
     }
 
     pub fn event(self, index: usize) -> EventResult<'a> {
-        let event = &self.events.list[index];
-        let topic = (event.target != Target::Own)
-            .then(|| self.served.targets.get(event.target).name.as_str());
+        let event = &self.events().list[index];
+        let topic =
+            (event.target != Target::Own).then(|| self.0.served.targets.get(event.target).name());
         let mut result = EventResult {
             partition: Some(event.partition),
             topic,
             ..EventResult::default()
         };
-        match self.outcomes.map(|outcomes| outcomes[index]) {
+        match self.outcome(index) {
+            None => self.describe_route(event, &mut result),
             Some(Outcome::Written { offset, duplicate }) => {
-                (result.status, result.offset, result.duplicate) =
-                    ("written", Some(offset), duplicate.then_some(true));
+                result.status = "written";
+                result.offset = (offset != UNKNOWN_OFFSET).then_some(offset);
+                result.duplicate = duplicate.then_some(true);
             }
             Some(failed) => {
-                let (status, code) = (Outcome::STATUSES[failed.rank()], failed.failure());
-                let missing = if let Outcome::Early { missing } = failed {
-                    Some(missing)
-                } else {
-                    None
-                };
-                return EventResult {
-                    status,
-                    missing,
-                    code: code.map(ErrorCode::as_str),
-                    retryable: code.map(ErrorCode::retryable),
-                    ..result
-                };
-            }
-            None => {
-                let (router, key) = (&self.served.decoder.router, self.events.key(event));
-                result.status = "routed";
-                result.key = key.and_then(|key| std::str::from_utf8(key).ok());
-                result.key_base64 = key
-                    .filter(|_| result.key.is_none())
-                    .map(|key| STANDARD.encode(key));
-                result.rule = topic.is_none().then(|| match event.via {
-                    Via::Rule(rule) => router.rule_names[usize::from(rule)].as_str().into(),
-                    Via::Policy => crate::config::word(router.policy).into(),
-                    Via::Caller => "caller".into(),
-                    Via::Broadcast => "broadcast".into(),
-                });
+                result.status = Outcome::STATUSES[failed.rank()];
+                result.code = failed.failure().map(ErrorCode::as_str);
+                result.retryable = failed.failure().map(ErrorCode::retryable);
+                if let Outcome::Early { missing } = failed {
+                    result.missing = Some(missing);
+                }
+                return result;
             }
         }
         if event.target == Target::DeadLetter {
@@ -163,47 +168,51 @@ impl<'a> Results<'a> {
         }
     }
 
+    fn describe_route(self, event: &Event, result: &mut EventResult<'a>) {
+        let router = &self.0.served.decoder.router;
+        result.status = "routed";
+        if let Some(key) = self.events().key(event) {
+            match str::from_utf8(key) {
+                Ok(text) => result.key = Some(text),
+                Err(_) => result.key_base64 = Some(STANDARD.encode(key)),
+            }
+        }
+        if event.target == Target::Own {
+            result.rule = Some(match event.via {
+                Via::Rule(rule) => router.rule_names[usize::from(rule)].as_str().into(),
+                Via::Policy => crate::config::word(router.policy).into(),
+                Via::Caller => "caller".into(),
+                Via::Broadcast => "broadcast".into(),
+            });
+        }
+    }
+
     /// What the request as a whole is answered with, unless that is 200.
     pub fn failure(self) -> Option<RequestError> {
-        let outcomes = self.outcomes?;
+        let outcomes = self.0.outcomes.as_ref()?;
+        let total = outcomes.len();
         let failed = outcomes
             .iter()
             .filter(|outcome| outcome.failure().is_some())
             .count();
-        let worst = (failed > 0).then(|| self.worst(0..outcomes.len()))?;
-        let (code, message) = (outcomes[worst].failure()?, self.events.list[worst].message);
-        let (status, total) = (Outcome::STATUSES[outcomes[worst].rank()], outcomes.len());
-        let detail = format!(
+        if failed == 0 {
+            return None;
+        }
+        let worst = self.worst(0..total);
+        let code = outcomes[worst].failure()?;
+        let message = self.events().list[worst].message;
+        let status = Outcome::STATUSES[outcomes[worst].rank()];
+        let mut detail = format!(
             "{failed} of {total} events are not known to be written; event {message} is {status}: {}",
             code.meaning()
         );
-        let number = self
-            .event(worst)
-            .missing
-            .map(|missing| format!("; number {missing} is missing"));
-        Some(RequestError::new(
-            code,
-            detail + &number.unwrap_or_default(),
-        ))
-    }
-
-    pub fn answer(self) -> (&'static str, Vec<u8>, Option<RequestError>) {
-        let (mut body, failure) = (
-            Vec::with_capacity(16 + 56 * self.events.messages as usize),
-            self.failure(),
-        );
-        let (media_type, written) = match &failure {
-            Some(error) => (
-                problem::MEDIA_TYPE,
-                serde_json::to_writer(&mut body, &Problem::new(error, Some(self))),
-            ),
-            None => (
-                "application/json",
-                serde_json::to_writer(&mut body, &Answer { results: self }),
-            ),
-        };
-        written.expect("results are plain data");
-        (media_type, body, failure)
+        if let Outcome::Early { missing } = outcomes[worst] {
+            detail += &format!("; number {missing} is missing");
+        }
+        if let Some(hint) = &self.0.hint {
+            detail += &format!("; {hint}");
+        }
+        Some(RequestError::new(code, detail))
     }
 }
 
@@ -219,9 +228,9 @@ fn skipped(why: Skip, result: EventResult) -> EventResult {
 impl Serialize for Results<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(self.messages().map(|message| match message {
-            Err(why) => skipped(why, EventResult::default()),
-            Ok(indexes) if indexes.len() == 1 => self.event(indexes.start),
-            Ok(indexes) => {
+            Message::Skipped(why) => skipped(why, EventResult::default()),
+            Message::Events(indexes) if indexes.len() == 1 => self.event(indexes.start),
+            Message::Events(indexes) => {
                 let EventResult {
                     status,
                     code,
@@ -241,20 +250,36 @@ impl Serialize for Results<'_> {
     }
 }
 
-/// Writes the answer in one route's dialect: its media type, its body, and the failure that sets its status.
-pub type Render = fn(Results) -> (&'static str, Vec<u8>, Option<RequestError>);
+/// The answer of the `/v1` routes.
+pub fn native(published: Published) -> Response {
+    let results = Results(&published);
+    let failure = results.failure();
+    let mut body = Vec::with_capacity(RESULT_BYTES * (1 + results.message_count()));
+    let written = match &failure {
+        Some(error) => serde_json::to_writer(&mut body, &Problem::new(error, Some(results))),
+        None => serde_json::to_writer(&mut body, &Answer { results }),
+    };
+    written.expect("results are plain data");
+    let media_type = if failure.is_some() {
+        problem::MEDIA_TYPE
+    } else {
+        "application/json"
+    };
+    respond(media_type, body, failure, published)
+}
 
-/// `held` is kept until a large answer has been sent, so that slow readers stay inside the memory budget.
-pub fn respond(render: Render, results: Results, held: impl Send + 'static) -> Response {
-    struct Budgeted<T>(Vec<u8>, T);
-    impl<T> AsRef<[u8]> for Budgeted<T> {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
-        }
-    }
-    let (media_type, body, failure) = render(results);
-    let body = if body.len() > 16 << 10 {
-        bytes::Bytes::from_owner(Budgeted(body, held))
+/// A large answer holds its request's memory until it has been sent, so that slow readers stay inside the budget.
+pub fn respond(
+    media_type: &'static str,
+    body: Vec<u8>,
+    failure: Option<RequestError>,
+    published: Published,
+) -> Response {
+    let body = if body.len() > UNBUDGETED_BYTES {
+        Bytes::from_owner(BudgetedBody {
+            body,
+            _holds_memory: published.admitted,
+        })
     } else {
         body.into()
     };
@@ -262,5 +287,16 @@ pub fn respond(render: Render, results: Results, held: impl Send + 'static) -> R
     match failure {
         Some(error) => problem::mark(response, error),
         None => response,
+    }
+}
+
+struct BudgetedBody {
+    body: Vec<u8>,
+    _holds_memory: Arc<Admitted>,
+}
+
+impl AsRef<[u8]> for BudgetedBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
     }
 }

@@ -8,8 +8,9 @@ use http::{HeaderMap, header};
 use http_body_util::BodyExt;
 
 use crate::{
-    ingest::Permit,
+    budget::Permit,
     model::{RequestError, reject},
+    publish,
 };
 
 /// How long the rest of a refused body is read and thrown away.
@@ -30,9 +31,10 @@ impl Incoming {
             is_waiting: headers.contains_key(header::EXPECT),
         }
     }
+}
 
-    /// The length that the caller announced, or 0.
-    pub fn announced(&self, limit: usize) -> Result<usize, RequestError> {
+impl publish::Body for Incoming {
+    fn announced(&self, limit: usize) -> Result<usize, RequestError> {
         match self
             .body
             .as_ref()
@@ -48,7 +50,7 @@ impl Incoming {
         }
     }
 
-    pub async fn read(
+    async fn read(
         &mut self,
         limit: usize,
         timeout: Duration,

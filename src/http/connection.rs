@@ -1,11 +1,6 @@
 //! One connection: HTTP/1.1 or HTTP/2, a request id on every answer, and deadlines for slow or idle callers.
 
-use std::{
-    convert::Infallible,
-    pin::pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
 use axum::Router;
 use http::{HeaderName, HeaderValue, Version, header};
@@ -34,10 +29,8 @@ pub async fn serve<Io>(io: Io, router: Router, gateway: Shared, mut closing: wat
 where
     Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    let (header_timeout, idle_timeout) = {
-        let config = &gateway.current.load().setup.config;
-        (config.header_timeout.0, config.idle_timeout.0)
-    };
+    let header_timeout = gateway.snapshot().setup.config.header_timeout.0;
+    let idle_timeout = gateway.snapshot().setup.config.idle_timeout.0;
     let activity = Activity::new();
     let io = TokioIo::new(Watched {
         io,
@@ -101,7 +94,7 @@ fn answer(
         let mut response = router.oneshot(request).await?;
         response.headers_mut().insert(REQUEST_ID, id);
         // Callers then reconnect elsewhere by themselves, and none has a request cut by the close.
-        if is_http1 && gateway.stopping.load(Relaxed) {
+        if is_http1 && gateway.is_stopping() {
             response
                 .headers_mut()
                 .insert(header::CONNECTION, HeaderValue::from_static("close"));

@@ -1,17 +1,15 @@
 //! Routes, answers and listeners; the only user of axum.
 
-mod access;
 mod activity;
 mod admin;
 mod answer;
 mod body;
-mod compression;
 mod connection;
 mod observe;
 pub mod openapi;
+mod params;
 mod peers;
 mod problem;
-mod publish;
 mod rest_proxy;
 mod schemas;
 pub mod server;
@@ -29,7 +27,6 @@ use tower_http::{
 use utoipa_axum::{router::OpenApiRouter, routes};
 use utoipa_swagger_ui::SwaggerUi;
 
-pub use self::{admin::router as admin_router, peers::router as peers_router};
 use crate::{
     gateway::Gateway,
     model::{ErrorCode, RequestError},
@@ -46,7 +43,7 @@ fn documented() -> OpenApiRouter<Shared> {
         .routes(routes!(topics::get_topic))
 }
 
-pub fn router(gateway: Shared) -> Router {
+fn router(gateway: Shared) -> Router {
     let document = openapi::render(openapi::Version::Latest);
     let page = utoipa_swagger_ui::Config::from("../openapi.json").validator_url("none");
     let routes = Router::from(documented())
@@ -57,12 +54,11 @@ pub fn router(gateway: Shared) -> Router {
         )
         .merge(SwaggerUi::new("/docs").config(page));
     let routes = with_problems(routes).layer(axum::middleware::from_fn_with_state(
-        Arc::new(observe::Observer::new(&gateway)),
+        Arc::new(observe::RequestMetrics::new(&gateway)),
         observe::observe,
     ));
     let origins: Vec<HeaderValue> = gateway
-        .current
-        .load()
+        .snapshot()
         .setup
         .config
         .cors_origins

@@ -8,7 +8,9 @@ use axum::{
     response::Response,
 };
 
-use super::connection::REQUEST_ID;
+use http::StatusCode;
+
+use super::{connection::REQUEST_ID, problem};
 use crate::{
     gateway::Gateway,
     metrics::Metrics,
@@ -18,17 +20,21 @@ use crate::{
 /// The route label is one of these, so that no path makes a new series.
 const ROUTES: [&str; 5] = ["events", "records", "topics", "rest_proxy", "other"];
 
-pub struct Observer(Arc<Metrics>);
+pub struct RequestMetrics(Arc<Metrics>);
 
-impl Observer {
+impl RequestMetrics {
     pub fn new(gateway: &Gateway) -> Self {
         for route in ROUTES {
             gateway.metrics.request_seconds.with_label_values(&[route]);
-            for status in ErrorCode::ALL.iter().map(|code| code.status()).chain([200]) {
+            for status in ErrorCode::ALL
+                .iter()
+                .map(|&code| problem::status(code))
+                .chain([StatusCode::OK])
+            {
                 gateway
                     .metrics
                     .requests
-                    .with_label_values(&[route, &status.to_string()]);
+                    .with_label_values(&[route, status.as_str()]);
             }
         }
         Self(gateway.metrics.clone())
@@ -50,7 +56,7 @@ fn route(request: &Request) -> &'static str {
 }
 
 pub async fn observe(
-    State(observer): State<Arc<Observer>>,
+    State(metrics): State<Arc<RequestMetrics>>,
     request: Request,
     next: Next,
 ) -> Response {
@@ -62,12 +68,12 @@ pub async fn observe(
     );
     let response = next.run(request).await;
     let (status, seconds) = (response.status(), started.elapsed().as_secs_f64());
-    observer
+    metrics
         .0
         .requests
         .with_label_values(&[route, status.as_str()])
         .inc();
-    observer
+    metrics
         .0
         .request_seconds
         .with_label_values(&[route])

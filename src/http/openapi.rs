@@ -66,7 +66,7 @@ fn add_problems(path: &str, method: &str, responses: &mut Value) {
         _ => method == "post",
     };
     let codes: Vec<_> = ErrorCode::ALL.iter().filter(applies).collect();
-    for codes in codes.chunk_by(|a, b| a.status() == b.status()) {
+    for codes in codes.chunk_by(|a, b| a.kind() == b.kind()) {
         let lines: Vec<_> = codes
             .iter()
             .map(|code| format!("- `{}`: {}", code.as_str(), code.meaning()))
@@ -89,7 +89,7 @@ fn add_problems(path: &str, method: &str, responses: &mut Value) {
             ]);
         }
         let content = json!({problem::MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}, "example": example}});
-        let response = &mut responses[codes[0].status().to_string()];
+        let response = &mut responses[problem::status(*codes[0]).as_str()];
         *response = json!({"description": lines.join("\n"), "content": content});
         if codes[0].retryable() {
             response["headers"] = json!({"Retry-After": {"description": "Seconds to wait.", "schema": {"type": "integer"}}});

@@ -6,21 +6,21 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{any, get},
 };
-use http::{HeaderMap, StatusCode, request::Parts};
+use http::{HeaderMap, StatusCode};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::{
     Shared,
-    access::{self, Access, Params},
-    answer::Results,
-    problem,
-    publish::{Options, Write},
+    answer::{self, Message, Results},
+    params::{self, Params},
+    problem, write,
 };
 use crate::{
     formats::{Form, rest_proxy::Encoding},
-    kafka::Partition,
-    model::{ErrorCode, RequestError, reject},
+    kafka::PartitionDescription,
+    model::{ErrorCode, Outcome, RequestError, reject},
+    publish::{Access, Options, Published},
 };
 
 const MEDIA_TYPE: &str = "application/vnd.kafka.v2+json";
@@ -42,7 +42,7 @@ impl From<RequestError> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let (code, status) = (self.0.code, self.0.code.status());
+        let (code, status) = (self.0.code, problem::status(self.0.code).as_u16());
         let error_code = match code {
             ErrorCode::UnknownTopic | ErrorCode::Unauthenticated | ErrorCode::Forbidden => {
                 u32::from(status) * 100 + 1
@@ -93,34 +93,28 @@ async fn produce(
     request: Request,
 ) -> Result<Response, Failure> {
     let Params(Place { topic, partition }) = place?;
-    let is_async = access::query(request.uri())
+    let is_async = params::query(request.uri())
         .any(|(name, value)| name == b"async" && value.eq_ignore_ascii_case(b"true"));
-    let options = |parts: &Parts| {
-        if access::query(&parts.uri).any(|(name, _)| name == b"dry_run") {
-            reject!(Malformed, "`dry_run` is offered on the /v1 routes only");
-        }
-        Ok(Options {
-            form: Form::RestProxy {
-                encoding: Encoding::of(&parts.headers)?,
-                partition,
-            },
-            key: None,
-            is_dry_run: false,
-        })
-    };
-    let response = Write {
-        gateway: &gateway,
-        topic: &topic,
-        options,
-        render: offsets,
-        as_admin: false,
+    let options = options(&request, partition);
+    let response = offsets(write::publish(&gateway, &topic, request, options, false).await?);
+    if is_async && response.status() == StatusCode::OK {
+        return Ok(StatusCode::NO_CONTENT.into_response());
     }
-    .run(request)
-    .await?;
-    Ok(if is_async && response.status() == StatusCode::OK {
-        StatusCode::NO_CONTENT.into_response()
-    } else {
-        response
+    Ok(response)
+}
+
+fn options(request: &Request, partition: Option<u32>) -> Result<Options, RequestError> {
+    if params::query(request.uri()).any(|(name, _)| name == b"dry_run") {
+        reject!(Malformed, "`dry_run` is offered on the /v1 routes only");
+    }
+    let encoding = Encoding::of(request.headers())?;
+    Ok(Options {
+        form: Form::RestProxy {
+            encoding,
+            partition,
+        },
+        key: None,
+        is_dry_run: false,
     })
 }
 
@@ -136,10 +130,7 @@ struct Offset {
 impl Offset {
     fn of(results: Results, index: usize) -> Self {
         let result = results.event(index);
-        match results
-            .outcomes
-            .and_then(|outcomes| outcomes[index].failure())
-        {
+        match results.outcome(index).and_then(Outcome::failure) {
             Some(code) => Self {
                 error_code: Some(if code.retryable() { 50003 } else { 50002 }),
                 error: Some(format!("{}: {}", result.status, code.meaning())),
@@ -155,31 +146,31 @@ impl Offset {
     }
 }
 
-fn offsets(results: Results) -> (&'static str, Vec<u8>, Option<RequestError>) {
-    let offset = |indexes| Offset::of(results, results.worst(indexes));
-    let mut body = Vec::with_capacity(64 * (1 + results.events.messages as usize));
+fn offsets(published: Published) -> Response {
+    let results = Results(&published);
+    let offset = |message| match message {
+        Message::Events(indexes) => Offset::of(results, results.worst(indexes)),
+        Message::Skipped(_) => Offset::default(),
+    };
+    let mut body = Vec::with_capacity(answer::RESULT_BYTES * (1 + results.message_count()));
     body.extend(br#"{"offsets":"#);
     serde_json::Serializer::new(&mut body)
-        .collect_seq(
-            results
-                .messages()
-                .map(|message| message.map(offset).unwrap_or_default()),
-        )
+        .collect_seq(results.messages().map(offset))
         .expect("offsets are plain data");
     body.extend(br#","key_schema_id":null,"value_schema_id":null}"#);
-    (MEDIA_TYPE, body, results.failure())
+    answer::respond(MEDIA_TYPE, body, results.failure(), published)
 }
 
 async fn list_topics(
     State(gateway): State<Shared>,
     headers: HeaderMap,
 ) -> Result<Response, Failure> {
-    let snapshot = gateway.current.load_full();
+    let snapshot = gateway.snapshot();
     let access = Access::of(&snapshot, &headers).await?;
     Ok(reply(
         access
             .topics(&snapshot)
-            .map(|served| served.topic().name.as_str())
+            .map(|served| served.topic().name())
             .collect(),
     ))
 }
@@ -188,9 +179,9 @@ async fn list_brokers(
     State(gateway): State<Shared>,
     headers: HeaderMap,
 ) -> Result<Response, Failure> {
-    Access::of(&gateway.current.load_full(), &headers).await?;
+    Access::of(&gateway.snapshot(), &headers).await?;
     Ok(reply(
-        json!({"brokers": gateway.ingest.observer.state.lock().brokers}),
+        json!({"brokers": gateway.registry.metadata.cluster().brokers}),
     ))
 }
 
@@ -228,26 +219,24 @@ async fn describe(
     name: &str,
     headers: &HeaderMap,
 ) -> Result<Value, RequestError> {
-    let snapshot = gateway.current.load_full();
-    let view = Access::of(&snapshot, headers)
+    let snapshot = gateway.snapshot();
+    let state = Access::of(&snapshot, headers)
         .await?
         .topic(&snapshot, name)?
         .topic()
-        .view
-        .load_full();
-    let described = |(index, partition): (usize, &Partition)| {
-        let replica = |broker| json!({"broker": broker, "leader": partition.leader == Some(broker), "in_sync": partition.in_sync.contains(&broker)});
-        let replicas: Value = partition.replicas.iter().copied().map(replica).collect();
-        json!({"partition": index, "leader": partition.leader.unwrap_or(-1), "replicas": replicas})
-    };
-    let partitions: Value = view
-        .facts
-        .as_ref()
-        .map_err(RequestError::clone)?
+        .state();
+    let description = state.description.as_ref().map_err(RequestError::clone)?;
+    let partitions: Value = description
         .partitions
         .iter()
         .enumerate()
-        .map(described)
+        .map(describe_partition)
         .collect();
-    Ok(json!({"name": name, "configs": view.settings, "partitions": partitions}))
+    Ok(json!({"name": name, "configs": *state.configs, "partitions": partitions}))
+}
+
+fn describe_partition((index, partition): (usize, &PartitionDescription)) -> Value {
+    let leader = partition.leader.as_ref().map_or(-1, |(id, _)| *id);
+    let replica = |broker: &i32| json!({"broker": broker, "leader": *broker == leader, "in_sync": partition.in_sync.contains(broker)});
+    json!({"partition": index, "leader": leader, "replicas": partition.replicas.iter().map(replica).collect::<Value>()})
 }

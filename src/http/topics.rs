@@ -1,17 +1,12 @@
 //! The routes that describe topics.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use axum::{Json, extract::State};
 use http::HeaderMap;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::{
-    Shared,
-    access::{Access, Params},
-};
-use crate::{config::word, gateway::Served, model::RequestError};
+use super::{Shared, params::Params};
+use crate::{config::word, model::RequestError, publish::Access, topics::ServedTopic};
 
 /// How a topic is routed.
 #[derive(Serialize, ToSchema)]
@@ -62,27 +57,32 @@ pub struct TopicList {
     topics: Vec<Topic>,
 }
 
-impl From<&Served> for Topic {
-    fn from(served: &Served) -> Self {
-        let (topic, decoder, view) = (served.topic(), &served.decoder, served.topic().view.load());
-        let promises = served.once.as_ref().map(|once| &once.promises);
-        let order = promises.and_then(|promises| promises.order.as_ref());
+impl From<&ServedTopic> for Topic {
+    fn from(served: &ServedTopic) -> Self {
+        let topic = served.topic();
+        let decoder = &served.decoder;
+        let state = topic.state();
+        let owner_settings = served.owner_settings();
+        let order_by = owner_settings.and_then(|settings| settings.order_by.as_ref());
         Self {
-            name: topic.name.clone(),
+            name: topic.name().to_owned(),
             delivery: word(
-                promises
-                    .map(|promises| promises.delivery)
+                owner_settings
+                    .map(|settings| settings.delivery)
                     .unwrap_or_default(),
             ),
-            order_by: order.map(|order| order.field.clone()),
-            order_start: order.and_then(|order| order.first()),
+            order_by: order_by.map(|order_by| order_by.field.clone()),
+            order_start: order_by.and_then(|order_by| order_by.first()),
             policy: word(decoder.router.policy),
             format: word(decoder.format()),
             configured_partitions: decoder.router.partitions,
-            actual_partitions: view.actual_partitions(),
+            actual_partitions: state.partition_count(),
             fingerprint: decoder.fingerprint.clone(),
-            paused: topic.paused.load(Relaxed),
-            unavailable: view.facts.as_ref().err().map(|error| error.detail.clone()),
+            paused: topic.is_paused(),
+            unavailable: served
+                .check_available(&state)
+                .err()
+                .map(|error| error.detail),
         }
     }
 }
@@ -93,7 +93,7 @@ pub async fn list_topics(
     State(gateway): State<Shared>,
     headers: HeaderMap,
 ) -> Result<Json<TopicList>, RequestError> {
-    let snapshot = gateway.current.load_full();
+    let snapshot = gateway.snapshot();
     let access = Access::of(&snapshot, &headers).await?;
     Ok(Json(TopicList {
         topics: access.topics(&snapshot).map(Topic::from).collect(),
@@ -111,11 +111,9 @@ pub async fn get_topic(
     Params(topic): Params<String>,
     headers: HeaderMap,
 ) -> Result<Json<Topic>, RequestError> {
-    let snapshot = gateway.current.load_full();
-    Ok(Json(
-        Access::of(&snapshot, &headers)
-            .await?
-            .topic(&snapshot, &topic)?
-            .into(),
-    ))
+    let snapshot = gateway.snapshot();
+    let served = Access::of(&snapshot, &headers)
+        .await?
+        .topic(&snapshot, &topic)?;
+    Ok(Json(Topic::from(&**served)))
 }

@@ -4,18 +4,18 @@ use axum::{
     extract::{Request, State},
     response::Response,
 };
-use http::request::Parts;
 
 use super::{
     Shared,
-    access::{self, Params},
-    answer::Answer,
-    publish::{Options, Write},
+    answer::{self, Answer},
+    body::Incoming,
+    params::{self, Params},
     schemas::Records,
 };
 use crate::{
     formats::Form,
     model::{RequestError, quote, reject, suggest},
+    publish::{self, Options, Published},
 };
 
 /// Send events as they are
@@ -42,16 +42,9 @@ pub async fn send_events(
     Params(topic): Params<String>,
     request: Request,
 ) -> Result<Response, RequestError> {
-    let options = |parts: &Parts| options(Form::Events, parts);
-    Write {
-        gateway: &gateway,
-        topic: &topic,
-        options,
-        render: |results| results.answer(),
-        as_admin: false,
-    }
-    .run(request)
-    .await
+    let options = options(Form::Events, &request);
+    let published = publish(&gateway, &topic, request, options, false).await?;
+    Ok(answer::native(published))
 }
 
 /// Send records with keys, headers, timestamps or tombstones
@@ -74,28 +67,40 @@ pub async fn send_records(
     Params(topic): Params<String>,
     request: Request,
 ) -> Result<Response, RequestError> {
-    let options = |parts: &Parts| options(Form::Records, parts);
-    Write {
-        gateway: &gateway,
-        topic: &topic,
+    let options = options(Form::Records, &request);
+    let published = publish(&gateway, &topic, request, options, false).await?;
+    Ok(answer::native(published))
+}
+
+/// Sends a request down the write path. Every route that writes comes through here.
+pub async fn publish(
+    gateway: &Shared,
+    topic: &str,
+    request: Request,
+    options: Result<Options, RequestError>,
+    as_admin: bool,
+) -> Result<Published, RequestError> {
+    let (parts, body) = request.into_parts();
+    let headers = &parts.headers;
+    let request = publish::Request {
+        topic,
+        headers,
         options,
-        render: |results| results.answer(),
-        as_admin: false,
-    }
-    .run(request)
-    .await
+        as_admin,
+    };
+    publish::publish(gateway, request, Incoming::new(body, headers)).await
 }
 
 /// An unknown parameter is refused, since a misspelt `dry_run` would write.
-pub fn options(form: Form, parts: &Parts) -> Result<Options, RequestError> {
-    let mut keys: Vec<_> = parts
-        .headers
+pub fn options(form: Form, request: &Request) -> Result<Options, RequestError> {
+    let mut keys: Vec<_> = request
+        .headers()
         .get_all("keyway-key")
         .iter()
         .map(|value| value.as_bytes().to_vec())
         .collect();
     let mut is_dry_run = false;
-    for (name, value) in access::query(&parts.uri) {
+    for (name, value) in params::query(request.uri()) {
         match (&name[..], &value.to_ascii_lowercase()[..]) {
             (b"key", _) => keys.push(value),
             (b"dry_run", b"" | b"true" | b"1") => is_dry_run = true,

@@ -1,264 +1,183 @@
-//! A librdkafka handle whose logs, errors and OAuth refreshes are looked after.
+//! A pool of connections for every request but Produce. All topics and groups share it.
 
 use std::{
-    ffi::{CStr, CString, c_char, c_int, c_void},
+    collections::VecDeque,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
-use anyhow::anyhow;
-use rdkafka::{
-    ClientConfig, ClientContext,
-    bindings::{self as rd, rd_kafka_resp_err_t as ErrorCode},
-    client::{Client, OAuthToken},
-    config::RDKafkaLogLevel,
-    error::{KafkaError, RDKafkaErrorCode},
-    types::RDKafkaType,
+use arc_swap::ArcSwap;
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+
+use super::{
+    Address, BrokerConnection, ClientSettings, KafkaError,
+    connection::{Api, Connector, RequestOptions},
+    health::Health,
 };
 
-use super::{ClientSettings, Health, oauth::TokenSource};
+const MAX_IDLE_PER_BROKER: usize = 16;
+/// A broker that has not answered in this time may be frozen, so the next one is asked as well.
+const ASK_NEXT_AFTER: Duration = Duration::from_millis(500);
 
-/// What a client's callbacks can reach. `state` belongs to the kind of client.
-pub struct Context<S> {
-    pub health: Arc<Health>,
-    tokens: Option<Arc<TokenSource>>,
-    pub state: S,
+pub struct Client {
+    connector: ArcSwap<Connector>,
+    health: Health,
+    /// Whom to ask when any broker will do, the preferred one first.
+    brokers: Mutex<VecDeque<Address>>,
+    idle: Mutex<HashMap<Address, Vec<BrokerConnection>>>,
 }
 
-impl<S> Context<S> {
-    pub fn new(connection: &ClientSettings, state: S) -> Self {
-        Self {
-            health: connection.health.clone(),
-            tokens: connection.tokens.clone(),
-            state,
+impl Client {
+    pub fn new(settings: &ClientSettings) -> Result<Arc<Self>, KafkaError> {
+        let connector = Connector::new(settings)?;
+        let mut brokers = connector.bootstrap.clone();
+        fastrand::shuffle(&mut brokers);
+        Ok(Arc::new(Self {
+            connector: ArcSwap::from_pointee(connector),
+            health: Health::default(),
+            brokers: Mutex::new(brokers.into()),
+            idle: Mutex::default(),
+        }))
+    }
+
+    pub fn connector(&self) -> Arc<Connector> {
+        self.connector.load_full()
+    }
+
+    pub fn health(&self) -> &Health {
+        &self.health
+    }
+
+    /// Goes on with the settings of `other`. Connections that are in use finish their request first.
+    pub(super) fn adopt_settings(&self, other: &Client) {
+        self.connector.store(other.connector());
+        *self.brokers.lock() = other.brokers.lock().clone();
+        self.idle.lock().clear();
+    }
+
+    /// The bootstrap brokers stay on the list, since a cluster may come back with other addresses.
+    pub(super) fn learn_brokers(&self, live: &[Address]) {
+        let connector = self.connector();
+        let mut brokers = self.brokers.lock();
+        brokers.retain(|known| live.contains(known) || connector.bootstrap.contains(known));
+        for broker in live {
+            if !brokers.contains(broker) {
+                brokers.push_back(broker.clone());
+            }
         }
     }
 
-    fn report(&self, code: RDKafkaErrorCode, reason: &str) {
-        let cause = match code {
-            RDKafkaErrorCode::PartitionEOF | RDKafkaErrorCode::AllBrokersDown => return,
-            RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SaslAuthenticationFailed => {
-                "authentication failed; check the user and password or token"
-            }
-            RDKafkaErrorCode::SSL if reason.contains("certificate verify failed") => {
-                "the broker's certificate is not trusted; check ssl.ca.location"
-            }
-            RDKafkaErrorCode::SSL if reason.contains("alert") => {
-                "the broker refused TLS; check the client certificate"
-            }
-            RDKafkaErrorCode::ClusterAuthorizationFailed => "a right on the cluster is missing",
-            _ => return self.health.note(reason.to_owned(), false),
-        };
-        self.health.note(format!("{cause}: {reason}"), true);
-    }
-}
-
-impl<S: Send + Sync> ClientContext for Context<S> {
-    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
-
-    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        tracing::debug!(facility, message, "librdkafka");
+    pub(super) fn prefer_another_broker(&self) {
+        self.brokers.lock().rotate_left(1);
     }
 
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.report(
-            error
-                .rdkafka_error_code()
-                .unwrap_or(RDKafkaErrorCode::Unknown),
-            reason,
-        );
+    /// Closes the idle connections that are spent.
+    pub(super) fn close_spent(&self) {
+        let connector = self.connector();
+        self.idle.lock().retain(|_, connections| {
+            connections.retain_mut(|connection| connection.is_usable(&connector, Instant::now()));
+            !connections.is_empty()
+        });
     }
 
-    fn generate_oauth_token(
+    pub(super) async fn send<R: Api>(
         &self,
-        _: Option<&str>,
-    ) -> Result<OAuthToken, Box<dyn std::error::Error>> {
-        let source = self
-            .tokens
-            .as_ref()
-            .ok_or("OAUTHBEARER needs `sasl.oauthbearer.method: oidc`")?;
-        let token = source.token()?;
-        Ok(OAuthToken {
-            token: token.value,
-            principal_name: source.client_id.clone(),
-            lifetime_ms: token.expires_ms,
+        broker: &Address,
+        request: &R,
+    ) -> Result<R::Response, KafkaError> {
+        self.send_with(broker, request, &RequestOptions::default())
+            .await
+    }
+
+    pub(super) async fn send_with<R: Api>(
+        &self,
+        broker: &Address,
+        request: &R,
+        options: &RequestOptions,
+    ) -> Result<R::Response, KafkaError> {
+        self.with_connection(broker, async |connection| {
+            connection.send_with(request, options).await
+        })
+        .await
+    }
+
+    pub(super) async fn send_to_any<R: Api>(&self, request: &R) -> Result<R::Response, KafkaError> {
+        self.ask_any(|broker| async move { self.send(&broker, request).await })
+            .await
+    }
+
+    /// The first good answer to a question that any broker can answer.
+    pub(super) async fn ask_any<T, F>(&self, ask: impl Fn(Address) -> F) -> Result<T, KafkaError>
+    where
+        F: Future<Output = Result<T, KafkaError>>,
+    {
+        let mut unasked = self.brokers.lock().clone();
+        let mut asked = FuturesUnordered::new();
+        let mut best_error: Option<KafkaError> = None;
+        loop {
+            if let Some(broker) = unasked.pop_front() {
+                let answer = ask(broker.clone());
+                asked.push(async move { (broker, answer.await) });
+            }
+            match tokio::time::timeout(ASK_NEXT_AFTER, asked.next()).await {
+                Ok(Some((broker, Ok(answer)))) => {
+                    self.prefer(&broker);
+                    return Ok(answer);
+                }
+                Ok(Some((_, Err(error))))
+                    if !best_error.as_ref().is_some_and(KafkaError::names_a_cause) =>
+                {
+                    best_error = Some(error)
+                }
+                Ok(None) => return Err(best_error.unwrap_or(KafkaError::NoLeader)),
+                Ok(Some(_)) | Err(_) => {}
+            }
+        }
+    }
+
+    fn prefer(&self, broker: &Address) {
+        let mut brokers = self.brokers.lock();
+        if let Some(place) = brokers.iter().position(|known| known == broker) {
+            brokers.rotate_left(place);
+        }
+    }
+
+    pub(super) async fn with_connection<T>(
+        &self,
+        broker: &Address,
+        work: impl AsyncFnOnce(&mut BrokerConnection) -> Result<T, KafkaError>,
+    ) -> Result<T, KafkaError> {
+        let mut connection = self.check_out(broker).await?;
+        let result = work(&mut connection).await;
+        self.check_in(broker, connection);
+        result
+    }
+
+    async fn check_out(&self, broker: &Address) -> Result<BrokerConnection, KafkaError> {
+        let connector = self.connector();
+        if let Some(idle) = self.idle.lock().get_mut(broker) {
+            while let Some(mut connection) = idle.pop() {
+                if connection.is_usable(&connector, Instant::now()) {
+                    return Ok(connection);
+                }
+            }
+        }
+        let opened = BrokerConnection::open(connector, broker).await;
+        opened.inspect_err(|error| {
+            self.health
+                .report(format_args!("cannot connect to {broker}"), error)
         })
     }
-}
 
-/// Opens a client that only asks questions.
-pub fn open(connection: &ClientSettings) -> anyhow::Result<Client<Context<()>>> {
-    let settings = connection.settings();
-    let native = settings.create_native_config().map_err(without_values)?;
-    let uses_tokens = connection.tokens.is_some();
-    // SAFETY: the configuration is live, and the callbacks take the context that `Client::new` installs.
-    unsafe {
-        rd::rd_kafka_conf_set_log_cb(native.ptr(), Some(on_log));
-        rd::rd_kafka_conf_set_error_cb(native.ptr(), Some(on_error));
-        if uses_tokens {
-            rd::rd_kafka_conf_set_oauthbearer_token_refresh_cb(native.ptr(), Some(on_token_wanted));
-            rd::rd_kafka_conf_enable_sasl_queue(native.ptr(), 1);
+    fn check_in(&self, broker: &Address, mut connection: BrokerConnection) {
+        if connection.is_usable(&self.connector.load(), Instant::now()) {
+            let mut idle = self.idle.lock();
+            let idle = idle.entry_ref(broker).or_default();
+            if idle.len() < MAX_IDLE_PER_BROKER {
+                idle.push(connection);
+            }
         }
-    }
-    let context = Context::new(connection, ());
-    let client = Client::new(&settings, native, RDKafkaType::RD_KAFKA_PRODUCER, context)
-        .map_err(without_values)?;
-    if uses_tokens {
-        // SAFETY: the client is live. Tokens are then renewed on a thread of librdkafka's, traffic or not.
-        unsafe {
-            take_error(rd::rd_kafka_sasl_background_callbacks_enable(
-                client.native_ptr(),
-            ))
-        }
-        .map_err(|why| anyhow!(why))?;
-    }
-    Ok(client)
-}
-
-/// rdkafka's message for a bad setting repeats the value, which may be a secret.
-pub fn without_values(error: KafkaError) -> anyhow::Error {
-    match error {
-        KafkaError::ClientConfig(_, _, name, _) => {
-            anyhow!("librdkafka refuses the setting `{name}`")
-        }
-        other => anyhow!(other),
-    }
-}
-
-/// Runs the callbacks that are waiting.
-pub fn poll(client: &Client<Context<()>>) {
-    // SAFETY: the client is live.
-    unsafe { rd::rd_kafka_poll(client.native_ptr(), 0) };
-}
-
-/// # Safety
-/// `text` is null or a C string.
-pub unsafe fn text(text: *const c_char) -> String {
-    // SAFETY: as the caller promises.
-    if text.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(text) }
-            .to_string_lossy()
-            .into_owned()
-    }
-}
-
-/// # Safety
-/// `error` is null, or an error object that the caller owns.
-pub unsafe fn take_error(error: *mut rd::rd_kafka_error_t) -> Result<(), String> {
-    if error.is_null() {
-        return Ok(());
-    }
-    // SAFETY: as the caller promises; the text is copied before the object goes.
-    unsafe {
-        let why = text(rd::rd_kafka_error_string(error));
-        rd::rd_kafka_error_destroy(error);
-        Err(why)
-    }
-}
-
-/// Text with a NUL cannot name anything in Kafka, and becomes empty.
-pub fn c_string(text: &str) -> CString {
-    CString::new(text).unwrap_or_default()
-}
-
-pub fn describe(code: ErrorCode) -> String {
-    // SAFETY: librdkafka returns a static C string for any code.
-    unsafe { text(rd::rd_kafka_err2str(code)) }
-}
-
-/// Properties to suggest for a misspelt one: those with a default, and the usual ones without.
-pub fn property_names() -> Vec<String> {
-    let unset = [
-        "sasl.username",
-        "sasl.password",
-        "sasl.mechanism",
-        "ssl.ca.location",
-        "ssl.certificate.location",
-        "ssl.key.location",
-    ];
-    let mut names = Vec::from(unset.map(String::from));
-    let Ok(native) = ClientConfig::new().create_native_config() else {
-        return names;
-    };
-    let mut count = 0;
-    // SAFETY: the dump is `count` C strings, names and values in turn, and is freed after they are copied.
-    unsafe {
-        let dump = rd::rd_kafka_conf_dump(native.ptr(), &mut count);
-        names.extend(
-            std::slice::from_raw_parts(dump, count)
-                .iter()
-                .step_by(2)
-                .map(|&name| text(name)),
-        );
-        rd::rd_kafka_conf_dump_free(dump, count);
-    }
-    names
-}
-
-unsafe extern "C" fn on_log(
-    _: *const rd::rd_kafka_t,
-    _: c_int,
-    facility: *const c_char,
-    message: *const c_char,
-) {
-    // SAFETY: librdkafka passes C strings.
-    let (facility, message) = unsafe { (text(facility), text(message)) };
-    tracing::debug!(facility, message, "librdkafka");
-}
-
-unsafe extern "C" fn on_error(
-    _: *mut rd::rd_kafka_t,
-    code: c_int,
-    reason: *const c_char,
-    opaque: *mut c_void,
-) {
-    // SAFETY: the opaque pointer is the client's context, which outlives the handle.
-    let (context, reason) = unsafe { (&*opaque.cast::<Context<()>>(), text(reason)) };
-    context.report(
-        ErrorCode::try_from(code).map_or(RDKafkaErrorCode::Unknown, Into::into),
-        &reason,
-    );
-}
-
-unsafe extern "C" fn on_token_wanted(
-    handle: *mut rd::rd_kafka_t,
-    _: *const c_char,
-    opaque: *mut c_void,
-) {
-    // SAFETY: the opaque pointer is the client's context, which outlives the handle.
-    let Some(source) = &unsafe { &*opaque.cast::<Context<()>>() }.tokens else {
-        return;
-    };
-    let outcome = source.token().and_then(|token| {
-        let (value, principal) = (c_string(&token.value), c_string(&source.client_id));
-        let extensions: Vec<_> = source
-            .extensions
-            .iter()
-            .map(|part| c_string(part))
-            .collect();
-        let mut parts: Vec<_> = extensions.iter().map(|part| part.as_ptr()).collect();
-        let mut why = [0; 512];
-        // SAFETY: every pointer is to a live local, and librdkafka copies what it keeps.
-        let code = unsafe {
-            let (value, principal, count) = (value.as_ptr(), principal.as_ptr(), parts.len());
-            rd::rd_kafka_oauthbearer_set_token(
-                handle,
-                value,
-                token.expires_ms,
-                principal,
-                parts.as_mut_ptr(),
-                count,
-                why.as_mut_ptr(),
-                why.len(),
-            )
-        };
-        (code == ErrorCode::RD_KAFKA_RESP_ERR_NO_ERROR)
-            .then_some(())
-            .ok_or_else(|| "the OAuth token or an extension is malformed".to_owned())
-    });
-    if let Err(why) = outcome {
-        // SAFETY: the handle is live during its own callback.
-        unsafe { rd::rd_kafka_oauthbearer_set_token_failure(handle, c_string(&why).as_ptr()) };
     }
 }

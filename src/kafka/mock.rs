@@ -7,7 +7,10 @@ use rdkafka::{
     producer::{BaseProducer, Producer},
 };
 
-use super::client::{c_string, text};
+use super::{
+    KafkaError,
+    librdkafka::{c_string, text, without_values},
+};
 
 /// A bound on what a mistyped count can make the broker allocate.
 const MAX_PARTITIONS: u32 = 65_535;
@@ -19,11 +22,12 @@ pub struct MockBroker {
 }
 
 impl MockBroker {
-    pub fn start() -> anyhow::Result<Self> {
+    pub fn start() -> Result<Self, KafkaError> {
         let broker = Self {
             host: ClientConfig::new()
                 .set("test.mock.num.brokers", "1")
-                .create()?,
+                .create()
+                .map_err(without_values)?,
             topics: HashSet::new(),
         };
         // SAFETY: the cluster lives as long as its host. rdkafka does not wrap this call.

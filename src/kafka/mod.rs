@@ -1,32 +1,50 @@
-//! Everything that speaks to Kafka, and the only user of rdkafka.
+//! Everything that speaks to Kafka.
 //!
-//! librdkafka describes the cluster, keeps groups, reads, and is the in-memory broker. Writing goes through
-//! `producer`, since librdkafka sends a request for each partition where one for each broker will do.
+//! The gateway speaks the protocol itself, with the messages of the `kafka-protocol` crate, so that every request
+//! takes the same connections and the same login. librdkafka parses the user's properties, is the in-memory
+//! broker, and is the independent consumer that `keyway verify` judges by.
 #![allow(unsafe_code)]
 
-mod admin;
 mod client;
 mod connection;
-mod facts;
+mod consumer;
+mod coordinator;
+mod error;
+pub mod fencing;
 mod group;
 mod health;
+mod librdkafka;
+mod log;
+mod metadata;
+mod metadata_cache;
 mod mock;
 mod oauth;
-mod producer;
+mod offsets;
+mod produce;
+mod producer_id;
 mod properties;
-mod reader;
+mod record_batch;
 mod settings;
+mod topic_limits;
+mod topic_reader;
 
-pub use admin::Admin;
-pub use facts::{Address, Partition, TopicFacts, TopicLimits};
-pub use group::{Assignment, Group};
-pub use health::Health;
-pub use mock::MockBroker;
-#[cfg(test)]
-pub use producer::BaseSequence;
-pub use producer::{
-    Landing, Note, Producer, ProducerIdAndEpoch, Record, Report, Sequence, Shipment, Transactions,
-    Verdict,
+pub use kafka_protocol::ResponseError;
+
+pub use self::{
+    client::Client,
+    connection::{Backoff, BrokerConnection},
+    consumer::Consumer,
+    error::KafkaError,
+    group::{Assignment, Generation, GroupMember, Subscription},
+    log::PartitionLog,
+    metadata::{Address, PartitionDescription, TopicConfigs, TopicDescription, TopicId},
+    metadata_cache::{CachedTopic, MetadataCache, TopicState},
+    mock::MockBroker,
+    offsets::{CommittedOffset, GroupOffsets, OffsetCommit},
+    produce::{PartitionBatch, PartitionResponse, Produce, ProduceResult},
+    producer_id::{BaseSequence, ClusterIdentity, ProducerIdAndEpoch, init_producer_id},
+    record_batch::{BatchRecords, StoredBatch},
+    settings::ClientSettings,
+    topic_limits::TopicLimits,
+    topic_reader::TopicReader,
 };
-pub use reader::{Reader, Scan};
-pub use settings::ClientSettings;

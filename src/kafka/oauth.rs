@@ -1,41 +1,53 @@
-//! SASL OAUTHBEARER tokens by the client-credentials grant.
-//!
-//! librdkafka's own needs libcurl, which its static build leaves out. The property names are librdkafka's.
+//! SASL OAUTHBEARER tokens by the client-credentials grant. The property names are librdkafka's.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::{Context, bail};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::json;
+use tokio::sync::Mutex;
 
+use super::KafkaError;
 use crate::{
     config::{At, ConfigErrors},
     fetch,
+    model::quote,
 };
+
+/// Below `socket.connection.setup.timeout.ms`, so that a login can still fall back on the cached token.
+const ISSUER_TIMEOUT: Duration = Duration::from_secs(4);
+/// After a failed renewal, logins use the cached token for this long without asking again.
+const RETRY_AFTER_MS: i64 = 5000;
+const DEFAULT_LIFETIME_SECONDS: i64 = 300;
+const MAX_LIFETIME_SECONDS: i64 = 365 * 86_400;
 
 pub struct TokenSource {
     url: reqwest::Url,
-    pub client_id: String,
+    client_id: String,
     secret: String,
     scope: Option<String>,
-    /// Names and values in turn.
-    pub extensions: Vec<String>,
-    /// The last token and when it was fetched, shared by the clients that start together.
-    cached: Mutex<Option<(i64, Token)>>,
+    extensions: Vec<(String, String)>,
+    /// Locked while the issuer is asked, so that connections that open together ask it once.
+    cached: Mutex<Option<CachedToken>>,
 }
 
 #[derive(Clone)]
 pub struct Token {
     pub value: String,
+    pub extensions: Vec<(String, String)>,
     pub expires_ms: i64,
+}
+
+struct CachedToken {
+    token: Token,
+    renew_ms: i64,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Answer {
+struct IssuerResponse {
     access_token: Option<String>,
+    /// Some issuers send this number as a string.
     expires_in: serde_json::Value,
     error: String,
 }
@@ -51,19 +63,20 @@ impl TokenSource {
         if !take("method").is_some_and(|method| method.eq_ignore_ascii_case("oidc")) {
             return None;
         }
-        let [url, client_id, secret] =
-            ["token.endpoint.url", "client.id", "client.secret"].map(|name| {
-                errors.ok(
-                    &at.to(format!("sasl.oauthbearer.{name}")),
-                    take(name).ok_or("required with `sasl.oauthbearer.method: oidc`"),
-                )
-            });
         let scope = take("scope");
-        let pairs = take("extensions").unwrap_or_default();
-        let pairs = pairs.split(',').filter_map(|pair| pair.split_once('='));
-        let extensions = pairs
-            .flat_map(|(name, value)| [name.trim().to_owned(), value.trim().to_owned()])
-            .collect();
+        let mut extensions = Vec::new();
+        for pair in take("extensions").unwrap_or_default().split(',') {
+            if let Some((name, value)) = pair.split_once('=') {
+                extensions.push((name.trim().to_owned(), value.trim().to_owned()));
+            }
+        }
+        let mut require = |name: &str| {
+            let value = take(name).ok_or("required with `sasl.oauthbearer.method: oidc`");
+            errors.ok(&at.to(format!("sasl.oauthbearer.{name}")), value)
+        };
+        let url = require("token.endpoint.url");
+        let client_id = require("client.id");
+        let secret = require("client.secret");
         let url = errors.ok(
             &at.to("sasl.oauthbearer.token.endpoint.url"),
             fetch::secure_url(&url?),
@@ -74,93 +87,123 @@ impl TokenSource {
             secret: secret?,
             scope,
             extensions,
-            cached: Mutex::new(None),
+            cached: Mutex::default(),
         })
     }
 
-    /// Blocks, on whichever thread librdkafka asks from.
-    pub fn token(&self) -> Result<Token, String> {
-        let mut cached = self.cached.lock();
-        let now = jiff::Timestamp::now().as_millisecond();
-        if let Some((_, token)) = cached
-            .as_ref()
-            .filter(|(fetched, token)| now - fetched < token.expires_ms - now)
-        {
-            return Ok(token.clone());
+    /// A token is renewed at half its life, and serves until it expires if the issuer is down.
+    pub async fn token(&self) -> Result<Token, KafkaError> {
+        let mut cached = self.cached.lock().await;
+        if let Some(cached) = cached.as_ref().filter(|cached| now_ms() < cached.renew_ms) {
+            return Ok(cached.token.clone());
         }
-        // The caller may be inside a runtime already, and a second one needs a thread of its own.
-        let run = || {
-            tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()?
-                .block_on(self.fetch(now))
-        };
-        let fetched = std::thread::scope(|scope| scope.spawn(run).join())
-            .map_err(|_| "the token request panicked")?;
-        let token = fetched.map_err(|error| {
-            format!(
-                "no OAuth token from {}: {error:#}",
+        let cause = match self.request_token().await {
+            Ok(token) => {
+                *cached = Some(CachedToken {
+                    renew_ms: now_ms().midpoint(token.expires_ms),
+                    token: token.clone(),
+                });
+                return Ok(token);
+            }
+            Err(cause) => format!(
+                "no OAuth token from {}: {cause}",
                 self.url.origin().ascii_serialization()
-            )
-        })?;
-        *cached = Some((now, token.clone()));
-        Ok(token)
+            ),
+        };
+        let Some(cached) = cached
+            .as_mut()
+            .filter(|cached| now_ms() < cached.token.expires_ms)
+        else {
+            return Err(KafkaError::Authentication(cause));
+        };
+        tracing::warn!(
+            cause,
+            "the OAuth token was not renewed, and serves until it expires"
+        );
+        cached.renew_ms = cached.token.expires_ms.min(now_ms() + RETRY_AFTER_MS);
+        Ok(cached.token.clone())
     }
 
-    async fn fetch(&self, now: i64) -> anyhow::Result<Token> {
-        let mut form = form_urlencoded::Serializer::new(String::new());
-        form.append_pair("grant_type", "client_credentials")
-            .extend_pairs(self.scope.iter().map(|scope| ("scope", scope)));
-        let request = fetch::client_for(self.url.as_str(), Duration::from_secs(5))
-            .build()?
-            .post(self.url.clone());
-        let request = request.basic_auth(&self.client_id, Some(&self.secret));
-        let request = request
+    async fn request_token(&self) -> Result<Token, String> {
+        let asked_ms = now_ms();
+        let client = fetch::client_for(self.url.as_str(), ISSUER_TIMEOUT)
+            .build()
+            .map_err(fetch::describe)?;
+        let request = client
+            .post(self.url.clone())
+            .basic_auth(&self.client_id, Some(&self.secret))
             .header("content-type", "application/x-www-form-urlencoded")
-            .body(form.finish());
-        let response = request.send().await.map_err(reqwest::Error::without_url)?;
+            .body(self.form());
+        let response = request.send().await.map_err(fetch::describe)?;
         let status = response.status();
-        let answer: Answer =
-            serde_json::from_slice(&fetch::small_body(response).await?).unwrap_or_default();
+        let body = fetch::small_body(response)
+            .await
+            .map_err(|error| error.to_string())?;
+        let response: IssuerResponse = serde_json::from_slice(&body).unwrap_or_default();
         if !status.is_success() {
-            bail!("it answered {status} {}", crate::model::quote(answer.error));
+            return Err(format!("it answered {status} {}", quote(response.error)));
         }
-        let seconds = answer
+        let seconds = response
             .expires_in
             .as_i64()
-            .or_else(|| answer.expires_in.as_str()?.parse().ok())
-            .unwrap_or(300);
-        let value = answer
-            .access_token
-            .context("its answer has no access_token")?;
+            .or_else(|| response.expires_in.as_str()?.parse().ok());
+        let seconds = seconds
+            .unwrap_or(DEFAULT_LIFETIME_SECONDS)
+            .clamp(1, MAX_LIFETIME_SECONDS);
         Ok(Token {
-            value,
-            expires_ms: now + seconds.clamp(1, 86_400 * 365) * 1000,
+            value: response
+                .access_token
+                .ok_or("its answer has no access_token")?,
+            extensions: self.extensions.clone(),
+            expires_ms: asked_ms + seconds * 1000,
         })
+    }
+
+    fn form(&self) -> String {
+        let mut form = form_urlencoded::Serializer::new(String::new());
+        form.append_pair("grant_type", "client_credentials");
+        if let Some(scope) = &self.scope {
+            form.append_pair("scope", scope);
+        }
+        form.finish()
     }
 }
 
-/// The token and extensions of `enable.sasl.oauthbearer.unsecure.jwt`, which only a test broker accepts.
-pub fn unsigned_token(config: &str) -> (String, Vec<String>) {
-    let pairs = || config.split(' ').filter_map(|pair| pair.split_once('='));
-    let get = |wanted| {
-        pairs()
-            .find(|(name, _)| *name == wanted)
-            .map(|(_, value)| value)
-    };
-    let now = jiff::Timestamp::now().as_second();
-    let life = get("lifeSeconds")
-        .and_then(|seconds| seconds.parse().ok())
-        .unwrap_or(3600);
-    let mut claims = json!({"iat": now, "exp": now.saturating_add(life)});
-    claims[get("principalClaimName").unwrap_or("sub")] = get("principal").into();
-    if let Some(scope) = get("scope") {
-        claims[get("scopeClaimName").unwrap_or("scope")] = scope.split(',').collect();
+impl Token {
+    /// The token of `enable.sasl.oauthbearer.unsecure.jwt`, which only a test broker accepts.
+    pub fn unsigned(config: &str) -> Self {
+        let pairs: BTreeMap<_, _> = config
+            .split(' ')
+            .filter_map(|pair| pair.split_once('='))
+            .collect();
+        let get = |name| pairs.get(name).copied();
+        let now = now_ms() / 1000;
+        let expires = now.saturating_add(
+            get("lifeSeconds")
+                .and_then(|seconds| seconds.parse().ok())
+                .unwrap_or(3600),
+        );
+        let mut claims = json!({"iat": now, "exp": expires});
+        claims[get("principalClaimName").unwrap_or("sub")] = get("principal").into();
+        if let Some(scope) = get("scope") {
+            claims[get("scopeClaimName").unwrap_or("scope")] = scope.split(',').collect();
+        }
+        let mut extensions = Vec::new();
+        for (name, value) in &pairs {
+            if let Some(name) = name.strip_prefix("extension_") {
+                extensions.push((name.to_owned(), (*value).to_owned()));
+            }
+        }
+        let parts = [json!({"alg": "none"}), claims]
+            .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()) + ".");
+        Self {
+            value: parts.concat(),
+            extensions,
+            expires_ms: expires.saturating_mul(1000),
+        }
     }
-    let token = [json!({"alg": "none"}), claims]
-        .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()) + ".")
-        .concat();
-    let extensions =
-        pairs().filter_map(|(name, value)| Some([name.strip_prefix("extension_")?, value]));
-    (token, extensions.flatten().map(String::from).collect())
+}
+
+fn now_ms() -> i64 {
+    jiff::Timestamp::now().as_millisecond()
 }

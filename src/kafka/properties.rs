@@ -4,7 +4,8 @@ use rdkafka::{ClientConfig, error::KafkaError};
 
 use crate::config;
 
-const GATHERING: &str = "rounds gather events by themselves, and never delay a lone caller";
+const GATHERING: &str =
+    "batches grow with the load by themselves, and a lone caller is never delayed";
 const QUEUE: &str = "use `limits.memory`";
 
 /// Properties that are accepted with this one value, and why with no other.
@@ -134,7 +135,7 @@ pub fn check(name: &str, value: &str) -> Result<bool, String> {
         Err(KafkaError::ClientConfig(_, why, ..))
             if !config::is_sensitive(name) || !why.contains(value) =>
         {
-            let names = super::client::property_names();
+            let names = super::librdkafka::property_names();
             let hint = crate::model::closest(name, names.iter().map(String::as_str))
                 .filter(|close| *close != name);
             Err(format!(

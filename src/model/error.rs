@@ -1,9 +1,26 @@
-//! Every stable error code, with its HTTP status and meaning.
+//! Every stable error code, with its kind and meaning.
 
 use std::fmt::Display;
 
+/// What the codes of one kind have in common is what a caller can do about them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    Malformed,
+    Unauthenticated,
+    Forbidden,
+    NotFound,
+    WrongMethod,
+    TooSlow,
+    TooLarge,
+    Unsupported,
+    Invalid,
+    Overloaded,
+    Internal,
+    Unavailable,
+}
+
 macro_rules! codes {
-    ($($variant:ident $name:literal $status:literal $meaning:literal,)*) => {
+    ($($variant:ident $name:literal $kind:ident $meaning:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum ErrorCode { $($variant,)* }
 
@@ -14,8 +31,8 @@ macro_rules! codes {
                 match self { $(ErrorCode::$variant => $name,)* }
             }
 
-            pub fn status(self) -> u16 {
-                match self { $(ErrorCode::$variant => $status,)* }
+            pub fn kind(self) -> ErrorKind {
+                match self { $(ErrorCode::$variant => ErrorKind::$kind,)* }
             }
 
             pub fn meaning(self) -> &'static str {
@@ -26,54 +43,57 @@ macro_rules! codes {
 }
 
 codes! {
-    Malformed "malformed" 400 "the request does not have the form that the route takes",
-    EmptyBody "empty_body" 400 "the request has no body",
-    Unauthenticated "unauthenticated" 401 "credentials are missing or wrong",
-    Forbidden "forbidden" 403 "the caller lacks the right",
-    UnknownTopic "unknown_topic" 404 "the topic is not in the configuration",
-    NotFound "not_found" 404 "there is no such route or partition",
-    MethodNotAllowed "method_not_allowed" 405 "the route does not take this method",
-    SlowBody "slow_body" 408 "the body did not arrive within `body_timeout`",
-    BodyTooLarge "body_too_large" 413 "the body is over `limits.body`, or over the caller's rate for one second",
-    TooManyEvents "too_many_events" 413 "the request is over `limits.events`, or over the caller's rate for one second",
-    TooDeep "too_deep" 413 "JSON is nested deeper than `limits.depth`",
-    KeyTooLarge "key_too_large" 413 "a key is over `limits.key`",
-    EventTooLarge "event_too_large" 413 "an event is over the topic's `max.message.bytes`",
-    UnsupportedEncoding "unsupported_encoding" 415 "the compression or character encoding is not supported",
-    UnsupportedMediaType "unsupported_media_type" 415 "the route does not take this media type",
-    MissingKey "missing_key" 422 "the event has no key, and the topic needs one",
-    InvalidKey "invalid_key" 422 "a part of the key is ambiguous, an object or an array",
-    KeyMismatch "key_mismatch" 422 "the explicit key differs from the one that the template gives",
-    Unroutable "unroutable" 422 "no rule takes the event, or its rule cannot be known",
-    InvalidPartition "invalid_partition" 422 "the caller's partition is not allowed or does not exist",
-    InvalidTimestamp "invalid_timestamp" 422 "the timestamp is unreadable or outside the topic's bounds",
-    InvalidEvent "invalid_event" 422 "the event is not valid in its format",
-    UnknownTable "unknown_table" 422 "the key columns of a changed table cannot be known",
-    MissingId "missing_id" 422 "the event has no id, and the topic is exactly_once",
-    IdConflict "id_conflict" 422 "the id was already used for other content under this key",
-    InvalidPosition "invalid_position" 422 "the field that the topic orders by is missing or unreadable",
-    Late "late" 422 "the event is behind its key's last written position",
-    UnknownKey "unknown_key" 422 "the key has no known position, and the event is not at `order_by.start`",
-    BrokerRefused "broker_refused" 422 "the broker refused the event for good",
-    EarlierEventRefused "earlier_event_refused" 422 "an earlier event of the same key and request was refused for good",
-    RateLimited "rate_limited" 429 "the caller is over its rate",
-    Overloaded "overloaded" 429 "the memory that this topic or partition may use is taken",
-    WindowFull "window_full" 429 "`window_memory` is used up, and no id is forgotten early",
-    Internal "internal" 500 "the gateway has a bug, and its log has the details",
-    Paused "paused" 503 "the topic is paused",
-    KeySetUnavailable "key_set_unavailable" 503 "the keys that JWTs are checked against cannot be fetched",
-    KafkaUnavailable "kafka_unavailable" 503 "Kafka cannot be reached",
-    TopicUnavailable "topic_unavailable" 503 "Kafka lacks the topic or partition, or denies it to the gateway",
-    MissingPredecessor "missing_predecessor" 503 "an earlier number of the same key did not come within `order_by.wait`",
-    NoOwner "no_owner" 503 "no replica that owns the partition could be reached",
-    DeadlineExceeded "deadline_exceeded" 503 "`request_timeout` passed",
-    DeliveryInterrupted "delivery_interrupted" 503 "the producer failed or gave up before Kafka's answer was certain",
-    EarlierEventFailed "earlier_event_failed" 503 "an earlier event of the same key and request is not known to be written",
+    Malformed "malformed" Malformed "the request does not have the form that the route takes",
+    EmptyBody "empty_body" Malformed "the request has no body",
+    Unauthenticated "unauthenticated" Unauthenticated "credentials are missing or wrong",
+    Forbidden "forbidden" Forbidden "the caller lacks the right",
+    UnknownTopic "unknown_topic" NotFound "the topic is not in the configuration",
+    NotFound "not_found" NotFound "there is no such route or partition",
+    MethodNotAllowed "method_not_allowed" WrongMethod "the route does not take this method",
+    SlowBody "slow_body" TooSlow "the body did not arrive within `body_timeout`",
+    BodyTooLarge "body_too_large" TooLarge "the body is over `limits.body`, or over the caller's rate for one second",
+    TooManyEvents "too_many_events" TooLarge "the request is over `limits.events`, or over the caller's rate for one second",
+    TooDeep "too_deep" TooLarge "JSON is nested deeper than `limits.depth`",
+    KeyTooLarge "key_too_large" TooLarge "a key is over `limits.key`",
+    EventTooLarge "event_too_large" TooLarge "an event is over the topic's `max.message.bytes`",
+    UnsupportedEncoding "unsupported_encoding" Unsupported "the compression or character encoding is not supported",
+    UnsupportedMediaType "unsupported_media_type" Unsupported "the route does not take this media type",
+    MissingKey "missing_key" Invalid "the event has no key, and the topic needs one",
+    InvalidKey "invalid_key" Invalid "a part of the key is ambiguous, an object or an array",
+    KeyMismatch "key_mismatch" Invalid "the explicit key differs from the one that the template gives",
+    Unroutable "unroutable" Invalid "no rule takes the event, or its rule cannot be known",
+    InvalidPartition "invalid_partition" Invalid "the caller's partition is not allowed or does not exist",
+    InvalidTimestamp "invalid_timestamp" Invalid "the timestamp is unreadable or outside the topic's bounds",
+    InvalidEvent "invalid_event" Invalid "the event is not valid in its format",
+    UnknownTable "unknown_table" Invalid "the key columns of a changed table cannot be known",
+    MissingId "missing_id" Invalid "the event has no id, and the topic is exactly_once",
+    IdConflict "id_conflict" Invalid "the id was already used for other content under this key",
+    InvalidPosition "invalid_position" Invalid "the field that the topic orders by is missing or unreadable",
+    Late "late" Invalid "the event is behind its key's last written position",
+    UnknownKey "unknown_key" Invalid "the key has no known position, and the event is not at `order_by.start`",
+    BrokerRefused "broker_refused" Invalid "the broker refused the event for good",
+    EarlierEventRefused "earlier_event_refused" Invalid "an earlier event of the same key and request was refused for good",
+    RateLimited "rate_limited" Overloaded "the caller is over its rate",
+    Overloaded "overloaded" Overloaded "the memory that this topic or partition may use is taken",
+    WindowFull "window_full" Overloaded "`window_memory` is used up, and no id is forgotten early",
+    Internal "internal" Internal "the gateway has a bug, and its log has the details",
+    Paused "paused" Unavailable "the topic is paused",
+    KeySetUnavailable "key_set_unavailable" Unavailable "the keys that JWTs are checked against cannot be fetched",
+    KafkaUnavailable "kafka_unavailable" Unavailable "Kafka cannot be reached",
+    TopicUnavailable "topic_unavailable" Unavailable "Kafka lacks the topic or partition, or denies it to the gateway",
+    MissingPredecessor "missing_predecessor" Unavailable "an earlier number of the same key did not come within `order_by.wait`",
+    NoOwner "no_owner" Unavailable "no replica that owns the partition could be reached",
+    DeadlineExceeded "deadline_exceeded" Unavailable "`request_timeout` passed",
+    DeliveryInterrupted "delivery_interrupted" Unavailable "the producer failed or gave up before Kafka's answer was certain",
+    EarlierEventFailed "earlier_event_failed" Unavailable "an earlier event of the same key and request is not known to be written",
 }
 
 impl ErrorCode {
     pub fn retryable(self) -> bool {
-        matches!(self.status(), 408 | 429 | 503)
+        matches!(
+            self.kind(),
+            ErrorKind::TooSlow | ErrorKind::Overloaded | ErrorKind::Unavailable
+        )
     }
 
     /// Whether a write can be turned away with this code, and not only end in it.

@@ -1,8 +1,8 @@
-//! The one event type that every route decodes into, and what can become of an event.
+//! The one event type that every route decodes into.
 
 use bytes::Bytes;
 
-use crate::model::ErrorCode;
+use super::EventIdentity;
 
 /// Kafka's framing of one record, at its largest.
 pub const RECORD_OVERHEAD: usize = 40;
@@ -31,7 +31,7 @@ pub struct Header {
 }
 
 /// Which topic an event is for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Target {
     /// The topic that the request names.
     #[default]
@@ -97,22 +97,6 @@ impl Skip {
     }
 }
 
-/// Record headers that carry the state of Once and Sequence.
-pub const ONCE_HEADER: &str = "keyway-once";
-pub const LATE_HEADER: &str = "keyway-late";
-/// The most that those two add to a record.
-pub const ONCE_HEADERS_BYTES: u32 = 160;
-/// Positions are counted in billionths, which fits counters, decimals and nanoseconds alike.
-pub const POSITION_UNIT: i128 = 1_000_000_000;
-
-/// What Once and Sequence know an event by.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct EventIdentity {
-    /// A hash of the key and the id, and a checksum of the content.
-    pub id: Option<([u64; 2], u32)>,
-    pub position: Option<i128>,
-}
-
 /// The routed events of one request, in the order sent.
 #[derive(Debug, Default)]
 pub struct Events {
@@ -121,7 +105,7 @@ pub struct Events {
     pub derived: Vec<u8>,
     pub headers: Vec<Header>,
     pub list: Vec<Event>,
-    /// One for each event on a topic with Once or Sequence; otherwise none.
+    /// One for each event on a topic with `exactly_once` or `order_by`; otherwise none.
     pub identities: Vec<EventIdentity>,
     pub messages: u32,
     /// Messages that gave no event, in order.
@@ -129,6 +113,18 @@ pub struct Events {
 }
 
 impl Events {
+    pub fn get(&self, index: u32) -> &Event {
+        &self.list[index as usize]
+    }
+
+    /// Empty for an event that no owner writes.
+    pub fn identity(&self, index: u32) -> EventIdentity {
+        self.identities
+            .get(index as usize)
+            .copied()
+            .unwrap_or_default()
+    }
+
     pub fn bytes(&self, span: Span) -> &[u8] {
         let range = span.range();
         match range.start.checked_sub(self.body.len()) {
@@ -186,41 +182,5 @@ impl Events {
             sum + h.name.len + len(h.value)
         });
         self.list.push(event);
-    }
-}
-
-/// What a caller is told about one event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Written {
-        offset: i64,
-        duplicate: bool,
-    },
-    NotWritten(ErrorCode),
-    /// Not written, since its key's event with this number did not come in time.
-    Early {
-        missing: i64,
-    },
-    Unknown(ErrorCode),
-}
-
-impl Outcome {
-    pub const STATUSES: [&str; 3] = ["written", "not_written", "unknown"];
-
-    /// An index into [`Self::STATUSES`], which run from best to worst.
-    pub fn rank(self) -> usize {
-        match self {
-            Outcome::Written { .. } => 0,
-            Outcome::NotWritten(_) | Outcome::Early { .. } => 1,
-            Outcome::Unknown(_) => 2,
-        }
-    }
-
-    pub fn failure(self) -> Option<ErrorCode> {
-        match self {
-            Outcome::Written { .. } => None,
-            Outcome::Early { .. } => Some(ErrorCode::MissingPredecessor),
-            Outcome::NotWritten(code) | Outcome::Unknown(code) => Some(code),
-        }
     }
 }

@@ -2,6 +2,9 @@
 
 mod error;
 mod events;
+mod failed_keys;
+mod identity;
+mod outcome;
 
 pub(crate) use self::error::reject;
-pub use self::{error::*, events::*};
+pub use self::{error::*, events::*, failed_keys::*, identity::*, outcome::*};

@@ -169,6 +169,11 @@ impl Router {
         rules.chain([fallback]).map(sorted_set).collect()
     }
 
+    /// How many partitions the topic must have for this routing.
+    pub fn needed_partitions(&self) -> u32 {
+        self.highest.as_ref().map_or(0, |(highest, _)| highest + 1)
+    }
+
     /// Every partition that the policy can reach, sorted.
     pub fn reach(&self, actual: u32) -> Vec<u32> {
         sorted_set(self.reach_by_rule(actual).concat())

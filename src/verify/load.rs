@@ -32,6 +32,9 @@ pub struct Load {
     /// An answer that takes longer is late: the gateways' request_timeout, and some slack
     #[arg(long, default_value = "12s")]
     pub deadline: humantime::Duration,
+    /// Date every event this far in the past, as a backfill would
+    #[arg(long, value_name = "DURATION")]
+    pub backdate: Option<humantime::Duration>,
     /// Seeds the choice of keys, sizes and gateways
     #[arg(long, default_value_t = 1)]
     pub seed: u64,

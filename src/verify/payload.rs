@@ -10,6 +10,8 @@ pub struct Payloads {
     pub run: String,
     pub bytes: usize,
     pub large_bytes: Option<usize>,
+    /// The timestamp of every record, in epoch milliseconds, unless that is left to the gateway.
+    pub timestamp: Option<i64>,
     /// The pointer of the field that the topic orders by, and its first value.
     pub sequence: Option<(String, i64)>,
 }
@@ -47,9 +49,13 @@ impl Payloads {
     }
 
     pub fn body(&self, events: impl Iterator<Item = (u32, u32)>) -> String {
+        let timestamp = self
+            .timestamp
+            .map(|ms| format!(r#""timestamp":{ms},"#))
+            .unwrap_or_default();
         let record = |(key, number)| {
             format!(
-                r#"{{"key":"{}","id":"{number}","value":{}}}"#,
+                r#"{{"key":"{}","id":"{number}",{timestamp}"value":{}}}"#,
                 self.key(key),
                 self.value(key, number)
             )

@@ -87,6 +87,9 @@ impl<'a> Run<'a> {
             run,
             bytes: load.event_bytes,
             large_bytes: load.large_bytes,
+            timestamp: load
+                .backdate
+                .map(|age| jiff::Timestamp::now().as_millisecond() - age.as_millis() as i64),
             sequence,
         };
         let (resend, (last_problem, interrupted, issued)) = (

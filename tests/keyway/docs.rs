@@ -115,7 +115,7 @@ fn every_link_code_and_metric_is_where_the_manual_says() {
         }
     }
     for (source, pattern, manual) in [
-        ("src/model/error.rs", r#""(\w+)" \d{3} "#, "docs/api.md"),
+        ("src/model/error.rs", r#""(\w+)" [A-Z]\w+ ""#, "docs/api.md"),
         ("src/metrics.rs", r#""(keyway_\w+)""#, "docs/monitoring.md"),
     ] {
         let names = captures(pattern, &page(source));

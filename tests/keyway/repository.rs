@@ -2,14 +2,57 @@
 
 use std::{fs, path::PathBuf};
 
+use regex::Regex;
 use serde_json::Value;
 
 use crate::support::{binary, root, succeed};
 
-/// Each module may import only those before it.
-const LAYERS: [&str; 21] = [
-    "testing", "text", "model", "fetch", "budget", "json", "config", "routing", "formats", "kafka",
-    "metrics", "skew", "ingest", "once", "auth", "gateway", "http", "plan", "verify", "app", "cli",
+/// Any module may import these.
+const SHARED: &str = "model text tasks testing";
+/// What else each folder of `src` may import. The first entry that fits a file counts.
+const ALLOWED_IMPORTS: &[(&str, &str)] = &[
+    (
+        "model text tasks testing json config metrics budget fetch",
+        "",
+    ),
+    ("routing", "config json"),
+    ("formats", "config json routing"),
+    ("auth", "config fetch"),
+    ("skew", ""),
+    ("kafka", "config fetch"),
+    ("producer/core", "config kafka"),
+    ("producer", "config kafka budget metrics"),
+    ("cluster", "config fetch metrics kafka producer"),
+    (
+        "topics",
+        "config metrics budget formats skew kafka producer cluster",
+    ),
+    (
+        "gateway",
+        "config metrics formats auth kafka producer cluster topics",
+    ),
+    (
+        "publish",
+        "budget formats auth producer cluster topics gateway",
+    ),
+    (
+        "http",
+        "config metrics budget formats skew kafka producer cluster topics gateway publish",
+    ),
+    ("plan", "config json routing formats skew"),
+    ("verify", ""),
+    ("app", "config metrics gateway http"),
+    (
+        "cli",
+        "config fetch formats kafka cluster gateway http plan verify app",
+    ),
+];
+/// Libraries that only one folder may use.
+const CONFINED: [(&str, &str); 4] = [
+    ("axum::", "http"),
+    ("rdkafka::", "kafka"),
+    ("kafka_protocol::", "kafka"),
+    ("unsafe ", "kafka"),
 ];
 
 fn files(folder: PathBuf, extension: &str) -> Vec<PathBuf> {
@@ -142,57 +185,63 @@ fn the_settings_page_is_the_programs_schema() {
     assert_current("docs/settings.md", &page);
 }
 
-#[test]
-fn no_module_imports_against_the_flow() {
-    let grouped = regex::Regex::new(r"(?s)use crate::\{(.*?)\};").unwrap();
-    let (nested, word) = (
-        regex::Regex::new(r"\{[^{}]*\}").unwrap(),
-        regex::Regex::new(r"crate::(\w+)").unwrap(),
-    );
-    for path in files(root().join("src"), "rs") {
-        let (text, inside) = (
-            fs::read_to_string(&path).unwrap(),
-            path.strip_prefix(root().join("src"))
-                .unwrap()
-                .with_extension(""),
+/// The top-level modules that a file names behind `crate::`.
+fn imports(text: &str) -> Vec<String> {
+    let single = Regex::new(r"crate::(\w+)").unwrap();
+    let grouped = Regex::new(r"(?s)use crate::\{(.*?)\};").unwrap();
+    let innermost = Regex::new(r"\{[^{}]*\}").unwrap();
+    let mut names: Vec<_> = single
+        .captures_iter(text)
+        .map(|found| found[1].to_owned())
+        .collect();
+    for group in grouped.captures_iter(text) {
+        let mut flat = group[1].to_owned();
+        while flat.contains('{') {
+            flat = innermost.replace_all(&flat, "").into_owned();
+        }
+        names.extend(
+            flat.split(',')
+                .filter_map(|item| item.split("::").next())
+                .map(|name| name.trim().to_owned()),
         );
+    }
+    names.retain(|name| !name.is_empty());
+    names
+}
+
+#[test]
+fn each_folder_imports_only_what_it_may() {
+    for path in files(root().join("src"), "rs") {
+        let text = fs::read_to_string(&path).unwrap();
+        let inside = path
+            .strip_prefix(root().join("src"))
+            .unwrap()
+            .with_extension("");
         let module = inside.iter().next().unwrap().to_str().unwrap();
         if matches!(module, "lib" | "main") {
             continue;
         }
-        let rank = |name: &str| {
-            LAYERS
-                .iter()
-                .position(|layer| *layer == name)
-                .unwrap_or_else(|| panic!("{name} is in no layer"))
-        };
-        let mut imported: Vec<String> = word
-            .captures_iter(&text)
-            .map(|found| found[1].to_owned())
-            .collect();
-        for group in grouped.captures_iter(&text) {
-            let flat = (0..3).fold(group[1].to_owned(), |text, _| {
-                nested.replace_all(&text, "").into_owned()
-            });
-            imported.extend(
-                flat.split(',')
-                    .filter_map(|item| item.split("::").next())
-                    .map(|name| name.trim().to_owned())
-                    .filter(|name| !name.is_empty()),
-            );
-        }
-        imported
+        let entry = ALLOWED_IMPORTS
             .iter()
-            .for_each(|name| assert!(rank(name) <= rank(module), "{path:?} imports {name}"));
-        for (library, owner) in [
-            ("axum::", "http"),
-            ("rdkafka::", "kafka"),
-            ("unsafe ", "kafka"),
-        ] {
+            .find(|(folders, _)| folders.split(' ').any(|folder| inside.starts_with(folder)));
+        let (_, allowed) = entry.unwrap_or_else(|| panic!("{module} is not in ALLOWED_IMPORTS"));
+        for name in imports(&text) {
+            let is_allowed = name == module
+                || allowed
+                    .split(' ')
+                    .chain(SHARED.split(' '))
+                    .any(|known| known == name);
+            assert!(is_allowed, "{path:?} imports {name}");
+        }
+        for (library, owner) in CONFINED {
             assert!(
                 module == owner || !text.contains(library),
                 "{path:?} has {library}, which belongs in {owner}"
             );
         }
+        assert!(
+            !inside.starts_with("producer/core") || !text.contains("tokio"),
+            "{path:?} must not need a runtime"
+        );
     }
 }

@@ -5,7 +5,6 @@ use std::{
     ptr,
 };
 
-use anyhow::Context;
 use foreign_types::ForeignTypeRef;
 use openssl::{
     ssl::{SslContextBuilder, SslContextRef, SslRef},
@@ -14,12 +13,14 @@ use openssl::{
 };
 use openssl_sys::{SSL, SSL_CTX, stack_st_X509_NAME};
 
+use super::tls::SetupResult;
+
 pub fn set_chain(
     context: &mut SslContextBuilder,
     chain: impl IntoIterator<Item = X509>,
-) -> anyhow::Result<()> {
+) -> SetupResult {
     let mut chain = chain.into_iter();
-    context.set_certificate(&*chain.next().context("it holds no certificate")?)?;
+    context.set_certificate(&*chain.next().ok_or("it holds no certificate")?)?;
     // SAFETY: the context is live, and the callback takes no argument.
     unsafe { SSL_CTX_set_cert_cb(context.as_ptr(), on_certificate_wanted, ptr::null_mut()) };
     Ok(chain.try_for_each(|issuer| context.add_extra_chain_cert(issuer))?)

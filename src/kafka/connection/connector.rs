@@ -1,51 +1,15 @@
 //! What the user's librdkafka properties mean for the gateway's own connections.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::anyhow;
 use kafka_protocol::protocol::StrBytes;
-use rdkafka::{ClientConfig, config::NativeClientConfig};
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
 
 use super::{Stream, sasl::Login, tls::Tls};
 use crate::{
     config::Compression,
-    kafka::{Address, ClientSettings, Health, client::without_values},
+    kafka::{Address, ClientSettings, KafkaError, error::within, librdkafka::Properties},
 };
-
-/// Read through librdkafka, so that aliases, spellings and defaults are its own.
-pub struct Properties(NativeClientConfig);
-
-impl Properties {
-    pub fn new(settings: &ClientConfig) -> anyhow::Result<Self> {
-        Ok(Self(
-            settings.create_native_config().map_err(without_values)?,
-        ))
-    }
-
-    pub fn text(&self, name: &str) -> Option<String> {
-        self.0.get(name).ok().filter(|value| !value.is_empty())
-    }
-
-    pub fn is(&self, name: &str, value: &str) -> bool {
-        self.text(name).is_some_and(|given| given == value)
-    }
-
-    fn positive(&self, name: &str) -> Option<u32> {
-        self.text(name)?.parse().ok().filter(|&number| number > 0)
-    }
-
-    fn time(&self, name: &str) -> Duration {
-        Duration::from_millis(self.positive(name).unwrap_or(0).into())
-    }
-
-    fn backoff(&self, of: &str) -> Backoff {
-        Backoff {
-            first: self.time(&format!("{of}.backoff.ms")),
-            max: self.time(&format!("{of}.backoff.max.ms")),
-        }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct Backoff {
@@ -54,6 +18,13 @@ pub struct Backoff {
 }
 
 impl Backoff {
+    fn read(properties: &Properties, of: &str) -> Self {
+        Self {
+            first: properties.millis(&format!("{of}.backoff.ms")),
+            max: properties.millis(&format!("{of}.backoff.max.ms")),
+        }
+    }
+
     /// Doubles with each failure, and is spread a little so that replicas do not come back together.
     pub fn after(self, failures: u32) -> Duration {
         let doubled = self
@@ -63,11 +34,12 @@ impl Backoff {
     }
 }
 
+/// Opens connections by one set of settings. Making it parses certificates and keys, so it is shared.
 pub struct Connector {
-    /// Stands for the settings that this was made from.
-    pub source: u64,
-    pub health: Arc<Health>,
-    pub compression: (Compression, Option<u32>),
+    pub settings_hash: u64,
+    pub bootstrap: Vec<Address>,
+    pub compression: Compression,
+    pub compression_level: Option<u32>,
     /// The longest that a broker may wait for its followers.
     pub request_timeout: Duration,
     pub retry: Backoff,
@@ -78,88 +50,119 @@ pub struct Connector {
     pub(super) max_idle: Duration,
     pub(super) login: Option<Arc<Login>>,
     tls: Option<Tls>,
-    /// `Some(true)` allows only IPv4, and `Some(false)` only IPv6.
-    wants_ipv4: Option<bool>,
+    family: AddressFamily,
     no_delay: bool,
     keep_alive: bool,
     send_buffer: Option<u32>,
     receive_buffer: Option<u32>,
 }
 
-impl Connector {
-    pub(in crate::kafka) fn new(connection: &ClientSettings) -> anyhow::Result<Arc<Self>> {
-        let given = Properties::new(&connection.settings())?;
-        let protocol = given.text("security.protocol").unwrap_or_default();
-        let login = protocol
-            .starts_with("sasl")
-            .then(|| Login::new(&given, connection.tokens.clone()))
-            .transpose()?;
-        Ok(Arc::new(Self {
-            source: connection.identity,
-            health: connection.health.clone(),
-            compression: (connection.compression, given.positive("compression.level")),
-            request_timeout: given.time("request.timeout.ms"),
-            retry: given.backoff("retry"),
-            reconnect: given.backoff("reconnect"),
-            client_id: given.text("client.id").unwrap_or_default().into(),
-            setup_timeout: given.time("socket.connection.setup.timeout.ms"),
-            socket_timeout: given.time("socket.timeout.ms"),
-            max_idle: Some(given.time("connections.max.idle.ms"))
-                .filter(|max| !max.is_zero())
-                .unwrap_or(Duration::MAX),
-            login: login.map(Arc::new),
-            tls: protocol
-                .ends_with("ssl")
-                .then(|| Tls::new(&given))
-                .transpose()?,
-            wants_ipv4: given
-                .text("broker.address.family")
-                .filter(|family| family != "any")
-                .map(|only| only == "v4"),
-            no_delay: given.is("socket.nagle.disable", "true"),
-            keep_alive: given.is("socket.keepalive.enable", "true"),
-            send_buffer: given.positive("socket.send.buffer.bytes"),
-            receive_buffer: given.positive("socket.receive.buffer.bytes"),
-        }))
-    }
+#[derive(Clone, Copy)]
+enum AddressFamily {
+    Any,
+    V4,
+    V6,
+}
 
-    pub(super) async fn dial(&self, broker: &Address) -> anyhow::Result<Box<dyn Stream>> {
-        let found = lookup_host((&*broker.host, broker.port)).await?;
-        let found: Vec<_> = found
-            .filter(|ip| self.wants_ipv4.is_none_or(|wanted| wanted == ip.is_ipv4()))
-            .collect();
-        let mut connected = Err(anyhow!("its name has no address of broker.address.family"));
-        for &address in &found {
-            // An address that stays silent must leave the others some time.
-            connected = super::within(
-                self.setup_timeout / found.len() as u32,
-                self.connect(address),
-            )
-            .await;
-            if connected.is_ok() {
-                break;
-            }
+impl Connector {
+    pub fn new(settings: &ClientSettings) -> Result<Self, KafkaError> {
+        let properties = Properties::new(&settings.for_librdkafka())?;
+        let protocol = properties.text("security.protocol").unwrap_or_default();
+        let mut login = None;
+        if protocol.starts_with("sasl") {
+            login = Some(Arc::new(Login::new(&properties, settings.tokens())?));
         }
-        Ok(match &self.tls {
-            Some(tls) => Box::new(tls.secure(connected?, &broker.host).await?),
-            None => Box::new(connected?),
+        let mut tls = None;
+        if protocol.ends_with("ssl") {
+            tls = Some(Tls::new(&properties)?);
+        }
+        let max_idle = properties.millis("connections.max.idle.ms");
+        Ok(Self {
+            settings_hash: settings.hash(),
+            bootstrap: settings.bootstrap().to_vec(),
+            compression: settings.compression(),
+            compression_level: properties.positive("compression.level"),
+            request_timeout: properties.millis("request.timeout.ms"),
+            retry: Backoff::read(&properties, "retry"),
+            reconnect: Backoff::read(&properties, "reconnect"),
+            client_id: properties.text("client.id").unwrap_or_default().into(),
+            setup_timeout: properties.millis("socket.connection.setup.timeout.ms"),
+            socket_timeout: properties.millis("socket.timeout.ms"),
+            max_idle: if max_idle.is_zero() {
+                Duration::MAX
+            } else {
+                max_idle
+            },
+            login,
+            tls,
+            family: match properties.text("broker.address.family").as_deref() {
+                Some("v4") => AddressFamily::V4,
+                Some("v6") => AddressFamily::V6,
+                _ => AddressFamily::Any,
+            },
+            no_delay: properties.is("socket.nagle.disable", "true"),
+            keep_alive: properties.is("socket.keepalive.enable", "true"),
+            send_buffer: properties.positive("socket.send.buffer.bytes"),
+            receive_buffer: properties.positive("socket.receive.buffer.bytes"),
         })
     }
 
-    async fn connect(&self, address: SocketAddr) -> anyhow::Result<TcpStream> {
+    pub(super) async fn connect(&self, broker: &Address) -> Result<Box<dyn Stream>, KafkaError> {
+        let stream = self.connect_to_host(broker).await?;
+        Ok(match &self.tls {
+            Some(tls) => Box::new(tls.secure(stream, &broker.host).await?),
+            None => Box::new(stream),
+        })
+    }
+
+    /// With TLS 1.3, a broker refuses a client's certificate only when the first response is read.
+    pub(super) fn explain_first_failure(&self, error: KafkaError) -> KafkaError {
+        if self.tls.is_some() && error.to_string().contains("alert") {
+            return KafkaError::Tls(format!(
+                "the broker refused TLS; check the client certificate: {error}"
+            ));
+        }
+        error
+    }
+
+    async fn connect_to_host(&self, broker: &Address) -> Result<TcpStream, KafkaError> {
+        let mut addresses: Vec<_> = lookup_host((&*broker.host, broker.port)).await?.collect();
+        addresses.retain(|address| match self.family {
+            AddressFamily::Any => true,
+            AddressFamily::V4 => address.is_ipv4(),
+            AddressFamily::V6 => address.is_ipv6(),
+        });
+        let mut last_error =
+            io::Error::other("its name has no address of broker.address.family").into();
+        for &address in &addresses {
+            // An address that stays silent must leave the others some time.
+            match within(
+                self.setup_timeout / addresses.len() as u32,
+                self.connect_socket(address),
+            )
+            .await
+            {
+                Ok(stream) => return Ok(stream),
+                Err(error) => last_error = error,
+            }
+        }
+        Err(last_error)
+    }
+
+    async fn connect_socket(&self, address: SocketAddr) -> Result<TcpStream, KafkaError> {
         let socket = if address.is_ipv4() {
-            TcpSocket::new_v4()
+            TcpSocket::new_v4()?
         } else {
-            TcpSocket::new_v6()
-        }?;
+            TcpSocket::new_v6()?
+        };
         socket.set_nodelay(self.no_delay)?;
         socket.set_keepalive(self.keep_alive)?;
-        self.send_buffer
-            .map(|bytes| socket.set_send_buffer_size(bytes))
-            .transpose()?;
-        self.receive_buffer
-            .map(|bytes| socket.set_recv_buffer_size(bytes))
-            .transpose()?;
+        if let Some(bytes) = self.send_buffer {
+            socket.set_send_buffer_size(bytes)?;
+        }
+        if let Some(bytes) = self.receive_buffer {
+            socket.set_recv_buffer_size(bytes)?;
+        }
         Ok(socket.connect(address).await?)
     }
 }

@@ -1,16 +1,20 @@
-//! Logging in to a broker, by the mechanisms that librdkafka is built with here.
+//! Logging in to a broker: PLAIN, SCRAM and OAUTHBEARER.
 
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
-use anyhow::{Context, bail, ensure};
 use aws_lc_rs::{digest::digest, hmac, pbkdf2};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use kafka_protocol::messages::{
     SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
 };
 
-use super::{BrokerConnection, check, connector::Properties};
-use crate::kafka::oauth::{self, TokenSource};
+use super::BrokerConnection;
+use crate::kafka::{
+    KafkaError,
+    error::check,
+    librdkafka::Properties,
+    oauth::{Token, TokenSource},
+};
 
 /// A broker allows 16,384; many more would only keep the gateway busy.
 const MAX_ITERATIONS: u32 = 100_000;
@@ -26,20 +30,20 @@ enum Mechanism {
         password: String,
     },
     Scram(Scram),
-    Granted(Arc<TokenSource>),
+    Bearer(Arc<TokenSource>),
     /// With `sasl.oauthbearer.config`.
-    Unsigned(String),
+    UnsignedBearer(String),
 }
 
 impl Login {
-    pub fn new(given: &Properties, tokens: Option<Arc<TokenSource>>) -> anyhow::Result<Self> {
-        let [name, user, password, claims] = [
-            "sasl.mechanisms",
-            "sasl.username",
-            "sasl.password",
-            "sasl.oauthbearer.config",
-        ]
-        .map(|property| given.text(property).unwrap_or_default());
+    pub fn new(
+        properties: &Properties,
+        tokens: Option<Arc<TokenSource>>,
+    ) -> Result<Self, KafkaError> {
+        let text = |name| properties.text(name).unwrap_or_default();
+        let name = text("sasl.mechanisms");
+        let user = text("sasl.username");
+        let password = text("sasl.password");
         let mechanism = match (name.as_str(), tokens) {
             ("PLAIN", _) => Mechanism::Plain { user, password },
             ("SCRAM-SHA-256", _) => Mechanism::Scram(Scram {
@@ -54,75 +58,77 @@ impl Login {
                 hmac: hmac::HMAC_SHA512,
                 salting: pbkdf2::PBKDF2_HMAC_SHA512,
             }),
-            ("OAUTHBEARER", Some(tokens)) => Mechanism::Granted(tokens),
-            ("OAUTHBEARER", None) if given.is("enable.sasl.oauthbearer.unsecure.jwt", "true") => {
-                Mechanism::Unsigned(claims)
+            ("OAUTHBEARER", Some(tokens)) => Mechanism::Bearer(tokens),
+            ("OAUTHBEARER", None)
+                if properties.is("enable.sasl.oauthbearer.unsecure.jwt", "true") =>
+            {
+                Mechanism::UnsignedBearer(text("sasl.oauthbearer.config"))
             }
-            ("OAUTHBEARER", None) => bail!("OAUTHBEARER needs `sasl.oauthbearer.method: oidc`"),
+            ("OAUTHBEARER", None) => {
+                return Err(KafkaError::Settings(
+                    "OAUTHBEARER needs `sasl.oauthbearer.method: oidc`".into(),
+                ));
+            }
             _ => {
-                bail!("`sasl.mechanism` must be PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER")
+                let known =
+                    "`sasl.mechanism` must be PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER";
+                return Err(KafkaError::Settings(known.into()));
             }
         };
         Ok(Self { name, mechanism })
     }
 
     /// Returns how long the session lasts, if the broker limits it.
-    pub async fn run(&self, link: &mut BrokerConnection) -> anyhow::Result<Option<Duration>> {
-        check(
-            link.ask(&SaslHandshakeRequest::default().with_mechanism(self.name.clone().into()))
-                .await?
-                .error_code,
-        )?;
+    pub async fn run(
+        &self,
+        connection: &mut BrokerConnection,
+    ) -> Result<Option<Duration>, KafkaError> {
+        let handshake = SaslHandshakeRequest::default().with_mechanism(self.name.clone().into());
+        check(connection.send(&handshake).await?.error_code).map_err(refused)?;
         let last = match &self.mechanism {
             Mechanism::Plain { user, password } => {
-                say(link, format!("\0{user}\0{password}")).await?
+                authenticate(connection, format!("\0{user}\0{password}")).await?
             }
-            Mechanism::Scram(scram) => scram.run(link).await?,
-            Mechanism::Granted(tokens) => {
-                let source = tokens.clone();
-                let token = tokio::task::spawn_blocking(move || source.token())
-                    .await?
-                    .map_err(anyhow::Error::msg)?;
-                bear(link, &token.value, &tokens.extensions).await?
-            }
-            Mechanism::Unsigned(claims) => {
-                let (token, extensions) = oauth::unsigned_token(claims);
-                bear(link, &token, &extensions).await?
+            Mechanism::Scram(scram) => scram.run(connection).await?,
+            Mechanism::Bearer(tokens) => present_token(connection, &tokens.token().await?).await?,
+            Mechanism::UnsignedBearer(claims) => {
+                present_token(connection, &Token::unsigned(claims)).await?
             }
         };
-        Ok((last.session_lifetime_ms > 0)
-            .then(|| Duration::from_millis(last.session_lifetime_ms as u64)))
+        let lifetime_ms = u64::try_from(last.session_lifetime_ms).unwrap_or(0);
+        Ok((lifetime_ms > 0).then(|| Duration::from_millis(lifetime_ms)))
     }
 }
 
-async fn say(
-    link: &mut BrokerConnection,
-    message: String,
-) -> anyhow::Result<SaslAuthenticateResponse> {
-    let answer = link
-        .ask(&SaslAuthenticateRequest::default().with_auth_bytes(message.into()))
-        .await?;
-    check(answer.error_code)?;
-    Ok(answer)
+fn refused(cause: impl std::fmt::Display) -> KafkaError {
+    KafkaError::Authentication(cause.to_string())
 }
 
-/// RFC 7628. `extensions` has names and values in turn.
-async fn bear(
-    link: &mut BrokerConnection,
-    token: &str,
-    extensions: &[String],
-) -> anyhow::Result<SaslAuthenticateResponse> {
-    let extensions: String = extensions
-        .chunks(2)
-        .map(|pair| pair.join("=") + "\x01")
-        .collect();
-    let answer = say(
-        link,
-        format!("n,,\x01auth=Bearer {token}\x01{extensions}\x01"),
-    )
-    .await?;
-    ensure!(answer.auth_bytes.is_empty(), "the broker refused the token");
-    Ok(answer)
+async fn authenticate(
+    connection: &mut BrokerConnection,
+    message: String,
+) -> Result<SaslAuthenticateResponse, KafkaError> {
+    let response = connection
+        .send(&SaslAuthenticateRequest::default().with_auth_bytes(message.into()))
+        .await?;
+    check(response.error_code).map_err(refused)?;
+    Ok(response)
+}
+
+/// RFC 7628.
+async fn present_token(
+    connection: &mut BrokerConnection,
+    token: &Token,
+) -> Result<SaslAuthenticateResponse, KafkaError> {
+    let mut message = format!("n,,\x01auth=Bearer {}\x01", token.value);
+    for (name, value) in &token.extensions {
+        message += &format!("{name}={value}\x01");
+    }
+    let response = authenticate(connection, message + "\x01").await?;
+    if !response.auth_bytes.is_empty() {
+        return Err(refused("the broker refused the token"));
+    }
+    Ok(response)
 }
 
 /// RFC 5802 as Kafka speaks it: without SASLprep, which general libraries apply and which changes some passwords.
@@ -133,44 +139,52 @@ struct Scram {
     salting: pbkdf2::Algorithm,
 }
 
+struct Proof {
+    reply: String,
+    /// What a broker that knows the password answers to the reply.
+    expected: String,
+}
+
 impl Scram {
-    async fn run(&self, link: &mut BrokerConnection) -> anyhow::Result<SaslAuthenticateResponse> {
+    async fn run(
+        &self,
+        connection: &mut BrokerConnection,
+    ) -> Result<SaslAuthenticateResponse, KafkaError> {
         let mut nonce = [0; 24];
-        aws_lc_rs::rand::fill(&mut nonce)?;
+        aws_lc_rs::rand::fill(&mut nonce).map_err(refused)?;
         let nonce = STANDARD.encode(nonce);
-        let challenge = say(link, format!("n,,{}", self.opening(&nonce)))
+        let challenge = authenticate(connection, format!("n,,{}", self.first_message(&nonce)))
             .await?
             .auth_bytes;
-        let (reply, expected) = self.prove(&nonce, str::from_utf8(&challenge)?)?;
-        let last = say(link, reply).await?;
-        ensure!(
-            last.auth_bytes.starts_with(expected.as_bytes()),
-            "the broker does not know the password"
-        );
+        let Some(proof) = self.prove(&nonce, &String::from_utf8_lossy(&challenge)) else {
+            return Err(refused("the broker's challenge is not valid SCRAM"));
+        };
+        let last = authenticate(connection, proof.reply).await?;
+        if !last.auth_bytes.starts_with(proof.expected.as_bytes()) {
+            return Err(refused("the broker does not know the password"));
+        }
         Ok(last)
     }
 
-    fn opening(&self, nonce: &str) -> String {
+    fn first_message(&self, nonce: &str) -> String {
         format!(
             "n={},r={nonce}",
             self.user.replace('=', "=3D").replace(',', "=2C")
         )
     }
 
-    /// The reply to a challenge, and what a broker that knows the password says to that.
-    fn prove(&self, nonce: &str, challenge: &str) -> anyhow::Result<(String, String)> {
+    fn prove(&self, nonce: &str, challenge: &str) -> Option<Proof> {
         let part = |name| {
             challenge
                 .split(',')
                 .find_map(|part| part.strip_prefix(name))
-                .context("an odd challenge")
         };
-        let (joint_nonce, salt) = (part("r=")?, STANDARD.decode(part("s=")?)?);
-        let iterations: NonZeroU32 = part("i=")?.parse()?;
-        ensure!(
-            joint_nonce.starts_with(nonce) && iterations.get() <= MAX_ITERATIONS,
-            "an odd challenge"
-        );
+        let joint_nonce = part("r=")?;
+        let salt = STANDARD.decode(part("s=")?).ok()?;
+        let iterations: NonZeroU32 = part("i=")?.parse().ok()?;
+        if !joint_nonce.starts_with(nonce) || iterations.get() > MAX_ITERATIONS {
+            return None;
+        }
         let hash = self.hmac.digest_algorithm();
         let mut salted = vec![0; hash.output_len()];
         pbkdf2::derive(
@@ -184,7 +198,7 @@ impl Scram {
             |key: &[u8], text: &str| hmac::sign(&hmac::Key::new(self.hmac, key), text.as_bytes());
 
         let reply = format!("c=biws,r={joint_nonce}");
-        let transcript = format!("{},{challenge},{reply}", self.opening(nonce));
+        let transcript = format!("{},{challenge},{reply}", self.first_message(nonce));
         let client_key = sign(&salted, "Client Key");
         let signature = sign(digest(hash, client_key.as_ref()).as_ref(), &transcript);
         let proof: Vec<_> = client_key
@@ -194,10 +208,10 @@ impl Scram {
             .map(|(key, mask)| key ^ mask)
             .collect();
         let expected = sign(sign(&salted, "Server Key").as_ref(), &transcript);
-        Ok((
-            format!("{reply},p={}", STANDARD.encode(proof)),
-            format!("v={}", STANDARD.encode(expected)),
-        ))
+        Some(Proof {
+            reply: format!("{reply},p={}", STANDARD.encode(proof)),
+            expected: format!("v={}", STANDARD.encode(expected)),
+        })
     }
 }
 
@@ -207,20 +221,25 @@ mod tests {
 
     #[test]
     fn scram_gives_the_example_of_rfc_7677_and_refuses_a_foreign_nonce() {
-        let (user, password) = ("user".into(), "pencil".into());
         let scram = Scram {
-            user,
-            password,
+            user: "user".into(),
+            password: "pencil".into(),
             hmac: hmac::HMAC_SHA256,
             salting: pbkdf2::PBKDF2_HMAC_SHA256,
         };
         let challenge = "r=rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0,s=W22ZaJ0SNY7soEsUEjb6gQ==,i=4096";
-        let (reply, expected) = scram.prove("rOprNGfwEbeRWgbNEkqO", challenge).unwrap();
+        let proof = scram.prove("rOprNGfwEbeRWgbNEkqO", challenge).unwrap();
         assert!(
-            reply.ends_with(",p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ="),
-            "{reply}"
+            proof
+                .reply
+                .ends_with(",p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ="),
+            "{}",
+            proof.reply
         );
-        assert_eq!(expected, "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
-        assert!(scram.prove("another", challenge).is_err());
+        assert_eq!(
+            proof.expected,
+            "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4="
+        );
+        assert!(scram.prove("another", challenge).is_none());
     }
 }

@@ -2,17 +2,21 @@
 
 use std::{fs, net::IpAddr, path::Path, pin::Pin};
 
-use anyhow::Context;
 use openssl::{
+    error::ErrorStack,
     pkcs12::Pkcs12,
     pkey::PKey,
     ssl::{Ssl, SslContext, SslContextBuilder, SslMethod, SslMode, SslVerifyMode},
-    x509::{X509, verify::X509VerifyFlags},
+    x509::{X509, X509VerifyResult, verify::X509VerifyFlags},
 };
 use tokio::net::TcpStream;
 use tokio_openssl::SslStream;
 
-use super::{certificate::set_chain, connector::Properties};
+use super::certificate::set_chain;
+use crate::kafka::{KafkaError, librdkafka::Properties};
+
+/// What OpenSSL or the file system says of one property.
+pub type SetupResult = Result<(), Box<dyn std::error::Error>>;
 
 pub struct Tls {
     context: SslContext,
@@ -26,9 +30,9 @@ struct Setup<'a> {
 }
 
 impl Tls {
-    pub fn new(given: &Properties) -> anyhow::Result<Self> {
+    pub fn new(given: &Properties) -> Result<Self, KafkaError> {
         let mut setup = Setup {
-            context: SslContext::builder(SslMethod::tls_client())?,
+            context: SslContext::builder(SslMethod::tls_client()).map_err(std::io::Error::from)?,
             given,
         };
         let verifies = given.is("enable.ssl.certificate.verification", "true");
@@ -62,23 +66,42 @@ impl Tls {
         &self,
         stream: TcpStream,
         host: &str,
-    ) -> anyhow::Result<SslStream<TcpStream>> {
-        let (mut session, host) = (Ssl::new(&self.context)?, host.trim_end_matches('.'));
+    ) -> Result<SslStream<TcpStream>, KafkaError> {
+        let session = self
+            .session_for(host.trim_end_matches('.'))
+            .map_err(std::io::Error::from)?;
+        let mut stream = SslStream::new(session, stream).map_err(std::io::Error::from)?;
+        let Err(error) = Pin::new(&mut stream).connect().await else {
+            return Ok(stream);
+        };
+        let verification = stream.ssl().verify_result();
+        if verification != X509VerifyResult::OK {
+            let cause = verification.error_string();
+            return Err(KafkaError::Tls(format!(
+                "the broker's certificate is not trusted; check ssl.ca.location: {cause}"
+            )));
+        }
+        Err(match error.into_io_error() {
+            Ok(error) => error.into(),
+            Err(error) => KafkaError::Tls(format!(
+                "the broker refused TLS; check security.protocol and the client certificate: {error}"
+            )),
+        })
+    }
+
+    fn session_for(&self, host: &str) -> Result<Ssl, ErrorStack> {
+        let mut session = Ssl::new(&self.context)?;
         let ip = host.parse::<IpAddr>().ok();
         if ip.is_none() {
             session.set_hostname(host)?;
         }
-        match ip {
-            _ if !self.checks_name => {}
-            Some(ip) => session.param_mut().set_ip(ip)?,
-            None => session.param_mut().set_host(host)?,
+        if self.checks_name {
+            match ip {
+                Some(ip) => session.param_mut().set_ip(ip)?,
+                None => session.param_mut().set_host(host)?,
+            }
         }
-        let mut stream = SslStream::new(session, stream)?;
-        Pin::new(&mut stream)
-            .connect()
-            .await
-            .context("TLS failed")?;
-        Ok(stream)
+        Ok(session)
     }
 }
 
@@ -86,15 +109,16 @@ impl Setup<'_> {
     fn apply(
         &mut self,
         name: &str,
-        apply: impl FnOnce(&mut SslContextBuilder, &str) -> anyhow::Result<()>,
-    ) -> anyhow::Result<()> {
+        apply: impl FnOnce(&mut SslContextBuilder, &str) -> SetupResult,
+    ) -> Result<(), KafkaError> {
         let Some(value) = self.given.text(name) else {
             return Ok(());
         };
-        apply(&mut self.context, &value).with_context(|| format!("cannot use `{name}`"))
+        apply(&mut self.context, &value)
+            .map_err(|error| KafkaError::Settings(format!("cannot use `{name}`: {error}")))
     }
 
-    fn trust(&mut self) -> anyhow::Result<()> {
+    fn trust(&mut self) -> Result<(), KafkaError> {
         let location = self
             .given
             .text("ssl.ca.location")
@@ -124,7 +148,7 @@ impl Setup<'_> {
         })
     }
 
-    fn present(&mut self) -> anyhow::Result<()> {
+    fn present(&mut self) -> Result<(), KafkaError> {
         let [key_password, store_password] = ["ssl.key.password", "ssl.keystore.password"]
             .map(|name| self.given.text(name).unwrap_or_default());
         let set_key = |context: &mut SslContextBuilder, pem: &[u8]| {
@@ -149,12 +173,12 @@ impl Setup<'_> {
                 context,
                 store.cert.into_iter().chain(store.ca.into_iter().flatten()),
             )?;
-            Ok(context.set_private_key(&*store.pkey.context("it holds no key")?)?)
+            Ok(context.set_private_key(&*store.pkey.ok_or("it holds no key")?)?)
         })
     }
 }
 
-fn load_authorities(context: &mut SslContextBuilder, path: &Path) -> anyhow::Result<()> {
+fn load_authorities(context: &mut SslContextBuilder, path: &Path) -> SetupResult {
     Ok(context.load_verify_locations(
         Some(path).filter(|_| !path.is_dir()),
         Some(path).filter(|_| path.is_dir()),
@@ -198,7 +222,6 @@ mod tests {
         Ok((draft.build(), key))
     }
 
-    /// librdkafka meets a bad broker first, so no test of the whole program would notice a check that is missing here.
     #[tokio::test]
     async fn a_broker_needs_a_trusted_certificate_for_its_name_unless_that_is_switched_off()
     -> anyhow::Result<()> {

@@ -99,7 +99,7 @@ async fn an_id_from_any_source_is_written_once() {
 #[tokio::test]
 async fn an_early_event_waits_for_its_predecessor_and_a_full_window_answers_429() {
     let counted = "order_by: {field: /v, contiguous: true, wait: 3s, unknown_key: reject}";
-    let gateway = Gateway::dev(&format!("topics: {{t: {{partitions: 1, {counted}}}, small: {{partitions: 1, delivery: exactly_once, window_memory: 200}}}}")).await;
+    let gateway = Gateway::dev(&format!("topics: {{t: {{partitions: 1, {counted}}}, small: {{partitions: 1, delivery: exactly_once, window_memory: 80}}}}")).await;
     let send = async |version: u32| gateway.post("t/events?key=k", json!({"v": version})).await;
     send(1).await.ok();
     let (third, second) = tokio::join!(send(3), async {

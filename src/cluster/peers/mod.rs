@@ -1,0 +1,161 @@
+//! Forwarding between replicas. Messages are sealed with the shared secret, so the port needs no certificate.
+//!
+//! A replica only ever submits what it receives to its own producer, so nothing can loop.
+
+mod receive;
+mod seal;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::time::{Duration, Instant};
+
+use aws_lc_rs::hmac;
+use bytes::Bytes;
+use http::StatusCode;
+
+pub use self::receive::{Forwarded, PeerRequest};
+use self::{
+    seal::{Direction, Exchange, random_ticket},
+    wire::Deadline,
+};
+use crate::{
+    config::Config,
+    fetch,
+    model::{Attempt, ErrorCode, Events, Outcome},
+};
+
+/// Carries a request's ticket and pass.
+const PEER_HEADER: &str = "keyway-peer";
+/// Shows that a rejection comes from a replica, which has then written nothing of the request.
+pub const PROOF_HEADER: &str = "keyway-peer-proof";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// Each request ends at its caller's deadline instead.
+const NO_TIMEOUT: Duration = Duration::from_secs(86_400);
+
+pub struct Peers {
+    /// Where others reach this replica; empty without `peers`.
+    address: String,
+    replica_name: String,
+    /// `None` without `peers`.
+    channel: Option<Channel>,
+}
+
+struct Channel {
+    secret: hmac::Key,
+    client: reqwest::Client,
+}
+
+impl Peers {
+    pub fn new(config: &Config) -> Self {
+        let Some(peers) = &config.peers else {
+            let host = std::env::var("HOSTNAME")
+                .or_else(|_| std::fs::read_to_string("/etc/hostname"))
+                .unwrap_or_default();
+            return Self {
+                address: String::new(),
+                replica_name: format!("{}:{}", host.trim(), config.listen.port()),
+                channel: None,
+            };
+        };
+        let address = peers.advertise.clone().unwrap_or(peers.listen.to_string());
+        let client = fetch::client_for("http:", NO_TIMEOUT)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(config.idle_timeout.0 / 2)
+            .build()
+            .expect("a client without TLS or a proxy can be built");
+        let secret = hmac::Key::new(hmac::HMAC_SHA256, peers.secret.expose().as_bytes());
+        Self {
+            replica_name: address.clone(),
+            address,
+            channel: Some(Channel { secret, client }),
+        }
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Names this replica to Kafka, and stays the same when it restarts.
+    pub fn replica_name(&self) -> &str {
+        &self.replica_name
+    }
+
+    pub fn can_reach(&self, address: &str) -> bool {
+        self.channel.is_some() && !address.is_empty() && address != self.address
+    }
+
+    /// One attempt for each of `indexes`, which must be grouped by partition.
+    pub async fn forward(
+        &self,
+        address: &str,
+        topic: &str,
+        events: &Events,
+        indexes: &[u32],
+        deadline: Instant,
+    ) -> Vec<Attempt> {
+        let all = |attempt| vec![attempt; indexes.len()];
+        let Some(channel) = &self.channel else {
+            return all(Attempt::NotTaken);
+        };
+        let ticket = random_ticket();
+        let exchange = Exchange::new(&channel.secret, topic, &ticket);
+        let message = wire::encode_events(events, indexes, Deadline::at(deadline));
+        let request = channel
+            .client
+            .post(format!("http://{address}/v1/forward/{topic}"))
+            .header(PEER_HEADER, format!("{ticket} {}", exchange.pass()))
+            .body(exchange.seal(Direction::Request, message));
+        let lost = Attempt::Finished(Outcome::Unknown(ErrorCode::DeliveryInterrupted));
+        match request.send().await {
+            Err(error) if error.is_connect() => all(Attempt::NotTaken),
+            Err(_) => all(lost),
+            Ok(response) if response.status().is_client_error() => {
+                all(interpret_rejection(&response, &exchange, address))
+            }
+            Ok(response) => {
+                let attempts = response
+                    .bytes()
+                    .await
+                    .ok()
+                    .and_then(|reply| open_reply(&channel.secret, topic, &ticket, reply));
+                attempts
+                    .filter(|attempts| attempts.len() == indexes.len())
+                    .unwrap_or_else(|| all(lost))
+            }
+        }
+    }
+}
+
+/// Without its proof, a rejection may come from something in between that has passed the request on as well.
+fn interpret_rejection(
+    response: &reqwest::Response,
+    exchange: &Exchange,
+    address: &str,
+) -> Attempt {
+    let status = response.status();
+    let is_proven = response
+        .headers()
+        .get(PROOF_HEADER)
+        .is_some_and(|proof| exchange.is_rejection_proof(proof.as_bytes()));
+    if status == StatusCode::UNAUTHORIZED && !is_proven {
+        tracing::warn!(address, "a replica refuses this one's peers.secret");
+    }
+    match (status, is_proven) {
+        (StatusCode::TOO_MANY_REQUESTS, true) => {
+            Attempt::Finished(Outcome::NotWritten(ErrorCode::Overloaded))
+        }
+        (StatusCode::TOO_MANY_REQUESTS, false) => {
+            Attempt::Finished(Outcome::Unknown(ErrorCode::Overloaded))
+        }
+        (_, true) => Attempt::NotTaken,
+        (_, false) => Attempt::Finished(Outcome::Unknown(ErrorCode::NoOwner)),
+    }
+}
+
+/// A reply starts with a ticket of its own. A replayed request would otherwise get a second reply under one nonce.
+fn open_reply(secret: &hmac::Key, topic: &str, ticket: &str, reply: Bytes) -> Option<Vec<Attempt>> {
+    let reply_ticket = str::from_utf8(reply.get(..ticket.len())?).ok()?;
+    let exchange = Exchange::new(secret, topic, &format!("{ticket}{reply_ticket}"));
+    wire::decode_attempts(&exchange.open(Direction::Reply, reply.slice(ticket.len()..))?)
+}

@@ -1,0 +1,469 @@
+//! The gateway's copy of what Kafka last said about its topics. Requests never wait for a fresher one.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use super::{
+    Address, Client, ClientSettings, KafkaError, PartitionLog, TopicDescription, TopicLimits,
+    error::within,
+    metadata::{ClusterMetadata, TopicConfigs, TopicError},
+};
+use crate::{
+    config::Assumed,
+    model::{ErrorCode, RequestError},
+    tasks,
+};
+
+const HEALTHY_INTERVAL: Duration = Duration::from_secs(5);
+const TROUBLED_INTERVAL: Duration = Duration::from_millis(500);
+/// However often a refresh is requested, the cluster gets this much rest.
+const MIN_INTERVAL: Duration = Duration::from_millis(50);
+const CONFIGS_INTERVAL: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(6);
+
+/// One topic at one moment.
+#[derive(Clone)]
+pub struct TopicState {
+    pub description: Result<TopicDescription, RequestError>,
+    /// Empty where they cannot be read.
+    pub configs: Arc<TopicConfigs>,
+    pub limits: TopicLimits,
+    /// One entry for each partition in Kafka.
+    pub writable: Vec<bool>,
+    /// Counts the changes, so that a reader can tell whether it has seen this state.
+    pub version: u64,
+    assumed: Assumed,
+}
+
+impl TopicState {
+    pub fn new(
+        description: Result<TopicDescription, RequestError>,
+        configs: Arc<TopicConfigs>,
+        assumed: Assumed,
+    ) -> Self {
+        let limits = TopicLimits::new(&configs, &assumed);
+        let partitions = description
+            .iter()
+            .flat_map(|description| &description.partitions);
+        let writable = partitions
+            .map(|partition| limits.can_write(partition))
+            .collect();
+        Self {
+            description,
+            configs,
+            limits,
+            writable,
+            version: 0,
+            assumed,
+        }
+    }
+
+    pub fn leader(&self, partition: u32) -> Option<&Address> {
+        let (_, address) = self
+            .description
+            .as_ref()
+            .ok()?
+            .partitions
+            .get(partition as usize)?
+            .leader
+            .as_ref()?;
+        Some(address)
+    }
+
+    pub fn is_writable(&self, partition: u32) -> bool {
+        self.writable.get(partition as usize) == Some(&true)
+    }
+
+    /// The partition count in Kafka, if it is known.
+    pub fn partition_count(&self) -> Option<u32> {
+        self.description
+            .as_ref()
+            .ok()
+            .map(|description| description.partitions.len() as u32)
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.description.is_ok() && !self.writable.contains(&false)
+    }
+
+    fn is_unseen(&self) -> bool {
+        self.description
+            .as_ref()
+            .is_err_and(|error| error.code == ErrorCode::KafkaUnavailable)
+    }
+}
+
+/// A topic that the cache keeps fresh.
+pub struct CachedTopic {
+    name: Arc<str>,
+    state: ArcSwap<TopicState>,
+}
+
+impl CachedTopic {
+    pub fn name(&self) -> &Arc<str> {
+        &self.name
+    }
+
+    pub fn state(&self) -> Arc<TopicState> {
+        self.state.load_full()
+    }
+
+    pub fn unavailable(&self, cause: impl std::fmt::Display) -> RequestError {
+        RequestError::new(
+            ErrorCode::TopicUnavailable,
+            format!("the topic `{}` is unavailable: {cause}", self.name),
+        )
+    }
+
+    /// Only under the cache's lock, or one writer could undo another's change. Says whether anything changed.
+    fn replace(&self, mut new: TopicState) -> bool {
+        let old = self.state();
+        if new.description == old.description
+            && new.configs == old.configs
+            && new.assumed == old.assumed
+        {
+            return false;
+        }
+        new.version = old.version + 1;
+        self.state.store(Arc::new(new));
+        true
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct ClusterState {
+    /// Whether the last request for metadata was answered.
+    pub is_up: bool,
+    pub was_ever_up: bool,
+    pub brokers: Vec<i32>,
+}
+
+#[derive(Default)]
+struct Cache {
+    topics: BTreeMap<String, Arc<CachedTopic>>,
+    cluster: ClusterState,
+    refreshes_started: u64,
+    configs_read_at: Option<Instant>,
+}
+
+pub struct MetadataCache {
+    client: Arc<Client>,
+    cache: Mutex<Cache>,
+    refresh_requested: Notify,
+    refreshes_finished: watch::Sender<u64>,
+    changed: watch::Sender<()>,
+}
+
+impl MetadataCache {
+    pub fn start(client: Arc<Client>) -> Arc<Self> {
+        let cache = Arc::new(Self {
+            client,
+            cache: Mutex::default(),
+            refresh_requested: Notify::new(),
+            refreshes_finished: watch::Sender::new(0),
+            changed: watch::Sender::new(()),
+        });
+        tasks::spawn_supervised("metadata", cache.clone().run());
+        cache
+    }
+
+    pub fn client(&self) -> &Arc<Client> {
+        &self.client
+    }
+
+    pub fn cluster(&self) -> ClusterState {
+        self.cache.lock().cluster.clone()
+    }
+
+    /// Signals every change of a topic's state.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    pub fn add_topic(&self, name: &str) -> Arc<CachedTopic> {
+        let unseen = RequestError::new(ErrorCode::KafkaUnavailable, "Kafka has not answered yet");
+        let state = TopicState::new(Err(unseen), Arc::default(), Assumed::default());
+        let topic = Arc::new(CachedTopic {
+            name: name.into(),
+            state: ArcSwap::from_pointee(state),
+        });
+        self.cache
+            .lock()
+            .topics
+            .insert(name.to_owned(), topic.clone());
+        self.refresh_requested.notify_one();
+        topic
+    }
+
+    pub fn remove_topic(&self, name: &str) {
+        self.cache.lock().topics.remove(name);
+    }
+
+    /// Sets the limits that apply where the topic's configuration cannot be read.
+    pub fn assume(&self, topic: &CachedTopic, assumed: Assumed) {
+        let _cache = self.cache.lock();
+        let old = topic.state();
+        if topic.replace(TopicState::new(
+            old.description.clone(),
+            old.configs.clone(),
+            assumed,
+        )) {
+            self.changed.send_replace(());
+        }
+    }
+
+    /// The partition at the leader that is cached.
+    pub fn partition_log(
+        &self,
+        topic: &CachedTopic,
+        partition: u32,
+    ) -> Result<PartitionLog, KafkaError> {
+        let leader = topic
+            .state()
+            .leader(partition)
+            .ok_or(KafkaError::NoLeader)?
+            .clone();
+        Ok(PartitionLog {
+            client: self.client.clone(),
+            leader,
+            topic: topic.name.clone(),
+            partition,
+        })
+    }
+
+    /// After an error that a leader's move would explain. The broker that described the leaders may be the one
+    /// that is cut off, so another is asked.
+    pub fn request_refresh(&self) {
+        self.client.prefer_another_broker();
+        self.refresh_requested.notify_one();
+    }
+
+    /// After an error that a changed topic configuration would explain.
+    pub fn request_refresh_with_configs(&self) {
+        self.cache.lock().configs_read_at = None;
+        self.request_refresh();
+    }
+
+    /// Waits for a refresh that begins after this call, whether or not it succeeds.
+    pub async fn refresh(&self) {
+        let awaited = self.cache.lock().refreshes_started + 1;
+        self.request_refresh();
+        self.refreshes_finished
+            .subscribe()
+            .wait_for(|finished| *finished >= awaited)
+            .await
+            .ok();
+    }
+
+    /// A client with new settings, if they may take over: they work, or the ones in force fail as well.
+    /// A mistyped port or password would otherwise stop every write of a healthy gateway.
+    pub async fn try_settings(&self, settings: &ClientSettings) -> Result<Arc<Client>, KafkaError> {
+        if settings.hash() == self.client.connector().settings_hash {
+            return Ok(self.client.clone());
+        }
+        let candidate = Client::new(settings)?;
+        let Err(error) = within(TIMEOUT, candidate.metadata(Some(&[]))).await else {
+            return Ok(candidate);
+        };
+        match within(TIMEOUT, self.client.metadata(Some(&[]))).await {
+            Ok(_) => Err(error),
+            Err(_) => Ok(candidate),
+        }
+    }
+
+    /// Goes on with the settings of a client from [`Self::try_settings`].
+    pub fn adopt_settings(&self, candidate: &Client) {
+        if candidate.connector().settings_hash == self.client.connector().settings_hash {
+            return;
+        }
+        let mut cache = self.cache.lock();
+        self.client.adopt_settings(candidate);
+        // The new settings may lead to another cluster, so nothing more may go to the leaders that are cached.
+        for topic in cache.topics.values() {
+            let old = topic.state();
+            let mut description = old.description.clone();
+            for partition in description
+                .iter_mut()
+                .flat_map(|description| &mut description.partitions)
+            {
+                partition.leader = None;
+            }
+            topic.replace(TopicState::new(
+                description,
+                old.configs.clone(),
+                old.assumed,
+            ));
+        }
+        cache.configs_read_at = None;
+        self.changed.send_replace(());
+        self.refresh_requested.notify_one();
+    }
+
+    async fn run(self: Arc<Self>) {
+        let mut interval = HEALTHY_INTERVAL;
+        loop {
+            tokio::time::timeout(interval, self.refresh_requested.notified())
+                .await
+                .ok();
+            let topics: Vec<_> = {
+                let mut cache = self.cache.lock();
+                cache.refreshes_started += 1;
+                cache.topics.values().cloned().collect()
+            };
+            let result = self.refresh_topics(&topics).await;
+            if let Err(error) = &result {
+                self.record_outage(&topics, error);
+            }
+            let is_healthy =
+                result.is_ok() && topics.iter().all(|topic| topic.state().is_healthy());
+            interval = if is_healthy {
+                HEALTHY_INTERVAL
+            } else {
+                TROUBLED_INTERVAL
+            };
+            if !is_healthy {
+                self.client.prefer_another_broker();
+            }
+            self.refreshes_finished
+                .send_modify(|finished| *finished += 1);
+            self.client.close_spent();
+            tokio::time::sleep(MIN_INTERVAL).await;
+        }
+    }
+
+    async fn refresh_topics(&self, topics: &[Arc<CachedTopic>]) -> Result<(), KafkaError> {
+        let settings_hash = self.client.connector().settings_hash;
+        let names: Vec<_> = topics.iter().map(|topic| topic.name.to_string()).collect();
+        let mut metadata = within(
+            TIMEOUT,
+            self.client
+                .ask_any(|broker| self.metadata_unless_stale(broker, topics, &names)),
+        )
+        .await?;
+        let mut configs = self.configs_if_due(topics, &metadata).await;
+
+        let mut cache = self.cache.lock();
+        if settings_hash != self.client.connector().settings_hash {
+            return Ok(());
+        }
+        self.client
+            .learn_brokers(&Vec::from_iter(metadata.brokers.values().cloned()));
+        cache.cluster = ClusterState {
+            is_up: true,
+            was_ever_up: true,
+            brokers: metadata.brokers.into_keys().collect(),
+        };
+        for topic in topics {
+            let old = topic.state();
+            let described = metadata
+                .topics
+                .remove(&*topic.name)
+                .unwrap_or(Err(TopicError::Missing));
+            let description = described
+                .and_then(TopicDescription::require_write)
+                .map_err(|cause| topic.unavailable(cause));
+            if let Err(error) = &description
+                && description != old.description
+            {
+                tracing::warn!(
+                    cause = error.detail,
+                    "a topic answers 503 until this is mended"
+                );
+            }
+            let configs = configs
+                .remove(&*topic.name)
+                .map_or_else(|| old.configs.clone(), Arc::new);
+            if topic.replace(TopicState::new(description, configs, old.assumed)) {
+                self.changed.send_replace(());
+            }
+        }
+        Ok(())
+    }
+
+    async fn metadata_unless_stale(
+        &self,
+        broker: Address,
+        topics: &[Arc<CachedTopic>],
+        names: &[String],
+    ) -> Result<ClusterMetadata, KafkaError> {
+        let metadata = self.client.metadata_from(broker, Some(names)).await?;
+        for topic in topics {
+            if let (Some(Ok(new)), Ok(known)) = (
+                metadata.topics.get(&*topic.name),
+                &topic.state().description,
+            ) && new.is_older_than(known)
+            {
+                return Err(KafkaError::StaleMetadata);
+            }
+        }
+        Ok(metadata)
+    }
+
+    /// Reads every topic's configuration now and then, and a new topic's at once.
+    async fn configs_if_due(
+        &self,
+        topics: &[Arc<CachedTopic>],
+        metadata: &ClusterMetadata,
+    ) -> BTreeMap<String, TopicConfigs> {
+        let all_are_due = {
+            let mut cache = self.cache.lock();
+            let is_due = cache
+                .configs_read_at
+                .is_none_or(|read_at| read_at.elapsed() >= CONFIGS_INTERVAL);
+            if is_due {
+                cache.configs_read_at = Some(Instant::now());
+            }
+            is_due
+        };
+        let mut names = Vec::new();
+        for topic in topics {
+            let Some(Ok(described)) = metadata.topics.get(&*topic.name) else {
+                continue;
+            };
+            let is_known = topic
+                .state()
+                .description
+                .as_ref()
+                .is_ok_and(|known| known.id == described.id);
+            if all_are_due || !is_known {
+                names.push(topic.name.to_string());
+            }
+        }
+        if names.is_empty() {
+            return BTreeMap::new();
+        }
+        let configs = within(TIMEOUT, self.client.topic_configs(&names)).await;
+        if configs.is_err() {
+            self.cache.lock().configs_read_at = None;
+        }
+        configs.unwrap_or_default()
+    }
+
+    /// States that exist are kept: an outage moves no key and takes no replica out of service.
+    fn record_outage(&self, topics: &[Arc<CachedTopic>], error: &KafkaError) {
+        self.client.health().report("cannot read metadata", error);
+        let mut cache = self.cache.lock();
+        cache.cluster.is_up = false;
+        for topic in topics {
+            let old = topic.state();
+            if old.is_unseen() {
+                let cause = RequestError::new(
+                    ErrorCode::KafkaUnavailable,
+                    format!("Kafka has not answered yet: {error}"),
+                );
+                topic.replace(TopicState::new(
+                    Err(cause),
+                    old.configs.clone(),
+                    old.assumed,
+                ));
+            }
+        }
+    }
+}

@@ -1,0 +1,315 @@
+//! A partition's oldest events as one record batch, whichever requests they came from.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{Context, QueuedEvent};
+use crate::{
+    kafka::BatchRecords,
+    model::{BATCH_OVERHEAD, ErrorCode, KeyHash, Outcome, UNKNOWN_OFFSET},
+    producer::core::{
+        Counts, RequestId,
+        filters::{Candidate, Decision, Filters},
+        requests::{PendingRequest, PendingRequests},
+        sender::MAX_REQUEST_BYTES,
+    },
+};
+
+/// A broker drops a producer's state `producer.id.expiration.ms` after the largest timestamp of its last batch,
+/// not after that batch's arrival. The default is a day. Keyway cannot read the setting, so it assumes only this.
+const PRODUCER_STATE_LASTS: Duration = Duration::from_secs(30 * 60);
+
+struct Entry {
+    queued: QueuedEvent,
+    /// Its record's place in the batch.
+    record: u32,
+    is_repeat: bool,
+}
+
+pub struct ProducerBatch {
+    records: Arc<BatchRecords>,
+    /// In the order of the queue.
+    entries: Vec<Entry>,
+    created_at: Instant,
+    reserved_window_bytes: usize,
+    attempts: u32,
+    may_be_in_log: bool,
+}
+
+impl ProducerBatch {
+    pub fn records(&self) -> &Arc<BatchRecords> {
+        &self.records
+    }
+
+    pub fn created_at(&self) -> Instant {
+        self.created_at
+    }
+
+    pub fn reserved_window_bytes(&self) -> usize {
+        self.reserved_window_bytes
+    }
+
+    pub fn attempts(&self) -> u32 {
+        self.attempts
+    }
+
+    pub fn begin_attempt(&mut self) -> u32 {
+        self.attempts += 1;
+        self.attempts
+    }
+
+    pub fn cancel_attempt(&mut self) {
+        self.attempts -= 1;
+    }
+
+    /// Whether an attempt has ended without saying that nothing was stored.
+    pub fn may_be_in_log(&self) -> bool {
+        self.may_be_in_log
+    }
+
+    pub fn mark_may_be_in_log(&mut self) {
+        self.may_be_in_log = true;
+    }
+
+    /// Whether its timestamps are so old that a broker could forget the producer right after storing it.
+    pub fn may_be_forgotten(&self, context: &Context) -> bool {
+        let oldest_remembered = context.now.epoch_ms - PRODUCER_STATE_LASTS.as_millis() as i64;
+        !self.records.is_empty()
+            && !context.topic.limits.uses_log_append_time
+            && self.records.max_timestamp() < oldest_remembered
+    }
+
+    pub fn has_several_requests(&self) -> bool {
+        self.entries
+            .windows(2)
+            .any(|pair| pair[0].queued.event.request != pair[1].queued.event.request)
+    }
+
+    pub fn limit_its_requests(&self, most: usize, requests: &mut PendingRequests) {
+        for entry in &self.entries {
+            requests.limit_batches(entry.queued.event.request, most);
+        }
+    }
+
+    pub fn finish_written(
+        self,
+        first_offset: i64,
+        counts: &mut Counts,
+        requests: &mut PendingRequests,
+    ) {
+        for record in self.records.iter() {
+            counts.written_events += 1;
+            counts.written_bytes += u64::from(record.event.size);
+            counts.late_events += u64::from(record.is_late);
+        }
+        for entry in self.entries {
+            let offset = if first_offset == UNKNOWN_OFFSET {
+                UNKNOWN_OFFSET
+            } else {
+                first_offset + i64::from(entry.record)
+            };
+            counts.duplicates += u64::from(entry.is_repeat);
+            requests.finish(
+                entry.queued.event,
+                Outcome::Written {
+                    offset,
+                    duplicate: entry.is_repeat,
+                },
+            );
+        }
+    }
+
+    pub fn finish_failed(self, outcome: Outcome, requests: &mut PendingRequests) {
+        for entry in self.entries {
+            requests.finish(entry.queued.event, outcome);
+        }
+    }
+
+    /// Puts the events back at the front of the queue, in their order.
+    pub fn requeue(self, queue: &mut VecDeque<QueuedEvent>, requests: &mut PendingRequests) {
+        for entry in self.entries.into_iter().rev() {
+            requests.mark_queued(entry.queued.event);
+            queue.push_front(entry.queued);
+        }
+    }
+}
+
+pub struct Built {
+    pub batch: Option<ProducerBatch>,
+    /// Whether the Produce request had no room for the next event.
+    pub is_out_of_room: bool,
+}
+
+pub struct BatchBuilder<'a> {
+    /// Only an owned partition has any.
+    filters: Option<Filters<'a>>,
+    records: BatchRecords,
+    entries: Vec<Entry>,
+    max_message_bytes: usize,
+    /// What is left of the Produce request.
+    room: usize,
+    /// The request of the last record.
+    last_request: Option<RequestId>,
+    /// Set by a request whose events must go alone.
+    only_request: Option<RequestId>,
+}
+
+impl<'a> BatchBuilder<'a> {
+    pub fn new(filters: Option<Filters<'a>>, room: usize, context: &Context) -> Self {
+        Self {
+            filters,
+            records: BatchRecords::new(context.now.epoch_ms),
+            entries: Vec::new(),
+            max_message_bytes: context.topic.limits.max_message_bytes,
+            room,
+            last_request: None,
+            only_request: None,
+        }
+    }
+
+    pub fn fill(
+        mut self,
+        queue: &mut VecDeque<QueuedEvent>,
+        counts: &mut Counts,
+        context: &mut Context,
+    ) -> Built {
+        let mut is_out_of_room = false;
+        let mut checks_log = false;
+        self.entries.reserve(queue.len().min(1024));
+        while let Some(queued) = self.next_event(queue, context.requests) {
+            let Some(request) = context.requests.if_queued(queued.event) else {
+                continue;
+            };
+            let size = self.records.size() + request.event(queued.event.slot).wire_size();
+            is_out_of_room = size > self.room;
+            if is_out_of_room || self.is_full(size, queued, request) {
+                queue.push_front(queued);
+                break;
+            }
+            match self.decide(queued, request) {
+                Decision::Write { is_late } => {
+                    self.add_record(queued, request, is_late);
+                    context.requests.mark_in_batch(queued.event);
+                }
+                Decision::RepeatOf { record } => {
+                    self.entries.push(Entry {
+                        queued,
+                        record,
+                        is_repeat: true,
+                    });
+                    context.requests.mark_in_batch(queued.event);
+                }
+                Decision::Finish(outcome) => {
+                    counts.duplicates += u64::from(outcome.failure().is_none());
+                    counts.late_events += u64::from(outcome.failure() == Some(ErrorCode::Late));
+                    context.requests.finish(queued.event, outcome);
+                }
+                Decision::Held => {}
+                Decision::CheckLogFirst => {
+                    // The response to this batch shows where the log ends, even if the batch has no records.
+                    checks_log = true;
+                    queue.push_front(queued);
+                    break;
+                }
+            }
+        }
+        let batch = (checks_log || !self.records.is_empty()).then(|| ProducerBatch {
+            records: Arc::new(self.records),
+            entries: self.entries,
+            created_at: context.now.instant,
+            reserved_window_bytes: self.filters.map_or(0, |filters| filters.reserved_bytes()),
+            attempts: 0,
+            may_be_in_log: false,
+        });
+        Built {
+            batch,
+            is_out_of_room,
+        }
+    }
+
+    /// Held events whose turn has come go first. Waits end only once all that has arrived has been looked at.
+    fn next_event(
+        &mut self,
+        queue: &mut VecDeque<QueuedEvent>,
+        requests: &mut PendingRequests,
+    ) -> Option<QueuedEvent> {
+        if let Some(filters) = &mut self.filters {
+            if queue.is_empty() {
+                while let Some((failed, outcome)) = filters.end_next_wait() {
+                    if requests.if_queued(failed.event).is_some() {
+                        requests.finish(failed.event, outcome);
+                    }
+                }
+            }
+            for released in filters.take_released() {
+                queue.push_front(released);
+            }
+        }
+        queue.pop_front()
+    }
+
+    /// The first event always fits, since one that is too large for the topic is failed and not left waiting.
+    fn is_full(&self, size: usize, queued: QueuedEvent, request: &PendingRequest) -> bool {
+        if self.records.is_empty() {
+            return false;
+        }
+        let is_over_limit = match request.batch_limit() {
+            Some(most) => {
+                self.only_request != Some(queued.event.request) || self.records.len() >= most
+            }
+            None => self.only_request.is_some(),
+        };
+        // A topic may allow larger batches, but they would only hold up the broker's other partitions.
+        is_over_limit || size > self.max_message_bytes.min(MAX_REQUEST_BYTES)
+    }
+
+    fn decide(&mut self, queued: QueuedEvent, request: &PendingRequest) -> Decision {
+        let slot = queued.event.slot;
+        let event = request.event(slot);
+        let mut failure = request.earlier_failure(slot);
+        // The topic's limit may have been lowered since the event was admitted.
+        if failure.is_none() && BATCH_OVERHEAD + event.wire_size() > self.max_message_bytes {
+            failure = Some(ErrorCode::EventTooLarge);
+        }
+        let failure = failure.map(|code| Decision::Finish(Outcome::NotWritten(code)));
+        let Some(filters) = &mut self.filters else {
+            return failure.unwrap_or(Decision::Write { is_late: false });
+        };
+
+        let identity = request.events().identity(request.index(slot));
+        let candidate = Candidate {
+            queued,
+            arrived: request.arrived(),
+            id: identity.id,
+            position: identity
+                .position
+                .map(|position| (KeyHash::of(request.events().key(event)), position)),
+            record: self.records.len() as u32,
+        };
+        // An event that is already in the log is `written`, whatever has become of the ones before it.
+        filters
+            .find_duplicate(&candidate)
+            .or(failure)
+            .unwrap_or_else(|| filters.admit(&candidate))
+    }
+
+    fn add_record(&mut self, queued: QueuedEvent, request: &PendingRequest, is_late: bool) {
+        let id = Some(queued.event.request);
+        if self.last_request != id {
+            self.last_request = id;
+            self.records.begin_request(request.events().clone());
+        }
+        if request.batch_limit().is_some() {
+            self.only_request = id;
+        }
+        self.entries.push(Entry {
+            queued,
+            record: self.records.len() as u32,
+            is_repeat: false,
+        });
+        self.records.push(request.index(queued.event.slot), is_late);
+    }
+}

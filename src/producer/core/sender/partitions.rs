@@ -1,0 +1,479 @@
+//! The `Sender`'s topics and their partition queues, with the state that those share.
+
+use std::{collections::VecDeque, sync::Arc, time::Instant};
+
+use slotmap::{SecondaryMap, SlotMap};
+
+use super::PartitionOverloaded;
+use crate::{
+    kafka::{Address, ProducerIdAndEpoch, TopicId, TopicState},
+    model::{ErrorCode, Event, Outcome},
+    producer::core::{
+        Action, FilterSettings, Now, PartitionKey, PendingEvents, Recovered, RecoveryId, RequestId,
+        SenderSettings, TopicKey,
+        broker::BatchKind,
+        partition::{Context, Doubts, OwnedPartition, PartitionQueue},
+        producer_ids::ProducerIds,
+        requests::{EventRef, PendingRequests},
+    },
+};
+
+struct Topic {
+    name: Arc<str>,
+    state: Arc<TopicState>,
+    /// The last id that the topic was seen with, which outlasts a time when it is missing.
+    id: Option<TopicId>,
+    /// By partition number, as far as any has been used.
+    partitions: Vec<PartitionKey>,
+    /// Set on a topic that only a partition's owner may write to.
+    filters: Option<Arc<FilterSettings>>,
+    window_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct TopicStatus {
+    /// For each partition, when its oldest undecided event arrived.
+    pub oldest_arrivals: Vec<Option<Instant>>,
+    pub assigned_partitions: Vec<u32>,
+    /// How many of those are fenced and have their window.
+    pub recovered_partitions: usize,
+    pub held_events: usize,
+    pub window_bytes: usize,
+}
+
+/// What an owner commits for a partition that it has recovered.
+pub struct OwnedProgress {
+    pub partition: u32,
+    pub window_start: i64,
+    pub next_offset: i64,
+    /// Whether nothing of this owner's, or of an earlier one's, can still reach the log.
+    pub is_quiet: bool,
+}
+
+pub struct Partitions {
+    settings: SenderSettings,
+    topics: SlotMap<TopicKey, Topic>,
+    queues: SlotMap<PartitionKey, PartitionQueue>,
+    /// The queues that have held anything since the last tick.
+    active: SecondaryMap<PartitionKey, ()>,
+    /// The queues that may have become ready. One can be listed twice.
+    changed: Vec<PartitionKey>,
+    requests: PendingRequests,
+    producer_ids: ProducerIds,
+    actions: VecDeque<Action>,
+    doubts: Doubts,
+    updates: u64,
+}
+
+impl Partitions {
+    pub(super) fn new(settings: SenderSettings) -> Self {
+        Self {
+            settings,
+            topics: SlotMap::default(),
+            queues: SlotMap::default(),
+            active: SecondaryMap::default(),
+            changed: Vec::new(),
+            requests: PendingRequests::default(),
+            producer_ids: ProducerIds::default(),
+            actions: VecDeque::new(),
+            doubts: Doubts::default(),
+            updates: 0,
+        }
+    }
+
+    pub fn settings(&self) -> &SenderSettings {
+        &self.settings
+    }
+
+    pub fn set_settings(&mut self, settings: SenderSettings) {
+        self.settings = settings;
+    }
+
+    pub fn add_topic(&mut self, name: Arc<str>, state: Arc<TopicState>) -> TopicKey {
+        let id = state
+            .description
+            .as_ref()
+            .ok()
+            .and_then(|description| description.id);
+        self.topics.insert(Topic {
+            name,
+            state,
+            id,
+            partitions: Vec::new(),
+            filters: None,
+            window_bytes: 0,
+        })
+    }
+
+    pub fn remove_topic(&mut self, topic: TopicKey, now: Now) {
+        for key in self.keys_of(topic) {
+            self.update(key, now, PartitionQueue::give_up);
+            self.queues.remove(key);
+            self.active.remove(key);
+        }
+        self.topics.remove(topic);
+    }
+
+    pub fn on_metadata(&mut self, key: TopicKey, state: Arc<TopicState>, now: Now) {
+        let Some(topic) = self.topics.get_mut(key) else {
+            return;
+        };
+        let id = state
+            .description
+            .as_ref()
+            .ok()
+            .and_then(|description| description.id);
+        let is_new_log = id.is_some() && topic.id.is_some() && id != topic.id;
+        topic.id = id.or(topic.id);
+        topic.state = state;
+        for key in self.keys_of(key) {
+            self.update(key, now, |partition, _| {
+                if is_new_log {
+                    partition.recover(false);
+                }
+            });
+        }
+    }
+
+    /// Drops every producer id, since a connection has led to what may be another cluster.
+    pub fn on_cluster_changed(&mut self, now: Now) {
+        for key in Vec::from_iter(self.queues.keys()) {
+            self.update(key, now, PartitionQueue::on_cluster_changed);
+        }
+        self.producer_ids = ProducerIds::default();
+    }
+
+    pub fn status(&self, topic: TopicKey) -> TopicStatus {
+        let mut status = TopicStatus::default();
+        for partition in self.queues_of(topic) {
+            status
+                .oldest_arrivals
+                .push(partition.oldest_arrival(&self.requests));
+            status.window_bytes += partition.window_bytes();
+            let Some(owned) = partition.owned() else {
+                continue;
+            };
+            status.assigned_partitions.push(partition.index());
+            status.recovered_partitions += usize::from(owned.window().is_some());
+            status.held_events += owned
+                .held_events()
+                .filter(|held| !self.requests.is_decided(held.event))
+                .count();
+        }
+        status
+    }
+
+    fn keys_of(&self, topic: TopicKey) -> Vec<PartitionKey> {
+        self.topics
+            .get(topic)
+            .map(|topic| topic.partitions.clone())
+            .unwrap_or_default()
+    }
+
+    fn queues_of(&self, topic: TopicKey) -> impl Iterator<Item = &PartitionQueue> {
+        self.topics
+            .get(topic)
+            .into_iter()
+            .flat_map(|topic| &topic.partitions)
+            .map(|&key| &self.queues[key])
+    }
+
+    /// Makes the queue on first use. `None` if the topic has been removed.
+    fn queue_key(
+        &mut self,
+        topic_key: TopicKey,
+        partition: u32,
+        now: Instant,
+    ) -> Option<PartitionKey> {
+        let topic = self.topics.get_mut(topic_key)?;
+        while topic.partitions.len() <= partition as usize {
+            let queue = PartitionQueue::new(
+                topic_key,
+                topic.name.clone(),
+                topic.partitions.len() as u32,
+                now,
+            );
+            topic.partitions.push(self.queues.insert(queue));
+        }
+        Some(topic.partitions[partition as usize])
+    }
+
+    /// Every change to a queue goes through here, so that what follows from it is never forgotten.
+    pub(super) fn update<R>(
+        &mut self,
+        key: PartitionKey,
+        now: Now,
+        change: impl FnOnce(&mut PartitionQueue, &mut Context) -> R,
+    ) -> Option<R> {
+        let partition = self.queues.get_mut(key)?;
+        let topic = &mut self.topics[partition.topic_key];
+        let window_memory = topic
+            .filters
+            .as_ref()
+            .map_or(0, |filters| filters.window_memory);
+        let mut context = Context {
+            now,
+            settings: &self.settings,
+            topic: &topic.state,
+            window_room: window_memory.saturating_sub(topic.window_bytes),
+            requests: &mut self.requests,
+            producer_ids: &mut self.producer_ids,
+            actions: &mut self.actions,
+            doubts: &mut self.doubts,
+        };
+        let window_bytes_before = partition.window_bytes();
+        let result = change(partition, &mut context);
+        self.updates += 1;
+        partition.start_recovery(RecoveryId(self.updates), &mut context);
+        partition.report_counts(&mut self.actions);
+        topic.window_bytes = topic.window_bytes + partition.window_bytes() - window_bytes_before;
+        if partition.is_active() {
+            self.changed.push(key);
+        }
+        Some(result)
+    }
+
+    pub(super) fn submit(
+        &mut self,
+        pending: PendingEvents,
+        now: Now,
+    ) -> Result<RequestId, PartitionOverloaded> {
+        let mut destinations = Vec::with_capacity(pending.indexes.len());
+        for &index in &pending.indexes {
+            destinations.push(self.destination(
+                pending.events.get(index),
+                &pending,
+                now.instant,
+            )?);
+        }
+        let memory = pending.memory;
+        let request = self.requests.insert(pending, now.instant);
+        for (slot, destination) in (0..).zip(destinations) {
+            let event = EventRef { request, slot };
+            match destination {
+                Destination::Queue(key) => {
+                    if self.queues[key].push(event, memory, now.instant) {
+                        self.active.insert(key, ());
+                        self.changed.push(key);
+                    }
+                }
+                Destination::NotOwned => self.requests.hand_back(event),
+                Destination::TopicRemoved => self
+                    .requests
+                    .finish(event, Outcome::NotWritten(ErrorCode::TopicUnavailable)),
+            }
+        }
+        Ok(request)
+    }
+
+    fn destination(
+        &mut self,
+        event: &Event,
+        pending: &PendingEvents,
+        now: Instant,
+    ) -> Result<Destination, PartitionOverloaded> {
+        let topic_key = pending.topics[event.target as usize];
+        let Some(topic) = self.topics.get(topic_key) else {
+            return Ok(Destination::TopicRemoved);
+        };
+        if topic.filters.is_some() {
+            let known = topic.partitions.get(event.partition as usize);
+            if known.is_none_or(|&key| self.queues[key].owned().is_none()) {
+                return Ok(Destination::NotOwned);
+            }
+        }
+        let Some(key) = self.queue_key(topic_key, event.partition, now) else {
+            return Ok(Destination::TopicRemoved);
+        };
+        // A partition may hold no more than is left free, so that a dead one leaves room for the others.
+        let waiting = self.queues[key].waiting_memory(&self.requests);
+        if waiting > 0 && waiting + pending.memory > pending.free_memory {
+            return Err(PartitionOverloaded(event.partition));
+        }
+        Ok(Destination::Queue(key))
+    }
+
+    pub(super) fn take_ready(
+        &mut self,
+        now: Instant,
+    ) -> impl Iterator<Item = (PartitionKey, Address, BatchKind)> {
+        let queues = &mut self.queues;
+        let topics = &self.topics;
+        self.changed.drain(..).filter_map(move |key| {
+            let partition = queues.get_mut(key)?;
+            let (leader, kind) = partition.become_ready(&topics[partition.topic_key].state, now)?;
+            Some((key, leader, kind))
+        })
+    }
+
+    pub(super) fn cancel_ready(&mut self, key: PartitionKey) {
+        if let Some(partition) = self.queues.get_mut(key) {
+            partition.cancel_ready();
+            self.changed.push(key);
+        }
+    }
+
+    /// The partition's topic, and whether it cannot send without a new producer id.
+    pub(super) fn needs_of(&self, key: PartitionKey) -> Option<(&Arc<str>, bool)> {
+        let partition = self.queues.get(key)?;
+        Some((
+            partition.topic_name(),
+            partition.needs_producer_id(&self.producer_ids),
+        ))
+    }
+
+    pub(super) fn on_tick(&mut self, now: Now) {
+        self.requests.expire(now.instant);
+        // Answering comes first: an event that is requeued must find its request marked as answered.
+        self.report_requests();
+        for key in Vec::from_iter(self.active.keys()) {
+            self.update(key, now, PartitionQueue::on_tick);
+            if !self.queues[key].is_active() {
+                self.active.remove(key);
+            }
+        }
+    }
+
+    pub(super) fn tidy(&mut self, now: Now) {
+        let owned = self
+            .queues
+            .iter()
+            .filter(|(_, partition)| partition.owned().is_some());
+        for key in Vec::from_iter(owned.map(|(key, _)| key)) {
+            self.update(key, now, |partition, _| {
+                if partition.owned_mut().is_some_and(|owned| owned.tidy(now)) {
+                    partition.recover(true);
+                }
+            });
+        }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.requests.is_empty() && self.active.is_empty()
+    }
+
+    /// Says how many requests were answered or released.
+    pub(super) fn report_requests(&mut self) -> usize {
+        let count = self.requests.due_count();
+        self.requests.report_due(&mut self.actions);
+        count
+    }
+
+    pub(super) fn offer_producer_id(&mut self, producer: ProducerIdAndEpoch) {
+        self.producer_ids.offer(producer);
+    }
+
+    pub(super) fn doubts(&mut self) -> &mut Doubts {
+        &mut self.doubts
+    }
+
+    pub(super) fn push_action(&mut self, action: Action) {
+        self.actions.push_back(action);
+    }
+
+    pub(super) fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+}
+
+enum Destination {
+    Queue(PartitionKey),
+    NotOwned,
+    TopicRemoved,
+}
+
+/// Ownership, for topics with `exactly_once` or `order_by`.
+impl Partitions {
+    /// With filters, only assigned partitions take events. Partitions that are owned keep their window's length.
+    pub fn set_filters(&mut self, topic: TopicKey, filters: Option<FilterSettings>) {
+        if let Some(topic) = self.topics.get_mut(topic) {
+            topic.filters = filters.map(Arc::new);
+        }
+    }
+
+    /// Makes these the topic's owned partitions. Unless `is_continuous`, another replica may have had those that stay.
+    pub fn assign(&mut self, topic: TopicKey, assigned: &[u32], is_continuous: bool, now: Now) {
+        let Some(filters) = self
+            .topics
+            .get(topic)
+            .and_then(|topic| topic.filters.clone())
+        else {
+            return;
+        };
+        if let Some(&highest) = assigned.iter().max() {
+            self.queue_key(topic, highest, now.instant);
+        }
+        for key in self.keys_of(topic) {
+            self.update(key, now, |partition, context| {
+                let is_assigned = assigned.contains(&partition.index());
+                match partition.owned_mut() {
+                    None if is_assigned => partition
+                        .take_ownership(OwnedPartition::new(filters.clone(), now.instant), context),
+                    Some(_) if !is_assigned => partition.give_up(context),
+                    Some(owned) if !is_continuous => {
+                        owned.mark_takeover();
+                        partition.recover(true);
+                    }
+                    _ => {}
+                }
+            });
+        }
+    }
+
+    pub fn extend_lease(&mut self, topic: TopicKey, until: Instant, now: Now) {
+        self.update_owned(topic, now, |owned| owned.extend_lease(until));
+    }
+
+    /// Lets the undecided batches finish, and starts no new one until the lease is extended.
+    pub fn drain(&mut self, topic: TopicKey, now: Now) {
+        self.update_owned(topic, now, OwnedPartition::drain);
+    }
+
+    pub fn end_lease(&mut self, topic: TopicKey, now: Now) {
+        self.update_owned(topic, now, OwnedPartition::end_lease);
+    }
+
+    fn update_owned(&mut self, topic: TopicKey, now: Now, change: impl Fn(&mut OwnedPartition)) {
+        for key in self.keys_of(topic) {
+            self.update(key, now, |partition, _| partition.owned_mut().map(&change));
+        }
+    }
+
+    pub fn has_batches(&self, topic: TopicKey) -> bool {
+        self.queues_of(topic).any(PartitionQueue::has_batch)
+    }
+
+    pub fn on_recovered(
+        &mut self,
+        topic: TopicKey,
+        partition: u32,
+        id: RecoveryId,
+        recovered: Recovered,
+        now: Now,
+    ) {
+        if let Some(key) = self.queue_key(topic, partition, now.instant) {
+            self.update(key, now, |partition, context| {
+                partition.on_recovered(id, recovered, context)
+            });
+        }
+    }
+
+    pub fn progress(&self, topic: TopicKey, now: Now) -> Vec<OwnedProgress> {
+        let mut progress = Vec::new();
+        for partition in self.queues_of(topic) {
+            let Some(owned) = partition.owned() else {
+                continue;
+            };
+            let Some(window) = owned.window() else {
+                continue;
+            };
+            progress.push(OwnedProgress {
+                partition: partition.index(),
+                window_start: window.start_offset(),
+                next_offset: window.next_offset(),
+                is_quiet: !partition.has_batch() && owned.has_predecessor_stopped(now.instant),
+            });
+        }
+        progress
+    }
+}

@@ -1,0 +1,126 @@
+//! The idempotent producer: a task that drives the [`core::Sender`], and the handle by which others reach it.
+
+mod connections;
+pub mod core;
+mod task;
+
+use std::{sync::Arc, time::Instant};
+
+use tokio::sync::{mpsc, oneshot};
+
+use self::{
+    core::{Now, PartitionOverloaded, Partitions, PendingEvents, Recovery, TopicKey},
+    task::{Command, Task},
+};
+use crate::{
+    budget::Permit,
+    config::Config,
+    kafka::{CachedTopic, MetadataCache},
+    metrics::Metrics,
+    model::{Attempt, ErrorCode, Events, Outcome},
+    tasks,
+};
+
+/// A request's checked events. Its share of the memory budget is held for as long as anyone holds this.
+pub struct Admitted {
+    pub events: Arc<Events>,
+    pub permit: Permit,
+}
+
+/// Starts a recovery in the background. It is called on the producer's task, so it must not wait.
+pub type StartRecovery = Box<dyn Fn(Recovery) + Send>;
+
+#[derive(Clone)]
+pub struct Producer {
+    /// The budget bounds this channel, since every submission holds a permit.
+    commands: mpsc::UnboundedSender<Command>,
+}
+
+impl Producer {
+    pub fn start(config: &Config, metadata: Arc<MetadataCache>, metrics: Arc<Metrics>) -> Self {
+        let (commands, received) = mpsc::unbounded_channel();
+        // The task shares the HTTP server's threads, so a lone request need not change threads.
+        tasks::spawn_supervised(
+            "producer",
+            Task::new(config, metadata, metrics).run(received),
+        );
+        Self { commands }
+    }
+
+    /// Queues the events at `indexes` now, and gives one attempt for each by the deadline.
+    /// They are finished even if the future is dropped.
+    pub fn submit(
+        &self,
+        admitted: &Arc<Admitted>,
+        indexes: Vec<u32>,
+        topics: Arc<[TopicKey]>,
+        deadline: Instant,
+    ) -> impl Future<Output = Result<Vec<Attempt>, PartitionOverloaded>> + use<> {
+        let count = indexes.len();
+        let pending = PendingEvents {
+            events: admitted.events.clone(),
+            indexes,
+            topics,
+            deadline,
+            memory: admitted.permit.bytes(),
+            free_memory: admitted.permit.free_bytes(),
+        };
+        let (reply, replied) = oneshot::channel();
+        self.commands
+            .send(Command::Submit {
+                pending,
+                admitted: admitted.clone(),
+                reply,
+            })
+            .ok();
+        // The task ends only with the runtime.
+        let interrupted = Attempt::Finished(Outcome::Unknown(ErrorCode::DeliveryInterrupted));
+        async move {
+            replied
+                .await
+                .unwrap_or_else(|_| Ok(vec![interrupted; count]))
+        }
+    }
+
+    pub async fn configure(&self, config: &Config) {
+        let config = config.into();
+        self.call(move |task| task.configure(config)).await;
+    }
+
+    pub async fn add_topic(&self, topic: Arc<CachedTopic>) -> TopicKey {
+        self.call(|task| task.add_topic(topic)).await
+    }
+
+    pub async fn remove_topic(&self, topic: TopicKey) {
+        self.call(move |task| task.remove_topic(topic)).await;
+    }
+
+    pub async fn set_recovery(&self, topic: TopicKey, start: Option<StartRecovery>) {
+        self.call(move |task| task.set_recovery(topic, start)).await;
+    }
+
+    /// Runs `change` on the producer's task, between two of its steps.
+    pub async fn with_partitions<R: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Partitions, Now) -> R + Send + 'static,
+    ) -> R {
+        self.call(|task| change(task.partitions(), task::now()))
+            .await
+    }
+
+    async fn call<R: Send + 'static>(
+        &self,
+        call: impl FnOnce(&mut Task) -> R + Send + 'static,
+    ) -> R {
+        let (reply, replied) = oneshot::channel();
+        let command = Command::Call(Box::new(move |task| {
+            reply.send(call(task)).ok();
+        }));
+        self.commands.send(command).ok();
+        match replied.await {
+            Ok(result) => result,
+            // The runtime is shutting down, and will drop this future too.
+            Err(_) => std::future::pending().await,
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! What every route asks first: who is calling, and whether they may use the topic.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+
+use crate::{
+    auth::Caller,
+    gateway::Snapshot,
+    model::{RequestError, quote, reject},
+    topics::ServedTopic,
+};
+
+/// A request's rights.
+pub struct Access {
+    /// `None` without `auth`, where everyone may do everything.
+    caller: Option<Arc<Caller>>,
+}
+
+impl Access {
+    pub fn unrestricted() -> Self {
+        Self { caller: None }
+    }
+
+    pub(super) fn for_caller(caller: Arc<Caller>) -> Self {
+        Self {
+            caller: Some(caller),
+        }
+    }
+
+    pub async fn of(snapshot: &Snapshot, headers: &HeaderMap) -> Result<Self, RequestError> {
+        match &snapshot.setup.auth {
+            Some(auth) => Ok(Self::for_caller(auth.caller(headers).await?)),
+            None => Ok(Self::unrestricted()),
+        }
+    }
+
+    /// An admin may look at every topic.
+    pub async fn admin(snapshot: &Snapshot, headers: &HeaderMap) -> Result<Self, RequestError> {
+        if let Some(caller) = Self::of(snapshot, headers).await?.caller
+            && !caller.is_admin
+        {
+            reject!(
+                Forbidden,
+                "the caller {} lacks the admin right",
+                quote(&caller.name)
+            );
+        }
+        Ok(Self::unrestricted())
+    }
+
+    /// The right comes before the lookup, so that a caller cannot tell which other topics exist.
+    pub fn topic<'a>(
+        &self,
+        snapshot: &'a Snapshot,
+        name: &str,
+    ) -> Result<&'a Arc<ServedTopic>, RequestError> {
+        if let Some(caller) = &self.caller
+            && !caller.may_use(name)
+        {
+            reject!(
+                Forbidden,
+                "the caller {} may not use the topic {}",
+                quote(&caller.name),
+                quote(name)
+            );
+        }
+        let Some(served) = snapshot.topics.get(name) else {
+            reject!(UnknownTopic, "the topic {} is not configured", quote(name))
+        };
+        Ok(served)
+    }
+
+    pub fn topics<'a>(&self, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a ServedTopic> {
+        let may_use = |served: &&ServedTopic| {
+            self.caller
+                .as_ref()
+                .is_none_or(|caller| caller.may_use(served.topic().name()))
+        };
+        snapshot.topics.values().map(Arc::as_ref).filter(may_use)
+    }
+
+    /// Counts a request against the caller's rate.
+    pub(super) fn spend(&self, events: usize, bytes: usize) -> Result<(), RequestError> {
+        match &self.caller {
+            Some(caller) => caller.spend(events, bytes),
+            None => Ok(()),
+        }
+    }
+}

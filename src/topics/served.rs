@@ -1,0 +1,169 @@
+//! A topic as one version of the configuration serves it. A request keeps to the version that it began with.
+
+use std::sync::Arc;
+
+use prometheus::IntCounter;
+
+use super::Topic;
+use crate::{
+    cluster::{OwnedTopic, OwnerSettings},
+    formats::Decoder,
+    kafka::TopicState,
+    metrics::Metrics,
+    model::{Events, RequestError, Skip, Target, Via},
+    producer::core::TopicKey,
+    skew::{Report, Sample, Shape},
+};
+
+/// The topics that one request can write to.
+pub struct Targets {
+    /// By `Target`. The request's own topic stands in for one that is not configured, and so is never used.
+    topics: [Arc<Topic>; 3],
+    keys: Arc<[TopicKey]>,
+}
+
+impl Targets {
+    pub(super) fn new(
+        own: Arc<Topic>,
+        dead_letter: Option<Arc<Topic>>,
+        schema_changes: Option<Arc<Topic>>,
+    ) -> Self {
+        let topics = [
+            own.clone(),
+            dead_letter.unwrap_or_else(|| own.clone()),
+            schema_changes.unwrap_or(own),
+        ];
+        Self {
+            keys: topics.iter().map(|topic| topic.key()).collect(),
+            topics,
+        }
+    }
+
+    pub fn get(&self, target: Target) -> &Arc<Topic> {
+        &self.topics[target as usize]
+    }
+
+    pub fn keys(&self) -> Arc<[TopicKey]> {
+        self.keys.clone()
+    }
+}
+
+pub struct ServedTopic {
+    pub decoder: Arc<Decoder>,
+    pub targets: Targets,
+    ownership: Option<(OwnerSettings, Arc<OwnedTopic>)>,
+    rule_matches: Vec<IntCounter>,
+    skipped: [IntCounter; 3],
+    split_keys: IntCounter,
+}
+
+impl ServedTopic {
+    pub(super) fn new(
+        decoder: Arc<Decoder>,
+        targets: Targets,
+        ownership: Option<(OwnerSettings, Arc<OwnedTopic>)>,
+        metrics: &Metrics,
+    ) -> Self {
+        let name = targets.get(Target::Own).name();
+        metrics.start_rejections(name);
+        let rule_counter = |rule: &String| metrics.rule_matches.with_label_values(&[name, rule]);
+        Self {
+            rule_matches: decoder.router.rule_names.iter().map(rule_counter).collect(),
+            skipped: Skip::ALL.map(|why| metrics.skipped.with_label_values(&[name, why.as_str()])),
+            split_keys: metrics.split_keys.with_label_values(&[name]),
+            decoder,
+            targets,
+            ownership,
+        }
+    }
+
+    pub fn topic(&self) -> &Arc<Topic> {
+        self.targets.get(Target::Own)
+    }
+
+    pub fn owner_settings(&self) -> Option<&OwnerSettings> {
+        self.ownership.as_ref().map(|(settings, _)| settings)
+    }
+
+    pub fn owned(&self) -> Option<&Arc<OwnedTopic>> {
+        self.ownership.as_ref().map(|(_, owned)| owned)
+    }
+
+    /// The partitions that the routing names or that Kafka has, whichever are more.
+    pub fn partition_count(&self) -> u32 {
+        self.decoder
+            .router
+            .needed_partitions()
+            .max(self.topic().state().partition_count().unwrap_or(0))
+    }
+
+    /// Why the topic, as Kafka has it, cannot take events under this configuration.
+    pub fn check_available(&self, state: &TopicState) -> Result<(), RequestError> {
+        let actual = state
+            .description
+            .as_ref()
+            .map_err(RequestError::clone)?
+            .partitions
+            .len() as u32;
+        let needed = self.decoder.router.needed_partitions();
+        let cached = self.topic().cached();
+        if actual < needed {
+            return Err(cached.unavailable(format_args!(
+                "it has {actual} partitions, and the routing needs partition {}",
+                needed - 1
+            )));
+        }
+        if let Some(settings) = self.owner_settings() {
+            settings
+                .spare_retention_ms(&state.limits)
+                .map_err(|cause| cached.unavailable(cause))?;
+        }
+        Ok(())
+    }
+
+    /// Counts admitted events towards rules, skipped messages and skew.
+    pub fn observe(&self, events: &Events, second: u64) {
+        for run in events
+            .list
+            .chunk_by(|a, b| (a.via, a.target) == (b.via, b.target))
+        {
+            let count = run.len() as u64;
+            match (run[0].via, run[0].target) {
+                (Via::Rule(rule), _) => self.rule_matches[usize::from(rule)].inc_by(count),
+                (_, Target::DeadLetter) => self.skipped[Skip::DeadLettered as usize].inc_by(count),
+                _ => {}
+            }
+        }
+        for (_, why) in &events.skipped {
+            self.skipped[*why as usize].inc();
+        }
+        let own = events
+            .list
+            .iter()
+            .filter(|event| event.target == Target::Own);
+        let samples = own.map(|event| Sample {
+            key: events.key(event),
+            partition: event.partition,
+            bytes: event.size,
+            via: event.via,
+        });
+        let splits =
+            self.topic()
+                .skew()
+                .record(second, self.decoder.router.may_split_keys, samples);
+        if splits > 0 {
+            self.split_keys.inc_by(splits);
+        }
+    }
+
+    pub fn skew(&self, second: u64) -> Report {
+        let router = &self.decoder.router;
+        let actual = self.topic().state().partition_count().unwrap_or(0);
+        let shape = Shape {
+            partitions: self.partition_count(),
+            reach_by_rule: router.reach_by_rule(actual),
+            rule_names: &router.rule_names,
+        };
+        self.topic().skew().report(second, &shape)
+    }
+}
