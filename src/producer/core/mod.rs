@@ -12,6 +12,8 @@ mod partition;
 mod producer_ids;
 mod requests;
 mod sender;
+#[cfg(test)]
+mod simulation;
 
 use std::time::{Duration, Instant};
 
