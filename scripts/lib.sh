@@ -120,3 +120,21 @@ need_release_build() {
     export KEYWAY_BINARY=${CARGO_TARGET_DIR:-$root/target}/release/keyway
   fi
 }
+
+# Sets KEYWAY_RELEASED_BINARY to a build of the commit whose formats every later one must keep.
+need_released_build() {
+  if [ -z "${KEYWAY_RELEASED_BINARY:-}" ]; then
+    cached "$cache/released" fill_by_cargo 398c765
+    export KEYWAY_RELEASED_BINARY=$cache/released/keyway
+  fi
+}
+
+# It shares the target folder, so that only Keyway itself is compiled again.
+fill_by_cargo() {
+  need_rust
+  need git:git
+  git -C "$root" archive "$2" | tar -x -C "$1" &&
+    sed -i 's/^\[\[bench\]\]/[[bin]]\nname = "keyway-released"\npath = "src\/main.rs"\n\n&/' "$1/Cargo.toml" &&
+    CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target} cargo build --locked --release --bin keyway-released --manifest-path "$1/Cargo.toml" &&
+    cp "${CARGO_TARGET_DIR:-$root/target}/release/keyway-released" "$1/keyway"
+}

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    path::PathBuf,
     process::{Child, Command, Stdio},
     str::FromStr,
     time::Duration,
@@ -83,7 +84,11 @@ fn free_port() -> anyhow::Result<u16> {
 
 impl Contestant {
     /// With its default settings. `KEYWAY_BINARY` measures another build.
-    pub async fn keyway(cluster: &Cluster, load: &Load) -> anyhow::Result<Self> {
+    pub async fn keyway(
+        cluster: &Cluster,
+        load: &Load,
+        other_build: Option<&PathBuf>,
+    ) -> anyhow::Result<Self> {
         let (port, folder) = (
             free_port()?,
             std::path::Path::new(env!("CARGO_TARGET_TMPDIR")),
@@ -106,9 +111,14 @@ impl Contestant {
                 .map(|key| format!("order-{key},{}\n", key % 12))
                 .collect::<String>(),
         )?;
-        let mut command = Command::new(
-            std::env::var_os("KEYWAY_BINARY").unwrap_or(env!("CARGO_BIN_EXE_keyway").into()),
-        );
+        let under_test = std::env::var_os("KEYWAY_BINARY")
+            .map_or(env!("CARGO_BIN_EXE_keyway").into(), PathBuf::from);
+        let name = if other_build.is_some() {
+            "Other build"
+        } else {
+            "Keyway"
+        };
+        let mut command = Command::new(other_build.unwrap_or(&under_test));
         let path = if load.is_rest_proxy {
             "/topics/{topic}"
         } else {
@@ -117,7 +127,7 @@ impl Contestant {
         let command = command
             .args(["serve", "--config"])
             .arg(folder.join("bench.yaml"));
-        let mut keyway = Self::spawn("Keyway", command, port, path).await?;
+        let mut keyway = Self::spawn(name, command, port, path).await?;
         keyway.is_rest_proxy = load.is_rest_proxy;
         Ok(keyway)
     }

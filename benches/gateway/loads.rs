@@ -116,6 +116,12 @@ pub fn all() -> Vec<Load> {
             ..scale("exactly-once")
         },
         Load {
+            events: 1,
+            connections: 1,
+            settings: ONCE.into(),
+            ..scale("exactly-once-lone")
+        },
+        Load {
             events: 1000,
             ..scale("body-x10")
         },
@@ -173,13 +179,21 @@ impl Load {
         self.group == "main" && self.settings == KEYED
     }
 
-    pub fn is_transactional(&self) -> bool {
+    /// The same load without `exactly_once`, to take turns with.
+    pub fn plain_twin(&self) -> Self {
+        Self {
+            settings: KEYED.into(),
+            ..self.clone()
+        }
+    }
+
+    pub fn is_exactly_once(&self) -> bool {
         self.settings == ONCE
     }
 
     /// Peers are set up for `bench`. A load that needs another shape of topic has its own.
     pub fn topic_names(&self) -> Vec<String> {
-        if self.topics == 1 && self.partitions == 12 && !self.is_transactional() {
+        if self.topics == 1 && self.partitions == 12 && !self.is_exactly_once() {
             return vec!["bench".into()];
         }
         (0..self.topics)

@@ -6,7 +6,7 @@ mod contestant;
 mod drive;
 mod loads;
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use clap::Parser;
 
@@ -36,6 +36,9 @@ struct Options {
     /// This many connections, in place of each load's own
     #[arg(long)]
     connections: Option<usize>,
+    /// Another build of Keyway, which takes turns with this one
+    #[arg(long, value_name = "BINARY")]
+    against: Option<PathBuf>,
     /// Leave the bare baseline out
     #[arg(long)]
     no_baseline: bool,
@@ -81,7 +84,7 @@ async fn main() -> anyhow::Result<()> {
         cluster.prepare(load).await?;
         run(
             &cluster,
-            &Contestant::keyway(&cluster, load).await?,
+            &Contestant::keyway(&cluster, load, None).await?,
             load,
             options.warm_up / 2.0,
         )
@@ -100,37 +103,42 @@ async fn main() -> anyhow::Result<()> {
 
 async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::Result<()> {
     cluster.prepare(load).await?;
-    let mut contestants = vec![Contestant::keyway(cluster, load).await?];
+    let keyway = Contestant::keyway(cluster, load, None).await?;
     if load.connections == 0 {
-        return report_idle(&contestants[0], load).await;
+        return report_idle(&keyway, load).await;
+    }
+    let twin = load.plain_twin();
+    let mut entries = vec![(keyway, load)];
+    if load.is_exactly_once() {
+        cluster.prepare(&twin).await?;
+        let mut plain = Contestant::keyway(cluster, &twin, None).await?;
+        plain.name = "Keyway, plain".into();
+        entries.push((plain, &twin));
+    } else if let Some(binary) = &options.against {
+        entries.push((Contestant::keyway(cluster, load, Some(binary)).await?, load));
     }
     if load.is_common() {
-        contestants.extend(if options.no_baseline {
-            None
-        } else {
-            Some(Contestant::baseline().await?)
-        });
-        contestants.extend(options.peers.iter().map(Contestant::from));
+        if !options.no_baseline {
+            entries.push((Contestant::baseline().await?, load));
+        }
+        entries.extend(
+            options
+                .peers
+                .iter()
+                .map(|peer| (Contestant::from(peer), load)),
+        );
     }
-    let mut runs = vec![Vec::new(); contestants.len()];
-    // The first round is short and not counted: it opens connections and fills caches.
-    for round in 0..=options.rounds {
-        for (contestant, runs) in contestants.iter().zip(&mut runs) {
-            let figures = run(
-                cluster,
-                contestant,
-                load,
-                if round == 0 {
-                    options.seconds.min(1.5)
-                } else {
-                    options.seconds
-                },
-            )
-            .await?;
-            runs.extend((round > 0).then_some(figures));
+    // This round is not counted: it opens connections and fills caches.
+    for (contestant, load) in &entries {
+        run(cluster, contestant, load, options.seconds.min(1.5)).await?;
+    }
+    let mut runs = vec![Vec::new(); entries.len()];
+    for _ in 0..options.rounds {
+        for ((contestant, load), runs) in entries.iter().zip(&mut runs) {
+            runs.push(run(cluster, contestant, load, options.seconds).await?);
         }
     }
-    for (contestant, runs) in contestants.iter().zip(runs) {
+    for ((contestant, _), runs) in entries.iter().zip(runs) {
         let cells: Vec<_> = (0..6)
             .map(|column| spread(runs.iter().map(|figures| figures[column]).collect()))
             .collect();
@@ -141,8 +149,8 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
             cells.join(" | ")
         );
     }
-    if load.is_transactional() {
-        let (ids, resident) = (cluster.count(load)?, contestants[0].memory_mib("VmRSS")?);
+    if load.is_exactly_once() {
+        let (ids, resident) = (cluster.count(load)?, entries[0].0.memory_mib("VmRSS")?);
         println!(
             "| {} | Keyway: {ids} ids held, {resident:.0} MiB resident | | | | | | |",
             load.name
@@ -175,9 +183,9 @@ async fn run(
         (latencies.len() * load.events) as i64,
         cluster.count(load)? - records,
     );
-    // Each transaction also leaves a marker in the partitions that it wrote to.
+    // An owner leaves a marker when it takes a partition over, and a release that writes in transactions leaves many.
     let agrees = stored == events
-        || (load.is_transactional() && stored > events && stored < events + events / 10);
+        || (load.is_exactly_once() && stored > events && stored <= 2 * events + 100);
     anyhow::ensure!(
         agrees,
         "{} acknowledged {events} events under `{}`, but the topic gained {stored}",

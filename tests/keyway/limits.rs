@@ -93,29 +93,33 @@ async fn a_body_past_a_limit_is_refused_and_the_caller_hears_it() {
 }
 
 #[tokio::test]
-async fn slow_and_idle_callers_are_cut_off() {
+async fn a_caller_that_is_slow_with_its_headers_is_cut_off() {
     let gateway = Gateway::dev(&format!(
-        "header_timeout: 1s\nbody_timeout: 500ms\nidle_timeout: 2s\n{TOPICS}"
+        "header_timeout: 500ms\nidle_timeout: 1h\n{TOPICS}"
     ))
     .await;
-    let (silent, slow_headers) = (
-        open(&gateway, "").await,
-        open(&gateway, "POST /v1/top").await,
-    );
-    let (slow_body, idle) = (
-        open(&gateway, &(head(10) + "abc")).await,
-        open(&gateway, &(head(1) + "x")).await,
-    );
-    assert_eq!(
-        [until_closed(silent).await, until_closed(slow_headers).await],
-        ["", ""]
-    );
+    let silent = open(&gateway, "").await;
+    let slow = open(&gateway, "POST /v1/top").await;
+    assert_eq!(until_closed(silent).await, "");
+    assert_eq!(until_closed(slow).await, "");
+}
+
+#[tokio::test]
+async fn a_caller_that_is_slow_with_its_body_is_told_so() {
+    let gateway = Gateway::dev(&format!("body_timeout: 500ms\nidle_timeout: 1h\n{TOPICS}")).await;
+    let slow = open(&gateway, &(head(10) + "abc")).await;
     assert_contains(
-        &until_closed(slow_body).await,
+        &until_closed(slow).await,
         "only 3 bytes arrived within body_timeout",
     );
-    assert_contains(&until_closed(idle).await, "200 OK");
     gateway.finish().await;
+}
+
+#[tokio::test]
+async fn an_idle_connection_is_closed() {
+    let gateway = Gateway::dev(&format!("header_timeout: 1h\nidle_timeout: 1s\n{TOPICS}")).await;
+    let idle = open(&gateway, &(head(1) + "x")).await;
+    assert_contains(&until_closed(idle).await, "200 OK");
 }
 
 #[tokio::test]

@@ -2,5 +2,6 @@
 
 mod ordering;
 mod placement;
+mod rights;
 mod security;
 mod topics;

@@ -16,8 +16,8 @@ use base64::{
 use serde_json::json;
 
 use crate::support::{
-    assert_contains, cluster::Cluster, eventually, gateway::Gateway, json_server, keyway, pki,
-    succeed,
+    assert_contains, binary, cluster::Cluster, eventually, gateway::Gateway, json_server, keyway,
+    pause, pki, succeed,
 };
 
 const SASL: u16 = 30;
@@ -166,20 +166,12 @@ async fn an_oauth_token_is_renewed_without_traffic() {
             return (401, json!({"error": "invalid_client"}));
         }
         counted.fetch_add(1, Relaxed);
-        let now = jiff::Timestamp::now().as_second();
-        let parts = [
-            json!({"alg": "none"}),
-            json!({"sub": "gateway", "iat": now - 1, "exp": now + 5}),
-        ];
         (
             200,
-            json!({"access_token": parts.map(|part| URL_SAFE_NO_PAD.encode(part.to_string()) + ".").concat(), "expires_in": 4}),
+            json!({"access_token": unsigned_token(5), "expires_in": 4}),
         )
     });
-    let properties = format!(
-        "sasl.mechanism: OAUTHBEARER, sasl.oauthbearer.method: oidc, sasl.oauthbearer.token.endpoint.url: {url}, \
-         sasl.oauthbearer.client.id: gateway, sasl.oauthbearer.client.secret: \"${{file:password}}\""
-    );
+    let properties = oauth(&url);
     let gateway = gateway(&cluster, SASL, &topic, &properties).started().await;
     gateway
         .post(&format!("{topic}/events?key=k"), "x")
@@ -202,6 +194,78 @@ async fn an_oauth_token_is_renewed_without_traffic() {
         &[],
     );
     assert_contains(&(planned.out + &planned.err), "1 keys in 2 events");
+    let brokers = format!("127.0.0.1:{}", cluster.ports(SASL)[0]);
+    let mut verify = binary();
+    verify.args([
+        "verify",
+        "--events",
+        "100",
+        "--topic",
+        &topic,
+        "--url",
+        &gateway.url(""),
+        "--brokers",
+        &brokers,
+    ]);
+    let tls = format!(
+        "security.protocol: SASL_SSL, ssl.ca.location: {}",
+        Cluster::file("cert.pem").display()
+    );
+    for property in format!("{tls}, {properties}").split(", ") {
+        verify.args([
+            "-X",
+            &property
+                .replacen(": ", "=", 1)
+                .replace("\"${file:password}\"", "test-secret"),
+        ]);
+    }
+    succeed(&mut verify);
     gateway.write("password", "wrong-secret");
     assert_contains(&complaint(&gateway), "invalid_client");
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn an_oauth_token_serves_until_it_expires_while_its_issuer_is_down() {
+    const LIFETIME: i64 = 40;
+    let cluster = Cluster::shared().await;
+    let topic = cluster.topic(1).await;
+    let asked = Arc::new(AtomicU32::new(0));
+    let counted = asked.clone();
+    let url = json_server(move |_| match counted.fetch_add(1, Relaxed) {
+        0 => (
+            200,
+            json!({"access_token": unsigned_token(LIFETIME), "expires_in": LIFETIME}),
+        ),
+        _ => (503, json!({})),
+    });
+    let gateway = gateway(&cluster, SASL, &topic, &oauth(&url))
+        .started()
+        .await;
+    // The first write opens a connection, which logs in with a token that is past half its life.
+    pause(LIFETIME as f64 / 2.0 + 1.0).await;
+    gateway
+        .post(&format!("{topic}/events?key=k"), "x")
+        .await
+        .ok();
+    assert!(asked.load(Relaxed) > 1);
+}
+
+fn unsigned_token(lifetime: i64) -> String {
+    let now = jiff::Timestamp::now().as_second();
+    let parts = [
+        json!({"alg": "none"}),
+        json!({"sub": "gateway", "iat": now - 1, "exp": now + lifetime}),
+    ];
+    parts
+        .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()) + ".")
+        .concat()
+}
+
+fn oauth(url: &str) -> String {
+    format!(
+        "sasl.mechanism: OAUTHBEARER, sasl.oauthbearer.method: oidc, sasl.oauthbearer.token.endpoint.url: {url}, \
+         sasl.oauthbearer.client.id: gateway, sasl.oauthbearer.client.secret: \"${{file:password}}\", \
+         sasl.oauthbearer.extensions: logicalCluster=a"
+    )
 }

@@ -1,6 +1,7 @@
 //! Real Kafka under faults.
 
 mod answers;
+mod brokers;
 mod slow;
 mod suite;
 mod wiped;

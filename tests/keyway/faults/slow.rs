@@ -15,7 +15,10 @@ use crate::support::{
     verify::{Verify, urls},
 };
 
+/// In the kernel's unit, KiB.
 const MIB: f64 = 1024.0;
+const DEFAULT_BUDGET_MIB: f64 = 256.0;
+const OVERHEAD_MIB: f64 = 100.0;
 
 #[tokio::test]
 #[ignore = "slow: scripts/faults"]
@@ -92,6 +95,10 @@ async fn five_hundred_callers_on_frozen_kafka() {
             "frozen Kafka, {name}: peak {peak:.0} MiB, slowest answer {slowest:.1?}, resumed after {:.1?}",
             thawed.elapsed()
         );
+        assert!(
+            peak < DEFAULT_BUDGET_MIB + OVERHEAD_MIB,
+            "the manual's sizing rule does not hold"
+        );
         gateway.finish().await;
         cluster.heal().await;
     }
@@ -127,16 +134,16 @@ async fn one_partition_stalled_for_a_minute() {
     let mut healthy = answers.concat();
     assert!(healthy.iter().all(|(status, _)| *status == 200));
     healthy.sort();
-    let (waves, batches) = (
+    let (counted, batches) = (
         gateway.metric("keyway_waves_total").await,
         proxy.plan.lock().batches.len(),
     );
     println!(
-        "stalled partition: p99 {:.1?} of {} other requests; {waves} waves in {batches} batches",
+        "stalled partition: p99 {:.1?} of {} other requests; {batches} batches",
         healthy[healthy.len() * 99 / 100].1,
         healthy.len()
     );
-    assert_eq!(waves, batches as f64, "a wave was split");
+    assert_eq!(counted, batches as f64, "a batch was split");
     cluster.delete(&topic).await;
 }
 
@@ -211,15 +218,23 @@ async fn soak_for_ten_minutes() {
     let options =
         "--events 20000000 --duration 605s --senders 4 --keys 2500 --batch 20 --hang-up 2";
     let verify = Verify::start(&cluster, &urls(&gateways), &topic, options);
+    let mut samples = Vec::new();
     for minute in 1..=10 {
         pause(60.0).await;
-        let (resident, threads) = (
-            gateways[0].process_status("VmRSS") as f64 / MIB,
-            gateways[0].process_status("Threads"),
-        );
+        let resident = gateways[0].process_status("VmRSS") as f64 / MIB;
+        let threads = gateways[0].process_status("Threads");
+        let descriptors = gateways[0].metric("process_open_fds").await;
         println!(
-            "soak, minute {minute}: {resident:.1} MiB, {threads} threads, {} descriptors",
-            gateways[0].metric("process_open_fds").await
+            "soak, minute {minute}: {resident:.1} MiB, {threads} threads, {descriptors} descriptors"
+        );
+        samples.push((resident, threads, descriptors));
+    }
+    // By the second minute every table has its size. Up to `kafka.producers` connections a broker may still open.
+    let (resident, threads, descriptors) = samples[1];
+    for later in &samples[2..] {
+        assert!(
+            later.0 < resident + 8.0 && later.1 <= threads + 2 && later.2 <= descriptors + 12.0,
+            "{samples:?}"
         );
     }
     verify.verdict().await.passed("soak");

@@ -1,9 +1,6 @@
 //! A cluster that is wiped and started again at the same address, under the same cluster id.
 
-use rdkafka::{
-    Message,
-    admin::{NewTopic, TopicReplication},
-};
+use rdkafka::admin::{NewTopic, TopicReplication};
 
 use crate::support::{
     cluster::{Cluster, LoneBroker},
@@ -45,10 +42,5 @@ async fn a_producer_id_does_not_outlive_its_cluster() {
         }
     }
 
-    let records = broker.cluster().read("t");
-    let stored: Vec<_> = records
-        .iter()
-        .map(|record| str::from_utf8(record.payload().unwrap()).unwrap())
-        .collect();
-    assert_eq!(stored, acknowledged);
+    assert_eq!(broker.cluster().values("t"), acknowledged);
 }

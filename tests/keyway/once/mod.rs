@@ -1,7 +1,9 @@
-//! Once and Sequence.
+//! `exactly_once` and `order_by`.
 
+mod peers;
 mod replicas;
 mod slow;
+mod topics;
 
 use rdkafka::admin::{NewTopic, TopicReplication};
 use serde_json::json;
@@ -15,26 +17,31 @@ use crate::support::{
 };
 
 #[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
 async fn an_id_from_any_source_is_written_once() {
-    let gateway = Gateway::dev(
-        r#"topics: {t: {partitions: 3, key: "{/k}", delivery: exactly_once, id: "{/id}"}}"#,
-    )
-    .await;
+    let cluster = Cluster::shared().await;
+    let topic = cluster.topic(3).await;
+    let settings = r#"{partitions: 3, key: "{/k}", delivery: exactly_once, id: "{/id}"}"#;
+    let gateway = cluster
+        .gateway(&format!("topics: {{{topic}: {settings}}}"))
+        .await;
+    let events = &format!("{topic}/events");
+    let records = &format!("{topic}/records");
     let cloud = r#"{"specversion":"1.0","id":"1","source":"/s","type":"t","data":{"k":"a","v":V}}"#;
     for (route, header, body) in [
-        ("t/events", ("accept", "*/*"), r#"{"k":"a","id":1,"v":V}"#),
+        (events, ("accept", "*/*"), r#"{"k":"a","id":1,"v":V}"#),
         (
-            "t/records",
+            records,
             ("accept", "*/*"),
             r#"{"records":[{"id":"r","value":{"k":"a","v":V}}]}"#,
         ),
         (
-            "t/events",
+            events,
             ("content-type", "application/cloudevents+json"),
             cloud,
         ),
         (
-            "t/events",
+            events,
             ("idempotency-key", "\"x\""),
             r#"[{"k":"a"},{"k":"a","v":V}]"#,
         ),
@@ -66,19 +73,18 @@ async fn an_id_from_any_source_is_written_once() {
     }
     assert_eq!(
         gateway
-            .post("t/events", r#"{"k":"b","id":1}"#)
+            .post(events, r#"{"k":"b","id":1}"#)
             .await
             .each("duplicate"),
         json!([null])
     );
-    gateway.post("t/events", r#"{"k":"a"}"#).await.refused(
-        422,
-        "missing_id",
-        "event 0: no id: /id",
-    );
+    gateway
+        .post(events, r#"{"k":"a"}"#)
+        .await
+        .refused(422, "missing_id", "event 0: no id: /id");
     let forged = json!({"records": [{"id": "f", "value": {"k": "a"}, "headers": [{"name": "keyway-once", "value": "1;t=1"}]}]});
     gateway
-        .post("t/records", forged)
+        .post(records, forged)
         .await
         .refused(422, "invalid_event", "keyway-once");
     eventually("duplicates are counted", async || {
@@ -88,10 +94,17 @@ async fn an_id_from_any_source_is_written_once() {
     gateway.reloads("success", || gateway.signal("HUP")).await;
     assert_eq!(
         gateway
-            .post("t/events", r#"{"k":"b","id":1}"#)
+            .post(events, r#"{"k":"b","id":1}"#)
             .await
             .each("duplicate"),
         json!([true])
+    );
+    let stored = cluster.values(&topic);
+    let cloud_data = r#"{"k":"a","v":1}"#;
+    assert_eq!(stored.len(), 6, "{stored:?}");
+    assert!(
+        stored.iter().all(|value| !value.contains(r#""v":2"#))
+            && stored.iter().any(|value| value.contains(cloud_data))
     );
     gateway.finish().await;
 }

@@ -1,6 +1,6 @@
 //! Owners on real Kafka.
 
-use std::time::Duration;
+use std::{ffi::OsString, time::Duration};
 
 use futures_util::future::join_all;
 use rdkafka::Message;
@@ -27,20 +27,23 @@ pub struct Fleet {
 
 impl Fleet {
     pub async fn start(promises: &str) -> Self {
+        Self::start_with(promises, 3, None).await
+    }
+
+    pub async fn start_with(promises: &str, count: usize, binary: Option<OsString>) -> Self {
         let cluster = Cluster::alone().await;
         let (topic, mut replicas) = (cluster.topic(12).await, Vec::new());
-        for _ in 0..3 {
+        for _ in 0..count {
             let peers = format!(
                 "peers: {{listen: 127.0.0.1:{}, secret: sixteen-characters}}",
                 free_port()
             );
-            replicas.push(
-                cluster
-                    .gateway(&format!(
-                        "shutdown_delay: 0s\n{peers}\ntopics: {{{topic}: {{partitions: 12, {promises}}}}}"
-                    ))
-                    .await,
+            let settings = format!(
+                "shutdown_delay: 0s\n{peers}\ntopics: {{{topic}: {{partitions: 12, {promises}}}}}"
             );
+            let mut replica = Gateway::new(Some(&cluster.listener(0)), &settings);
+            replica.binary = binary.clone();
+            replicas.push(replica.started().await);
         }
         let fleet = Self {
             cluster,
@@ -48,7 +51,7 @@ impl Fleet {
             replicas,
             has_owners: !promises.is_empty(),
         };
-        fleet.settled(0..3).await;
+        fleet.settled(0..count).await;
         fleet
     }
 
@@ -88,7 +91,7 @@ impl Fleet {
         self.settled(0..3).await;
         writes_flow(&self.replicas).await;
         if at_least > 0 {
-            // Each in turn, so that the group's coordinator and the transactions' are among them.
+            // Each in turn, so that the group's and the transaction coordinators are among them.
             for broker in 1..=3 {
                 self.cluster.fault(&format!("kill {broker}"));
                 pause(1.0).await;
@@ -230,7 +233,7 @@ async fn timestamps_shuffled_within_the_wait_come_out_sorted() {
 
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
-async fn transactions_behind_a_lying_proxy_write_each_event_once() {
+async fn an_owner_behind_a_lying_proxy_writes_each_event_once() {
     let cluster = Cluster::alone().await;
     let (topic, proxy) = (cluster.topic(12).await, Proxy::start(&cluster, 1));
     let settings = format!("topics: {{{topic}: {{partitions: 12, {ONCE}}}}}");
@@ -241,7 +244,6 @@ async fn transactions_behind_a_lying_proxy_write_each_event_once() {
         proxy.plan.lock().faults > 60
     })
     .await;
-    // A refusal aborts its transaction.
     proxy.plan.lock().script = vec![
         Fate::Answer(TOO_LARGE),
         Fate::Late(Duration::from_millis(400)),

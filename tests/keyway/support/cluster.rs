@@ -152,6 +152,29 @@ impl Cluster {
         name
     }
 
+    pub async fn many_topics(&self, count: usize, partitions: i32) -> Vec<String> {
+        let names: Vec<_> = (0..count).map(|_| Self::fresh_name()).collect();
+        let topics: Vec<_> = names
+            .iter()
+            .map(|name| NewTopic::new(name, partitions, TopicReplication::Fixed(3)))
+            .collect();
+        self.admin
+            .create_topics(&topics, &AdminOptions::new())
+            .await
+            .unwrap();
+        for name in &names {
+            eventually("the topic takes requests", async || {
+                self.admin
+                    .inner()
+                    .fetch_watermarks(name, partitions - 1, TIMEOUT)
+                    .is_ok()
+            })
+            .await;
+        }
+        eventually("every replica is in sync", async || self.is_in_sync(None)).await;
+        names
+    }
+
     pub async fn create(&self, topic: NewTopic<'_>) {
         eventually("the topic is created", async || {
             self.admin
@@ -198,7 +221,7 @@ impl Cluster {
             .unwrap();
     }
 
-    /// The offsets in use, which is a little over the records where there are transactions.
+    /// The offsets in use, which is a little over the records where owners have written markers.
     pub fn count(&self, topic: &str) -> i64 {
         (0..12)
             .filter_map(|partition| {
@@ -209,6 +232,14 @@ impl Cluster {
             })
             .map(|(_, end)| end)
             .sum()
+    }
+
+    /// The value of every committed record, sorted by partition and offset.
+    pub fn values(&self, topic: &str) -> Vec<String> {
+        let text = |record: &OwnedMessage| {
+            String::from_utf8_lossy(record.payload().unwrap_or_default()).into_owned()
+        };
+        self.read(topic).iter().map(text).collect()
     }
 
     /// Every committed record, sorted by partition and offset.

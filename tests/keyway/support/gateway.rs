@@ -1,9 +1,10 @@
 //! A running `keyway`, and requests to it.
 
 use std::{
+    ffi::OsString,
     fs::{self, File},
     path::PathBuf,
-    process::Child,
+    process::{Child, Command},
     time::Duration,
 };
 
@@ -16,6 +17,8 @@ pub struct Gateway {
     pub admin_port: u16,
     pub folder: tempfile::TempDir,
     pub client: reqwest::Client,
+    /// Another build to run, in place of the one under test.
+    pub binary: Option<OsString>,
     /// What every configuration of this gateway starts with.
     head: String,
     command: &'static str,
@@ -107,6 +110,7 @@ impl Gateway {
             client: client().build().unwrap(),
             head,
             command,
+            binary: None,
             process: None,
         };
         gateway.configure(settings);
@@ -128,7 +132,7 @@ impl Gateway {
             .append(true)
             .open(self.path("log"))
             .unwrap();
-        let mut command = binary();
+        let mut command = self.binary.as_ref().map_or_else(binary, Command::new);
         command
             .args([self.command, "--config"])
             .arg(self.path("keyway.yaml"))

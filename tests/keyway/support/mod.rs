@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod gateway;
 pub mod pki;
+pub mod protocol;
 pub mod proxy;
 pub mod verify;
 

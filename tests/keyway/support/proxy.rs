@@ -1,7 +1,12 @@
 //! A TCP proxy before the brokers that spoils Produce requests. Killed and frozen brokers alone are too mild
 //! to catch a plain idempotent producer.
 
-use std::{collections::HashSet, io, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::{Buf, Bytes};
 use kafka_protocol::{
@@ -39,6 +44,12 @@ pub struct Plan {
     pub refused: u32,
     /// A partition whose every batch is turned away as short of replicas.
     pub stalled: Option<i32>,
+    /// A larger batch is always refused as too large.
+    pub max_batch_bytes: Option<usize>,
+    /// On this port, every Metadata request gets the answer that it got the first time.
+    pub stale_metadata_port: Option<u16>,
+    stale_metadata: HashMap<Bytes, Bytes>,
+    pub largest_request: usize,
     /// What becomes of the next batches.
     pub script: Vec<Fate>,
     /// Each batch seen, by producer, partition and first sequence number. A retry adds none.
@@ -83,7 +94,7 @@ impl Proxy {
             runtime.spawn(async move {
                 let listener = TcpListener::bind(("127.0.0.1", front)).await.unwrap();
                 while let Ok((client, _)) = listener.accept().await {
-                    tokio::spawn(relay(client, back, plan.clone()));
+                    tokio::spawn(relay(client, front, back, plan.clone()));
                 }
             });
         }
@@ -113,17 +124,26 @@ async fn write_frame(stream: &mut TcpStream, frame: &[u8]) -> io::Result<()> {
 }
 
 /// One request at a time, as a broker serves them.
-async fn relay(mut client: TcpStream, port: u16, plan: Arc<Mutex<Plan>>) -> anyhow::Result<()> {
+async fn relay(
+    mut client: TcpStream,
+    front: u16,
+    port: u16,
+    plan: Arc<Mutex<Plan>>,
+) -> anyhow::Result<()> {
     let mut broker = TcpStream::connect(("127.0.0.1", port)).await?;
     client.set_nodelay(true).and(broker.set_nodelay(true))?;
     loop {
         let frame = read_frame(&mut client).await?;
-        let Some(mut produce) = Produce::decode(frame.clone()) else {
+        // The gateway's probe of the fence is no event, and must not use up a scripted fault.
+        let is_probe = memchr::memmem::find(&frame, b"keyway-probe").is_some();
+        let Some(mut produce) = Produce::decode(frame.clone()).filter(|_| !is_probe) else {
             write_frame(&mut broker, &frame).await?;
-            write_frame(&mut client, &read_frame(&mut broker).await?).await?;
+            let answer = read_frame(&mut broker).await?;
+            let answer = plan.lock().maybe_stale(front, &frame, answer);
+            write_frame(&mut client, &answer).await?;
             continue;
         };
-        let fates = plan.lock().decide(&produce.request);
+        let fates = plan.lock().decide(&produce.request, frame.len());
         if let Some(Fate::Late(delay)) = fates
             .iter()
             .map(|(.., fate)| fate)
@@ -186,8 +206,9 @@ async fn relay(mut client: TcpStream, port: u16, plan: Arc<Mutex<Plan>>) -> anyh
 
 impl Plan {
     /// Each batch's place among the request's topics, its partition and its fate.
-    fn decide(&mut self, request: &ProduceRequest) -> Vec<(usize, i32, Fate)> {
+    fn decide(&mut self, request: &ProduceRequest, size: usize) -> Vec<(usize, i32, Fate)> {
         self.requests += 1;
+        self.largest_request = self.largest_request.max(size);
         let topics = request.topic_data.iter().enumerate();
         let batches = topics.flat_map(|(place, topic)| {
             topic.partition_data.iter().map(move |batch| (place, batch))
@@ -200,11 +221,32 @@ impl Plan {
                 batch.index,
                 numbers.get_i32(),
             ));
-            let fate = self.draw(batch.index);
+            let is_too_large = self
+                .max_batch_bytes
+                .is_some_and(|most| batch.records.as_ref().unwrap().len() > most);
+            let fate = if is_too_large {
+                Fate::Answer(TOO_LARGE)
+            } else {
+                self.draw(batch.index)
+            };
             self.faults += u64::from(fate != Fate::Pass);
             (place, batch.index, fate)
         };
         batches.map(decide).collect()
+    }
+
+    fn maybe_stale(&mut self, port: u16, request: &Bytes, answer: Bytes) -> Bytes {
+        if self.stale_metadata_port != Some(port)
+            || (&request[..]).get_i16() != ApiKey::Metadata as i16
+        {
+            return answer;
+        }
+        // Both start with a correlation id, in the request after its key and version.
+        let first = self
+            .stale_metadata
+            .entry(request.slice(8..))
+            .or_insert_with(|| answer.slice(4..));
+        [&answer[..4], first].concat().into()
     }
 
     fn draw(&mut self, partition: i32) -> Fate {

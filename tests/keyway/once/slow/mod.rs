@@ -1,5 +1,7 @@
 //! Long runs, and runs that measure. `scripts/faults` runs them on a release build and shows their figures.
 
+mod operations;
+
 use std::time::Instant;
 
 use serde_json::json;
@@ -54,7 +56,6 @@ async fn takeover_with_a_million_ids() {
         assert_eq!(send(&fleet, id).await, 200);
     }
     for (id, signal) in [(200, "TERM"), (201, "KILL")] {
-        // Other traffic makes it likely that a crash leaves a transaction open.
         let traffic = Verify::until_stopped(
             &fleet.cluster,
             &fleet.replicas[..2],
