@@ -70,12 +70,14 @@ pub struct Connections {
     witness_topic: Option<Arc<str>>,
     identity: Option<ClusterIdentity>,
     clusters_seen: u64,
+    settings_hash: u64,
     closed_spent_at: Instant,
 }
 
 impl Connections {
     pub fn new(client: Arc<Client>) -> Self {
         Self {
+            settings_hash: client.connector().settings_hash,
             client,
             idle: HashMap::new(),
             running: FuturesUnordered::new(),
@@ -197,10 +199,7 @@ impl Connections {
             self.identity = opened.identity;
         } else if opened.identity.is_none() || opened.identity != self.identity {
             // The topic may only have been deleted, but a wiped cluster looks just the same.
-            self.clusters_seen += 1;
-            self.witness_topic = None;
-            self.idle.clear();
-            return match self.identity.take() {
+            return match self.forget_cluster() {
                 Some(_) => Completed::ClusterChanged { broker },
                 None => Completed::ConnectFailed { broker },
             };
@@ -213,6 +212,23 @@ impl Connections {
             broker,
             producer: opened.producer,
         }
+    }
+
+    /// Says whether the settings for Kafka have changed since the last call. New ones may lead to another cluster.
+    pub fn follow_settings(&mut self) -> bool {
+        let current = self.client.connector().settings_hash;
+        let has_changed = std::mem::replace(&mut self.settings_hash, current) != current;
+        if has_changed {
+            self.forget_cluster();
+        }
+        has_changed
+    }
+
+    fn forget_cluster(&mut self) -> Option<ClusterIdentity> {
+        self.clusters_seen += 1;
+        self.witness_topic = None;
+        self.idle.clear();
+        self.identity.take()
     }
 
     /// Now and then, closes the idle connections that the broker has closed or that have been idle too long.

@@ -156,6 +156,21 @@ impl Task {
         self.sender
             .partitions()
             .set_settings(config.sender_settings(&self.metadata));
+        if self.connections.follow_settings() {
+            self.drop_producer_ids("the settings for Kafka have changed");
+        }
+    }
+
+    fn drop_producer_ids(&mut self, cause: &str) {
+        tracing::info!(
+            cause,
+            "the producer id is dropped, since it may not be this cluster's"
+        );
+        self.metrics
+            .replacements
+            .with_label_values(UNLABELLED)
+            .inc();
+        self.sender.partitions().on_cluster_changed(now());
     }
 
     pub fn add_topic(&mut self, cached: Arc<CachedTopic>) -> TopicKey {
@@ -257,12 +272,7 @@ impl Task {
             Completed::Connected { broker, producer } => self.sender.on_connected(broker, producer),
             Completed::ConnectFailed { broker } => self.sender.on_connect_failed(broker, now()),
             Completed::ClusterChanged { broker } => {
-                tracing::info!(%broker, "a broker may belong to another cluster than before, so the producer id is dropped");
-                self.metrics
-                    .replacements
-                    .with_label_values(UNLABELLED)
-                    .inc();
-                self.sender.partitions().on_cluster_changed(now());
+                self.drop_producer_ids("a broker describes a topic differently than before");
                 self.sender.on_connect_failed(broker, now());
             }
         }
