@@ -9,6 +9,7 @@ use crate::{
     cluster::OwnerSettings,
     config::{At, Config, ConfigErrors},
     kafka::{Client, TopicLimits},
+    topics::ServedTopic,
 };
 
 /// How long a start or a reload waits to compare topics with Kafka. Without an answer it goes on.
@@ -166,8 +167,12 @@ impl Gateway {
         }
         self.registry.metadata.adopt_settings(client);
         let topics = self.registry.apply(&setup.config, &setup.decoders).await;
-        // A new topic should not answer 503 merely because Kafka has not been asked about it yet.
-        if setup.config.topic_names() != old.setup.config.topic_names() {
+        // A topic that is new or has grown should not answer 503 merely because Kafka has not been asked since.
+        let is_unavailable =
+            |served: &Arc<ServedTopic>| served.check_available(&served.topic().state()).is_err();
+        if setup.config.topic_names() != old.setup.config.topic_names()
+            || topics.values().any(is_unavailable)
+        {
             timeout(CLUSTER_WAIT, self.registry.metadata.refresh())
                 .await
                 .ok();
