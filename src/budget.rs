@@ -89,13 +89,27 @@ impl Permit {
     }
 
     pub fn cover_events(&mut self, events: &Events) -> Result<(), RequestError> {
-        let own = events.body.len()
-            + events.derived.len()
-            + size_of_val(&events.headers[..])
-            + size_of_val(&events.identities[..]);
-        let sent: usize = events.list.iter().map(|event| event.size as usize).sum();
+        self.cover_decoded(
+            events,
+            events.list.iter().map(|event| event.size as usize).sum(),
+        )
+    }
+
+    /// `record_bytes` is the sum of the events' sizes.
+    pub fn cover_decoded(
+        &mut self,
+        events: &Events,
+        record_bytes: usize,
+    ) -> Result<(), RequestError> {
+        let tables = size_of_val(&events.headers[..]) + size_of_val(&events.identities[..]);
+        let messages = events.list.len() + events.skipped.len();
         self.grow_to(
-            REQUEST_COST + own + sent + EVENT_COST * (events.list.len() + events.skipped.len()),
+            REQUEST_COST
+                + events.body.len()
+                + events.derived.len()
+                + tables
+                + record_bytes
+                + EVENT_COST * messages,
         )
     }
 

@@ -27,7 +27,9 @@ pub struct Caller {
 
 impl Caller {
     pub fn may_use(&self, topic: &str) -> bool {
-        self.topics.iter().any(|pattern| matches(pattern, topic))
+        self.topics
+            .iter()
+            .any(|pattern| crate::text::matches_pattern(pattern, topic))
     }
 
     pub fn spend(&self, events: usize, bytes: usize) -> Result<(), RequestError> {
@@ -35,24 +37,6 @@ impl Caller {
             .as_ref()
             .map_or(Ok(()), |limiter| limiter.spend(&self.name, events, bytes))
     }
-}
-
-/// `*` stands for any run of characters.
-fn matches(pattern: &str, name: &str) -> bool {
-    let Some((head, rest)) = pattern.split_once('*') else {
-        return pattern == name;
-    };
-    let (middle, tail) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = name
-        .strip_prefix(head)
-        .and_then(|name| name.strip_suffix(tail));
-    inner
-        .and_then(|inner| {
-            middle
-                .split('*')
-                .try_fold(inner, |left, part| Some(left.split_once(part)?.1))
-        })
-        .is_some()
 }
 
 pub struct Authenticator {
@@ -251,7 +235,11 @@ mod tests {
             ("a*b*c", "a-c", false),
             ("ab*ba", "aba", false),
         ] {
-            assert_eq!(super::matches(pattern, name), expected, "{pattern} {name}");
+            assert_eq!(
+                crate::text::matches_pattern(pattern, name),
+                expected,
+                "{pattern} {name}"
+            );
         }
     }
 }

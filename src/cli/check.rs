@@ -8,7 +8,7 @@ use super::{load, print};
 use crate::{
     cluster::{self, FENCE_WARNING, OwnerSettings, Peers},
     config::{self, At, ConfigErrors, Delivery},
-    gateway::Setup,
+    gateway::{Setup, long_fingerprint},
     kafka::{
         Address, BrokerConnection, Client, GroupOffsets, KafkaError, PartitionLog, ResponseError,
         TopicConfigs, TopicDescription, TopicLimits,
@@ -40,7 +40,7 @@ impl Check {
             print(format!("{:#}\n", setup.shown));
         }
         describe(&setup);
-        let mut errors = setup.errors.clone();
+        let mut errors = setup.errors.strict();
         if !self.offline {
             let mut check = ClusterCheck {
                 client: Client::new(&setup.kafka)?,
@@ -83,6 +83,19 @@ fn describe(setup: &Setup) {
             continue;
         };
         owned_topics += 1;
+        let long = long_fingerprint(topic, &setup.decoders[name]);
+        if topic
+            .fingerprint
+            .as_ref()
+            .is_none_or(|pinned| pinned.0 != long)
+        {
+            note(
+                name,
+                format_args!(
+                    "to guard its delivery through a restart too, pin `fingerprint: {long}`"
+                ),
+            );
+        }
         if settings.delivery == Delivery::ExactlyOnce {
             note(
                 name,

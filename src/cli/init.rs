@@ -27,12 +27,13 @@ impl Init {
             .await
             .context("cannot use Kafka")?
             .topics;
-        topics.retain(|name, _| !name.starts_with("__"));
+        topics.retain(|name, _| !is_internal(name));
         ensure!(
             !topics.is_empty(),
             "the cluster shows no topic; create one first, since Keyway never does"
         );
 
+        let example = topics.keys().next().cloned().unwrap_or_default();
         let mut file = format!(
             "listen: 127.0.0.1:8080\nadmin_listen: 127.0.0.1:8081\nkafka:\n  brokers: {}\n",
             json!(self.cluster.brokers)
@@ -57,6 +58,9 @@ impl Init {
             };
         }
         print(file);
+        eprintln!(
+            "Once `keyway serve` runs with this file, try:\n  curl 'localhost:8080/v1/topics/{example}/events?key=key-1' -d '{{\"hello\":\"world\"}}'"
+        );
         Ok(())
     }
 
@@ -79,4 +83,22 @@ impl Init {
             "  {name}:\n    partitions: {partitions}\n{compatible}    fingerprint: \"{fingerprint}\"\n"
         )
     }
+}
+
+/// Topics in which Kafka and the programs around it keep their own state. A stray event could break those.
+fn is_internal(name: &str) -> bool {
+    const PATTERNS: [&str; 9] = [
+        "_*",
+        "keyway.*",
+        "*connect-configs",
+        "*connect-offsets",
+        "*connect-status",
+        "*-changelog",
+        "*-repartition",
+        "mm2-*",
+        "*.internal",
+    ];
+    PATTERNS
+        .iter()
+        .any(|pattern| crate::text::matches_pattern(pattern, name))
 }

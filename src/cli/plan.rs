@@ -12,7 +12,7 @@ use super::{Usage, open_topic, print, progress};
 use crate::{
     formats::Decoder,
     gateway::Setup,
-    kafka::{Client, GroupOffsets, TopicReader},
+    kafka::{ASSIGNMENT_SETTLES_IN, Client, ConsumerGroup, TopicReader},
     plan::{self, Census, Lag},
 };
 
@@ -33,7 +33,7 @@ pub struct Plan {
     /// Read only the newest N records of each partition
     #[arg(long, value_name = "N", conflicts_with = "keys")]
     last: Option<u32>,
-    /// Report this consumer group's lag on the partitions that keys leave
+    /// Exit 0 only once this consumer group has read the partitions that keys leave, and knows those that they go to
     #[arg(long)]
     group: Option<String>,
     /// Print a rule table that evens the load while moving few keys
@@ -45,7 +45,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Against a topic, a key that would move is a finding; so is a group that has not caught up.
+    /// Against a topic, a key that would move is a finding; with `--group`, only a group that is not ready is.
     pub async fn run(self) -> anyhow::Result<bool> {
         let (setup, decoder) = self.load(&self.config)?;
         let mut plan = if let Some(path) = &self.keys {
@@ -69,16 +69,16 @@ impl Plan {
                 self.suggest,
             )
         };
+        let mut is_good = self.keys.is_some() || plan.moved_keys + plan.unplaced_keys == 0;
         if let Some(group) = &self.group {
-            plan.lag = Some(self.lag(&setup, group, &plan.left_partitions).await?);
+            is_good = self.add_group(&setup, group, &decoder, &mut plan).await?;
         }
         print(if self.json {
             format!("{:#}\n", serde_json::json!(plan))
         } else {
             plan::render(&plan)
         });
-        let is_proven = self.keys.is_some() || plan.moved_keys + plan.unplaced_keys == 0;
-        Ok(is_proven && plan.lag.iter().flatten().all(|lag| lag.records == 0))
+        Ok(is_good)
     }
 
     /// A pinned fingerprint is set aside, since finding out what a change does comes before pinning it.
@@ -89,6 +89,10 @@ impl Plan {
                 .values_mut()
                 .for_each(|topic| topic.fingerprint = None)
         })?;
+        let ambiguities = setup.errors.strict();
+        if !ambiguities.is_empty() {
+            eprintln!("{ambiguities}");
+        }
         let decoder = setup.decoders.get(&self.topic).cloned();
         Ok((
             setup,
@@ -98,28 +102,62 @@ impl Plan {
         ))
     }
 
-    async fn lag(
+    /// Says whether the group is ready for the move.
+    async fn add_group(
         &self,
         setup: &Setup,
-        group: &str,
-        partitions: &[u32],
-    ) -> anyhow::Result<Vec<Lag>> {
+        name: &str,
+        decoder: &Decoder,
+        plan: &mut plan::Plan,
+    ) -> anyhow::Result<bool> {
         let reader = open_topic(&setup.kafka, &self.topic).await?;
-        let committed = GroupOffsets::new(Client::new(&setup.kafka)?, group)
-            .fetch(&self.topic, 0..reader.partition_count())
-            .await;
-        let committed =
-            committed.with_context(|| format!("cannot read the offsets of the group `{group}`"))?;
+        let group = ConsumerGroup::new(Client::new(&setup.kafka)?, name);
+        let progress = async || {
+            group
+                .progress(&self.topic, reader.partition_count())
+                .await
+                .with_context(|| format!("cannot describe the group `{name}`"))
+        };
+        let first = progress().await?;
         anyhow::ensure!(
-            !committed.is_empty(),
-            "the group `{group}` has no offset on `{}`; is its name right?",
+            !first.committed.is_empty(),
+            "the group `{name}` has no offset on `{}`; is its name right?",
             self.topic
         );
+
+        // A consumer commits nothing for an empty partition, so there an assignment that has stood must do.
+        let mut unknown = decoder.router.reach(reader.partition_count());
+        unknown.retain(|partition| !first.committed.contains_key(partition));
+        if unknown
+            .iter()
+            .any(|partition| first.assigned.contains(partition))
+        {
+            tokio::time::sleep(ASSIGNMENT_SETTLES_IN).await;
+            let second = progress().await?;
+            unknown.retain(|partition| {
+                !first.assigned.contains(partition) || !second.assigned.contains(partition)
+            });
+        }
+        let lag = self
+            .lag(&reader, &first.committed, &plan.left_partitions)
+            .await?;
+        let is_ready = unknown.is_empty() && lag.iter().all(|lag| lag.records == 0);
+        plan.lag = Some(lag);
+        plan.unknown_to_group = Some(unknown);
+        Ok(is_ready)
+    }
+
+    async fn lag(
+        &self,
+        reader: &TopicReader,
+        committed: &BTreeMap<u32, i64>,
+        partitions: &[u32],
+    ) -> anyhow::Result<Vec<Lag>> {
         let mut unread = reader.offsets().await?;
         unread.retain(|partition, _| partitions.contains(partition));
         for (partition, range) in &mut unread {
-            if let Some(committed) = committed.get(partition) {
-                range.start = range.start.max(committed.offset);
+            if let Some(&committed) = committed.get(partition) {
+                range.start = range.start.max(committed);
             }
         }
         // Records are counted, since offsets also go to transaction markers that a group may never commit past.

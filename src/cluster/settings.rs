@@ -53,6 +53,24 @@ impl OwnerSettings {
             && self.id_template == other.id_template
     }
 
+    /// What `is_compatible` compares, as text. Fingerprints hold it, so it must not change.
+    pub fn describe(&self) -> Vec<(&'static str, String)> {
+        let mut items = vec![
+            ("delivery", config::word(self.delivery)),
+            ("window", self.window.0.as_millis().to_string()),
+        ];
+        items.extend(self.id_template.clone().map(|template| ("id", template)));
+        if let Some(order_by) = &self.order_by {
+            items.push(("order_by", order_by.field.clone()));
+            items.push(("contiguous", order_by.contiguous.to_string()));
+            items.extend(order_by.first().map(|start| ("start", start.to_string())));
+            items.push(("wait", order_by.wait.0.as_millis().to_string()));
+            items.push(("late", config::word(order_by.late)));
+            items.push(("unknown_key", config::word(order_by.unknown_key)));
+        }
+        items
+    }
+
     pub(super) fn filters(&self) -> FilterSettings {
         FilterSettings {
             order_by: self.order_by.clone(),

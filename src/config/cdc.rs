@@ -23,6 +23,8 @@ pub struct Cdc {
     pub tombstones: bool,
     /// Keys of single tables, by `database.table` or `database.schema.table`.
     pub tables: BTreeMap<String, Table>,
+    /// Makes `*` in a table's name match shards and partitions ahead of every other source of a key. Without it, a pattern only keys rows that would be refused.
+    pub table_patterns: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -42,4 +44,6 @@ pub struct Table {
     pub columns: Option<Vec<String>>,
     /// A template over the row, to keep two tables together.
     pub key: Option<String>,
+    /// On PostgreSQL, states that the replica identity covers the template's columns, so that a 0 or an empty text in a delete is real.
+    pub identity_covers_key: bool,
 }

@@ -138,7 +138,6 @@ impl<'de> de::Deserializer<'de> for &Node {
     }
 
     from_text! {
-        deserialize_bool visit_bool "`true` or `false`",
         deserialize_u32 visit_u32 "a whole number from 0 to 4294967295",
         deserialize_u64 visit_u64 "a whole number that is not negative",
         deserialize_i64 visit_i64 "a whole number",
@@ -146,7 +145,17 @@ impl<'de> de::Deserializer<'de> for &Node {
         deserialize_string visit_string "text",
     }
 
-    // An empty setting is a fault, never a default: `auth:` with its body commented out must not open the gateway.
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        let expected = "`true` or `false`";
+        // These are YAML 1.2's. `yes` and `no` are text there, so that a country code is no boolean.
+        match self.parsed::<String>(expected)?.as_str() {
+            "true" | "True" | "TRUE" => visitor.visit_bool(true),
+            "false" | "False" | "FALSE" => visitor.visit_bool(false),
+            _ => Err(self.mismatch(expected)),
+        }
+    }
+
+    // An empty setting is an error, never a default: `auth:` with its body commented out must not open the gateway.
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         visitor.visit_some(self)
     }

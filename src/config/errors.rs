@@ -1,4 +1,4 @@
-//! Faults of a configuration file, each tied to a line.
+//! Errors in a configuration file, each tied to a line.
 
 use std::{
     collections::HashMap,
@@ -57,6 +57,8 @@ impl Input {
 pub struct ConfigErrors {
     file: PathBuf,
     found: Vec<(usize, String)>,
+    /// What an earlier release accepted, but may not mean what its author thinks. `serve` warns, and `check` fails.
+    ambiguities: Vec<(At, String)>,
     pub(super) lines: HashMap<At, usize>,
     /// Settings that could not be read. What follows from their absence is not worth a second message.
     pub(super) dropped: Vec<At>,
@@ -99,6 +101,19 @@ impl ConfigErrors {
                 error,
             );
         }
+    }
+
+    pub fn add_ambiguity(&mut self, at: &At, message: impl Display) {
+        self.ambiguities.push((at.clone(), message.to_string()));
+    }
+
+    /// The errors, with the ambiguities among them.
+    pub fn strict(&self) -> Self {
+        let mut strict = self.clone();
+        for (at, message) in &self.ambiguities {
+            strict.add(at, message);
+        }
+        strict
     }
 
     /// Records the error, if there is one.

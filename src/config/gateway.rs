@@ -43,6 +43,8 @@ pub struct Config {
     pub admin_tls: Option<Tls>,
     /// Origins whose pages may call the gateway, such as `https://shop.example`. With none, CORS is off. A change needs a restart.
     pub cors_origins: Vec<String>,
+    /// Senders that pass the CloudEvents webhook handshake, such as `eventgrid.azure.net`, or `*` for any.
+    pub webhook_origins: Vec<String>,
     /// The cluster. New settings take over without a restart, once they have worked.
     pub kafka: Kafka,
     /// How replicas reach each other, for topics with `exactly_once` or `order_by`. One replica needs none.
@@ -79,6 +81,7 @@ impl Default for Config {
             tls: None,
             admin_tls: None,
             cors_origins: Vec::new(),
+            webhook_origins: Vec::new(),
             kafka: Kafka::default(),
             peers: None,
             topics: BTreeMap::new(),

@@ -5,9 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cdc, Ddl, Literal, Routing, Size, Time, choice::choice};
 
-choice!(KeyEncoding: Text, Json);
+choice!(KeyEncoding: Text, Json, Int, Long, Uuid);
 choice!(Keyless: Reject, RoundRobin);
-choice!(Split: Auto, None, Lines);
 choice!(Format: Plain, Canal, Debezium, Maxwell);
 choice!(Delivery: Ordered, ExactlyOnce);
 choice!(Late: Reject, Write);
@@ -23,7 +22,7 @@ pub struct Topic {
     pub key: Option<String>,
     /// In place of `key`, for plain text: a regular expression whose first group is the key.
     pub key_regex: Option<String>,
-    /// `text` when unset. `json` keeps a string's quotes, as the REST proxies do.
+    /// `text` when unset. `json` keeps a string's quotes, as the REST proxies do. `int`, `long` and `uuid` match Java's serializers.
     pub key_encoding: Option<KeyEncoding>,
     /// What becomes of an event without a key. `round_robin` writes it with a null key and no order.
     pub keyless: Keyless,
@@ -35,9 +34,9 @@ pub struct Topic {
     pub allow_split_keys: bool,
     /// Answers 503 to writes. A reload changes routing only while the topic is paused and drained.
     pub paused: bool,
-    /// Start, reload and `check` fail unless the routing has this fingerprint.
+    /// Start, reload and `check` fail unless the routing has this fingerprint. Its long form also guards `delivery`, `id`, `order_by` and `window`.
     pub fingerprint: Option<Literal>,
-    /// How a body on the events route is cut into events.
+    /// How a body on the events route is cut into events. A JSON pointer such as `/data` names the list inside an object.
     pub split: Split,
     /// The change format of the topic's messages, if any.
     pub format: Format,
@@ -92,6 +91,42 @@ impl Topic {
             Ddl::Topic(topic) => Some(topic),
             _ => None,
         }
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(try_from = "String", rename_all = "snake_case")]
+pub enum Split {
+    #[default]
+    Auto,
+    None,
+    Lines,
+    /// The JSON pointer of the list.
+    #[serde(untagged)]
+    List(String),
+}
+
+impl TryFrom<String> for Split {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.as_str() {
+            "auto" => Ok(Self::Auto),
+            "none" => Ok(Self::None),
+            "lines" => Ok(Self::Lines),
+            _ if text.starts_with('/') => Ok(Self::List(text)),
+            _ => Err("expected `auto`, `none`, `lines`, or a JSON pointer such as `/data`".into()),
+        }
+    }
+}
+
+impl JsonSchema for Split {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Split".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({"anyOf": [{"enum": ["auto", "none", "lines"]}, {"type": "string", "pattern": "^/"}]})
     }
 }
 

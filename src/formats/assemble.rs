@@ -15,6 +15,9 @@ use crate::{
 
 /// How many times `limits.body` a request may come to once it is split into records.
 const MAX_GROWTH: usize = 4;
+/// How far decoding may run ahead of the memory budget.
+const RESERVE_EVERY_EVENTS: usize = 512;
+const RESERVE_EVERY_BYTES: usize = 64 << 10;
 
 /// An event as a format found it.
 #[derive(Default)]
@@ -50,6 +53,8 @@ pub struct Assembler<'a> {
     scratch: Vec<u8>,
     turn: usize,
     total_size: usize,
+    /// How many derived bytes there were when memory was last reserved.
+    reserved_derived: usize,
 }
 
 impl<'a> Assembler<'a> {
@@ -84,6 +89,7 @@ impl<'a> Assembler<'a> {
             scratch: Vec::new(),
             turn: decoder.turn.load(Relaxed),
             total_size: 0,
+            reserved_derived: 0,
         }
     }
 
@@ -108,10 +114,7 @@ impl<'a> Assembler<'a> {
     ) -> Result<(), RequestError> {
         let first = self.events.list.len();
         let result = match read(self) {
-            Err(error)
-                if self.decoder.dead_letters
-                    && matches!(error.code.kind(), ErrorKind::Malformed | ErrorKind::Invalid) =>
-            {
+            Err(error) if self.decoder.dead_letters && is_about_one_message(error.code) => {
                 self.events.list.truncate(first);
                 self.events.identities.truncate(first);
                 self.dead_letter(original, &error)
@@ -260,7 +263,7 @@ impl<'a> Assembler<'a> {
             Destination::EveryPartition => {
                 let mut partitions = decoder
                     .router
-                    .reach(context.writable.len() as u32)
+                    .reach(context.writable.len().max(1) as u32)
                     .into_iter();
                 partitions.try_for_each(|partition| {
                     self.add(Event {
@@ -341,6 +344,22 @@ impl<'a> Assembler<'a> {
             .list
             .last()
             .map_or(0, |event| event.size as usize);
+        if let Some(event) = self
+            .events
+            .list
+            .last()
+            .filter(|event| self.decoder.dead_letters && event.target == Target::Own)
+        {
+            self.context.admission.check(event)?;
+        }
+        if self.events.list.len().is_multiple_of(RESERVE_EVERY_EVENTS)
+            || self.events.derived.len() >= self.reserved_derived + RESERVE_EVERY_BYTES
+        {
+            self.reserved_derived = self.events.derived.len();
+            self.context
+                .admission
+                .reserve(&self.events, self.total_size)?;
+        }
         let limit = self.context.limits.body.0;
         if self.total_size > MAX_GROWTH * limit {
             reject!(
@@ -361,4 +380,17 @@ impl<'a> Assembler<'a> {
         }
         Ok(())
     }
+}
+
+/// Whether the other messages of the request could be written all the same.
+fn is_about_one_message(code: ErrorCode) -> bool {
+    let is_over_own_limit = matches!(
+        code,
+        ErrorCode::TooDeep | ErrorCode::KeyTooLarge | ErrorCode::EventTooLarge
+    );
+    is_over_own_limit
+        || matches!(
+            code.kind(),
+            ErrorKind::Malformed | ErrorKind::Invalid | ErrorKind::Unsupported
+        )
 }

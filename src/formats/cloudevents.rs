@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     json::{self, Object},
-    model::{RequestError, quote, reject},
+    model::{RequestError, Skip, quote, reject},
     routing::{Named, is_attribute_name},
 };
 
@@ -46,6 +46,10 @@ pub fn binary(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Req
             let Some(name) = header.as_str().strip_prefix("ce-") else {
                 continue;
             };
+            // The name becomes a record header. A structured event is not rewritten, so there an odd one harms nothing.
+            if !is_attribute_name(name.as_bytes()) {
+                reject!(InvalidEvent, "{} is not a CloudEvents attribute name, which has only a-z and 0-9", quote(name));
+            }
             if name == "datacontenttype" {
                 reject!(
                     InvalidEvent,
@@ -53,7 +57,7 @@ pub fn binary(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Req
                 );
             }
             let Some(value) = header_text(value.as_bytes()) else {
-                reject!(InvalidEvent, "`{header}` is not percent-encoded UTF-8")
+                reject!(InvalidEvent, "`{header}` is not percent-encoded UTF-8; some SDKs send Latin-1 or a bare `%` in binary mode, so use structured mode with those")
             };
             attributes.push((name.as_bytes().into(), Some(value.into())));
         }
@@ -85,6 +89,10 @@ pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(),
     each_value(out.scanner(media.text(body)?), |scanner| {
         let raw = scanner.value().map_err(|error| out.here(error))?;
         out.message(raw, |out| {
+            // Debezium's tombstones stand among its events as the word null.
+            if json::is_null(raw) && out.decoder.cdc.is_some() {
+                return out.skip(Skip::NoRows);
+            }
             let Some(event) = Object::parse(raw) else {
                 reject!(
                     InvalidEvent,
@@ -147,13 +155,6 @@ fn push(
 ) -> Result<(), RequestError> {
     let mut names = hashbrown::HashSet::with_capacity(attributes.len());
     for (name, _) in attributes {
-        if !is_attribute_name(name) {
-            reject!(
-                InvalidEvent,
-                "{} is not a CloudEvents attribute name, which has only a-z and 0-9",
-                quote(name)
-            );
-        }
         if !names.insert(name) {
             reject!(InvalidEvent, "the attribute {} is named twice", quote(name));
         }

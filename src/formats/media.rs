@@ -56,21 +56,21 @@ impl<'a> Media<'a> {
     pub fn kind(&self) -> Kind {
         let suffix = self.essence.rsplit(['/', '+']).next().unwrap_or_default();
         let is = |names: &[&str]| names.iter().any(|name| suffix.eq_ignore_ascii_case(name));
-        match () {
-            () if is(&["json"]) => Kind::Json,
-            () if is(&[
-                "x-ndjson",
-                "ndjson",
-                "jsonl",
-                "x-jsonl",
-                "jsonlines",
-                "x-jsonlines",
-            ]) =>
-            {
-                Kind::Ndjson
-            }
-            () if is(&["", "x-www-form-urlencoded"]) => Kind::Unstated,
-            () => Kind::Other,
+        if is(&["json"]) {
+            Kind::Json
+        } else if is(&[
+            "x-ndjson",
+            "ndjson",
+            "jsonl",
+            "x-jsonl",
+            "jsonlines",
+            "x-jsonlines",
+        ]) {
+            Kind::Ndjson
+        } else if is(&["", "x-www-form-urlencoded"]) {
+            Kind::Unstated
+        } else {
+            Kind::Other
         }
     }
 
@@ -94,13 +94,32 @@ impl<'a> Media<'a> {
         }
         match text::utf8(body) {
             Ok(text) => Ok(text.as_bytes()),
-            Err(_) if body.starts_with(b"\x1f\x8b") => {
-                reject!(
-                    UnsupportedEncoding,
-                    "the body is gzip, but `Content-Encoding` does not say so"
-                )
+            Err(why) => {
+                refuse_unannounced_compression(body)?;
+                reject!(UnsupportedEncoding, "the body {why}")
             }
-            Err(why) => reject!(UnsupportedEncoding, "the body {why}"),
         }
     }
+}
+
+/// Compressed bytes that are cut at their line feeds would be stored as junk.
+pub fn refuse_unannounced_compression(body: &[u8]) -> Result<(), RequestError> {
+    let magic_numbers: [(&[u8], &str); 4] = [
+        (b"\x1f\x8b", "gzip"),
+        (b"\x28\xb5\x2f\xfd", "zstd"),
+        (b"\x04\x22\x4d\x18", "lz4"),
+        (b"\xff\x06\0\0sNaPpY", "snappy"),
+    ];
+    let is_zlib = matches!(body, [0x78, 0x01 | 0x9c | 0xda, ..]) && str::from_utf8(body).is_err();
+    let found = magic_numbers
+        .iter()
+        .find(|(magic, _)| body.starts_with(magic))
+        .map(|(_, name)| *name);
+    if let Some(name) = found.or(is_zlib.then_some("deflate")) {
+        reject!(
+            UnsupportedEncoding,
+            "the body is {name}, but `Content-Encoding` does not say so"
+        );
+    }
+    Ok(())
 }

@@ -25,7 +25,7 @@ use self::{
 use crate::{
     config::{self, At, ConfigErrors, Format, Limits, Policy, Split, TimeUnit},
     json::{Pointers, Slot},
-    model::{Events, RequestError, Target, reject},
+    model::{Event, Events, RequestError, Target, reject},
     routing::{Fingerprint, KeyText, Router},
 };
 
@@ -49,7 +49,26 @@ pub struct Context<'a> {
     pub limits: &'a Limits,
     /// For each of the topic's partitions, whether it can take a write now.
     pub writable: &'a [bool],
+    pub admission: &'a dyn Admission,
 }
+
+/// What decoding asks of the write path as it goes. The defaults allow everything.
+pub trait Admission {
+    /// Takes memory for the events so far, which come to `record_bytes`, before more are added.
+    fn reserve(&self, _events: &Events, _record_bytes: usize) -> Result<(), RequestError> {
+        Ok(())
+    }
+
+    /// Says whether Kafka would take the event. It is asked only where a dead-letter topic could take it instead.
+    fn check(&self, _event: &Event) -> Result<(), RequestError> {
+        Ok(())
+    }
+}
+
+/// For events that are only routed.
+pub struct AdmitAll;
+
+impl Admission for AdmitAll {}
 
 /// How one topic reads and routes bodies.
 #[derive(Debug)]
@@ -73,6 +92,9 @@ impl Decoder {
     pub fn build(topic: &config::Topic, at: &At, errors: &mut ConfigErrors) -> Self {
         let mut pointers = Pointers::default();
         let router = Router::build(topic, at, &mut pointers, errors);
+        if let Split::List(pointer) = &topic.split {
+            errors.ok(&at.to("split"), Pointers::default().add(pointer));
+        }
         let cdc = cdc::Changes::build(topic, at, errors);
         let timestamp = topic.timestamp.as_ref().and_then(|timestamp| {
             Some((
@@ -106,7 +128,7 @@ impl Decoder {
             identity,
             timestamp,
             copy_headers,
-            split: topic.split,
+            split: topic.split.clone(),
             dead_letters: topic.dead_letter_topic().is_some(),
             key_encoding: topic.key_encoding,
             turn: AtomicUsize::new(0),
@@ -152,6 +174,7 @@ impl Decoder {
             key: None,
             limits,
             writable: &[],
+            admission: &AdmitAll,
         };
         let mut out = Assembler::new(self, &context, &Bytes::new());
         out.identity = None;

@@ -2,39 +2,71 @@
 
 use super::{
     assemble::{Assembler, Draft},
-    media::{Kind, Media},
+    media::{Kind, Media, refuse_unannounced_compression},
 };
 use crate::{
     config::Split,
-    json::{self, Found, Scanner},
+    json::{self, Found, Pointers, Scanner},
     model::{RequestError, reject},
     text,
 };
 
 pub fn decode(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), RequestError> {
-    let kind = media.kind();
-    match (out.decoder.split, kind) {
-        (Split::Lines | Split::Auto, Kind::Ndjson) => ndjson(media.text(body)?, out),
-        (Split::Lines, _) => {
-            if let Some(encoding) = text::wide_encoding(body) {
-                reject!(
-                    UnsupportedEncoding,
-                    "the body is {encoding}; lines must be UTF-8"
-                );
-            }
-            text::lines(text::without_bom(body)).try_for_each(|line| opaque(line, out))
-        }
+    match (&out.decoder.split, media.kind()) {
+        (Split::List(pointer), _) => wrapped_list(pointer, body, media, out),
+        (Split::Lines | Split::Auto, Kind::Ndjson) => ndjson(&Text::of(body, media, out)?, out),
+        (Split::Lines, _) => plain_lines(body, out),
         (Split::None, Kind::Json) => {
-            let (text, mut fields) = (media.text(body)?, Found::default());
+            let text = media.text(body)?;
+            let mut fields = Found::default();
             out.message(text, |out| {
-                out.read_fields(text, &mut fields)
-                    .and_then(|_| out.push_read(draft(text), &fields))
+                out.read_fields(text, &mut fields)?;
+                out.push_read(draft(text), &fields)
             })
         }
-        (Split::Auto, Kind::Json) => list(media.text(body)?, out),
-        (Split::Auto, Kind::Unstated) if looks_like_json(body) => list(media.text(body)?, out),
+        (Split::Auto, Kind::Json) => list_or_lines(&Text::of(body, media, out)?, out),
+        (Split::Auto, Kind::Unstated) if looks_like_json(body) => {
+            list_or_lines(&Text::of(body, media, out)?, out)
+        }
         _ if media.starts_with("text/") => opaque(text::without_bom(body), out),
         _ => opaque(body, out),
+    }
+}
+
+/// A body that should be UTF-8.
+struct Text<'a> {
+    bytes: &'a [u8],
+    /// Set where some of it is not, and each event must be checked by itself.
+    unchecked: Option<&'a Media<'a>>,
+}
+
+impl<'a> Text<'a> {
+    /// With a dead-letter topic, one event in another encoding must not take its neighbours with it.
+    fn of(body: &'a [u8], media: &'a Media, out: &Assembler) -> Result<Self, RequestError> {
+        let error = match media.text(body) {
+            Ok(bytes) => {
+                return Ok(Self {
+                    bytes,
+                    unchecked: None,
+                });
+            }
+            Err(error) => error,
+        };
+        refuse_unannounced_compression(body)?;
+        if !out.decoder.dead_letters || text::wide_encoding(body).is_some() {
+            return Err(error);
+        }
+        Ok(Self {
+            bytes: text::without_bom(body),
+            unchecked: Some(media),
+        })
+    }
+
+    fn check(&self, event: &[u8]) -> Result<(), RequestError> {
+        if let Some(media) = self.unchecked {
+            media.text(event)?;
+        }
+        Ok(())
     }
 }
 
@@ -60,25 +92,98 @@ fn looks_like_json(body: &[u8]) -> bool {
     }
 }
 
-fn ndjson(text: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
-    let (decoder, depth, mut fields) = (out.decoder, out.context.limits.depth, Found::default());
-    text::lines(text).try_for_each(|line| {
+fn plain_lines(body: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
+    refuse_unannounced_compression(body)?;
+    if let Some(encoding) = text::wide_encoding(body) {
+        reject!(
+            UnsupportedEncoding,
+            "the body is {encoding}; lines must be UTF-8"
+        );
+    }
+    for line in text::lines(text::without_bom(body)) {
+        opaque(line, out)?;
+    }
+    Ok(())
+}
+
+fn ndjson(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
+    let pointers = &out.decoder.pointers;
+    let depth = out.context.limits.depth;
+    let mut fields = Found::default();
+    for line in text::lines(text.bytes) {
         out.message(line, |out| {
-            decoder.pointers.read_whole(line, depth, &mut fields)?;
+            text.check(line)?;
+            pointers.read_whole(line, depth, &mut fields)?;
             out.push_read(draft(line), &fields)
+        })?;
+    }
+    Ok(())
+}
+
+/// Many senders label NDJSON as JSON. With a dead-letter topic, a broken line of theirs is set aside too.
+fn list_or_lines(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
+    let skip_value = |scanner: &mut Scanner| Ok(scanner.value().map(drop)?);
+    if out.decoder.dead_letters
+        && has_one_object_a_line(text.bytes)
+        && each_value(out.scanner(text.bytes), skip_value).is_err()
+    {
+        return ndjson(text, out);
+    }
+    list(text, out)
+}
+
+/// An array or an indented document has lines that are no events, even if one of them is a whole object.
+fn has_one_object_a_line(text: &[u8]) -> bool {
+    let is_object = |line: &[u8]| line.starts_with(b"{") && json::is_value(line);
+    let belongs_to_document = |line: &[u8]| matches!(line.trim_ascii(), b"{" | b"}" | b"]");
+    !text.trim_ascii_start().starts_with(b"[")
+        && text::lines(text).any(is_object)
+        && !text::lines(text).any(belongs_to_document)
+}
+
+/// A JSON array, or values back to back.
+fn list(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
+    let pointers = &out.decoder.pointers;
+    let mut fields = Found::default();
+    each_value(out.scanner(text.bytes), |scanner| {
+        let value = pointers
+            .read(scanner, &mut fields)
+            .map_err(|error| out.here(error))?;
+        out.message(value, |out| {
+            text.check(value)?;
+            out.push_read(draft(value), &fields)
         })
     })
 }
 
-/// A JSON array, or values back to back.
-fn list(text: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
-    let (decoder, mut fields) = (out.decoder, Found::default());
-    each_value(out.scanner(text), |scanner| {
-        let value = decoder
-            .pointers
-            .read(scanner, &mut fields)
-            .map_err(|error| out.here(error))?;
-        out.message(value, |out| out.push_read(draft(value), &fields))
+/// Objects that each hold a list of events at `pointer`. What else they hold is not stored.
+fn wrapped_list(
+    pointer: &str,
+    body: &[u8],
+    media: &Media,
+    out: &mut Assembler,
+) -> Result<(), RequestError> {
+    let text = Text::of(body, media, out)?;
+    let mut pointers = Pointers::default();
+    let slot = pointers
+        .add(pointer)
+        .expect("the pointer was checked when the topic was built");
+    let mut found = Found::default();
+    each_value(out.scanner(text.bytes), |scanner| {
+        pointers.read(scanner, &mut found)?;
+        match found.get(slot) {
+            _ if found.twice().is_some() => reject!(Malformed, "the body names {pointer} twice"),
+            Some(bytes @ [b'[', ..]) => list(&Text { bytes, ..text }, out),
+            Some(other) => reject!(
+                Malformed,
+                "{pointer} is {}; the topic's `split` expects the list of events there",
+                json::kind(other)
+            ),
+            None => reject!(
+                Malformed,
+                "{pointer} is missing; the topic's `split` expects the list of events there"
+            ),
+        }
     })
 }
 

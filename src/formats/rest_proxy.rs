@@ -10,6 +10,7 @@ use super::{
     records::{binary, each_record, header_list, number, present, read_members, string},
 };
 use crate::{
+    config::KeyEncoding,
     json::{self, Found, Object},
     model::{RequestError, quote, reject},
     routing::KeyText,
@@ -137,7 +138,10 @@ fn record_key<'t>(
             "the topic must state its `key_encoding` before it takes keys in the json format: `json` keeps a \
              string's quotes and so REST Proxy's partitions, and `text` drops them"
         ),
-        Some(crate::config::KeyEncoding::Text) if let Some(key) = KeyText::from_json(raw) => {
+        Some(encoding)
+            if encoding != KeyEncoding::Json
+                && let Some(key) = KeyText::from_json(raw) =>
+        {
             Ok(key)
         }
         _ => {

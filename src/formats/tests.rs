@@ -42,6 +42,7 @@ pub fn decode(
         key: None,
         limits: &Limits::default(),
         writable: &writable,
+        admission: &AdmitAll,
     };
     decoder.decode(&Bytes::copy_from_slice(body.as_ref()), &context)
 }

@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use self::reload::Placement;
 pub use self::{
     reload::ReloadError,
-    setup::{Adjust, Setup},
+    setup::{Adjust, Setup, long_fingerprint},
 };
 use crate::{
     kafka::{Client, KafkaError},
@@ -79,6 +79,7 @@ impl Gateway {
     /// Resuming comes after the new snapshot is in place, so that no request pairs it with the old routing.
     fn on_new_snapshot(&self) {
         let snapshot = self.snapshot();
+        snapshot.setup.warn_of_ambiguities();
         for (name, served) in &snapshot.topics {
             self.placements
                 .lock()

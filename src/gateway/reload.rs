@@ -145,7 +145,7 @@ impl Gateway {
             return Err(Box::new(ReloadError::Draining(errors)));
         }
         for topic in rerouted {
-            *topic.skew() = Default::default();
+            topic.skew().clear();
         }
         self.put_in_force(setup, &old, &client).await;
         Ok(())

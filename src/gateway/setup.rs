@@ -8,6 +8,7 @@ use crate::{
     config::{self, At, Auth, Config, ConfigErrors},
     formats::Decoder,
     kafka::{ClientSettings, TopicLimits},
+    routing::Fingerprint,
 };
 
 pub struct Setup {
@@ -58,18 +59,7 @@ impl Setup {
         // A faulty routing has no meaningful fingerprint.
         if errors.is_empty() {
             for (name, topic) in &config.topics {
-                let actual = &decoders[name].fingerprint;
-                if topic
-                    .fingerprint
-                    .as_ref()
-                    .is_some_and(|pinned| pinned.0 != *actual)
-                {
-                    let way_out = "keys may move, so see `keyway plan` and pause the topic before you pin the new one";
-                    errors.add(
-                        &At::topic(name).to("fingerprint"),
-                        format!("the routing now has the fingerprint {actual}; {way_out}"),
-                    );
-                }
+                check_fingerprint(topic, &decoders[name], &At::topic(name), &mut errors);
             }
         }
         let auth = match &config.auth {
@@ -93,6 +83,16 @@ impl Setup {
             kafka,
             errors,
         })
+    }
+
+    pub fn warn_of_ambiguities(&self) {
+        let ambiguities = self.errors.strict();
+        if !ambiguities.is_empty() {
+            tracing::warn!(
+                warning = ambiguities.to_string(),
+                "the file is served as before, but `keyway check` fails on it"
+            );
+        }
     }
 
     /// Says whether the topic fits. It does not if it needs a partition that Kafka lacks, or records that Kafka may erase.
@@ -123,5 +123,41 @@ impl Setup {
             fits = false;
         }
         fits
+    }
+}
+
+/// The routing's fingerprint, a hyphen, and one of how the topic is delivered.
+pub fn long_fingerprint(topic: &config::Topic, decoder: &Decoder) -> String {
+    let mut print = Fingerprint::default();
+    if let Some(settings) = OwnerSettings::of(topic) {
+        for (label, value) in settings.describe() {
+            print.add(label, value);
+        }
+    }
+    format!("{}-{:.8}", decoder.fingerprint, print.finish())
+}
+
+fn check_fingerprint(topic: &config::Topic, decoder: &Decoder, at: &At, errors: &mut ConfigErrors) {
+    let Some(config::Literal(pinned)) = &topic.fingerprint else {
+        return;
+    };
+    let long = long_fingerprint(topic, decoder);
+    let remedy = "so see `keyway plan` and pause the topic before you pin the new one";
+    match pinned.split_once('-') {
+        _ if *pinned == long || *pinned == decoder.fingerprint => {}
+        Some((routing, _)) if routing == decoder.fingerprint => {
+            errors.add(&at.to("fingerprint"), format!("`delivery`, `id`, `order_by` or `window` has changed, and the fingerprint is now {long}; keys may be reordered or written twice, {remedy}"));
+        }
+        Some(_) => errors.add(
+            &at.to("fingerprint"),
+            format!("the routing now has the fingerprint {long}; keys may move, {remedy}"),
+        ),
+        None => errors.add(
+            &at.to("fingerprint"),
+            format!(
+                "the routing now has the fingerprint {}; keys may move, {remedy}",
+                decoder.fingerprint
+            ),
+        ),
     }
 }

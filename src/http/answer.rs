@@ -13,6 +13,7 @@ use crate::{
     model::{ErrorCode, Event, Events, Outcome, RequestError, Skip, Target, UNKNOWN_OFFSET, Via},
     producer::Admitted,
     publish::Published,
+    routing::key_encoding,
 };
 
 /// About what one result takes.
@@ -62,9 +63,9 @@ pub struct EventResult<'a> {
     pub topic: Option<&'a str>,
     /// In a dry run, the key.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(nullable = false)]
-    pub key: Option<&'a str>,
-    /// In a dry run, a key that is not UTF-8.
+    #[schema(value_type = Option<String>, nullable = false)]
+    pub key: Option<Cow<'a, str>>,
+    /// In a dry run, the bytes of a key that is not stored as text.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub key_base64: Option<String>,
@@ -172,10 +173,10 @@ impl<'a> Results<'a> {
         let router = &self.0.served.decoder.router;
         result.status = "routed";
         if let Some(key) = self.events().key(event) {
-            match str::from_utf8(key) {
-                Ok(text) => result.key = Some(text),
-                Err(_) => result.key_base64 = Some(STANDARD.encode(key)),
-            }
+            let digits = key_encoding::integer_text(router.keying.encoding(), key);
+            let text = str::from_utf8(key).ok().filter(|_| digits.is_none());
+            result.key_base64 = text.is_none().then(|| STANDARD.encode(key));
+            result.key = digits.map(Cow::Owned).or(text.map(Cow::Borrowed));
         }
         if event.target == Target::Own {
             result.rule = Some(match event.via {

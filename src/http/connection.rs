@@ -2,8 +2,9 @@
 
 use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
-use axum::Router;
-use http::{HeaderName, HeaderValue, Version, header};
+use axum::{Router, response::IntoResponse};
+use http::{HeaderName, HeaderValue, StatusCode, Version, header};
+use http_body_util::BodyExt;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
@@ -84,14 +85,30 @@ fn answer(
     gateway: Shared,
     activity: &Arc<Mutex<Activity>>,
 ) -> impl Future<Output = Result<axum::response::Response, Infallible>> + use<> {
-    let (running, is_http1) = (
-        Running::start(activity, request.version()),
-        request.version() < Version::HTTP_2,
-    );
+    let running = Running::start(activity, request.version());
+    let is_http1 = request.version() < Version::HTTP_2;
     let id = request_id(request.headers().get(REQUEST_ID));
+    // hyper checks its limit only between two reads, so headers that arrive in one piece can pass it.
+    let header_bytes: usize = request
+        .headers()
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len())
+        .sum();
     request.headers_mut().insert(REQUEST_ID, id.clone());
+    // The rest of a refused body is still read after the answer. Its bytes must not count as the next request's.
+    let reading = Running::start(activity, request.version());
+    let request = request.map(|body| {
+        body.map_err(move |error| {
+            let _lives_as_long_as_the_body = &reading;
+            error
+        })
+    });
     async move {
-        let mut response = router.oneshot(request).await?;
+        let mut response = if header_bytes > BUFFER_BYTES as usize {
+            StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE.into_response()
+        } else {
+            router.oneshot(request).await?
+        };
         response.headers_mut().insert(REQUEST_ID, id);
         // Callers then reconnect elsewhere by themselves, and none has a request cut by the close.
         if is_http1 && gateway.is_stopping() {

@@ -5,6 +5,7 @@ mod admin;
 mod answer;
 mod body;
 mod connection;
+mod handshake;
 mod observe;
 pub mod openapi;
 mod params;
@@ -47,6 +48,10 @@ fn router(gateway: Shared) -> Router {
     let document = openapi::render(openapi::Version::Latest);
     let page = utoipa_swagger_ui::Config::from("../openapi.json").validator_url("none");
     let routes = Router::from(documented())
+        .route(
+            "/v1/topics/{topic}/events",
+            axum::routing::options(handshake::answer),
+        )
         .merge(rest_proxy::routes())
         .route(
             "/openapi.json",
@@ -74,7 +79,8 @@ fn router(gateway: Shared) -> Router {
     let cors = cors
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers([header::RETRY_AFTER, connection::REQUEST_ID]);
-    routes.layer(cors).with_state(gateway)
+    let handshake = axum::middleware::from_fn_with_state(gateway.clone(), handshake::before_cors);
+    routes.layer(cors).layer(handshake).with_state(gateway)
 }
 
 /// Makes problems of the answers that axum would give by itself.

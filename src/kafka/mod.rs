@@ -8,6 +8,7 @@
 mod client;
 mod connection;
 mod consumer;
+mod consumer_group;
 mod coordinator;
 mod error;
 pub mod fencing;
@@ -34,6 +35,7 @@ pub use self::{
     client::Client,
     connection::{Backoff, BrokerConnection},
     consumer::Consumer,
+    consumer_group::{ASSIGNMENT_SETTLES_IN, ConsumerGroup},
     error::KafkaError,
     group::{Assignment, Generation, GroupMember, Subscription},
     log::PartitionLog,

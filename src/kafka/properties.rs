@@ -106,8 +106,15 @@ pub const DEFAULTS: [(&str, &str); 12] = [
     ("reconnect.backoff.max.ms", "1000"),
 ];
 
-/// Whether the property is the user's to pass on. One that repeats a fixed value is accepted and dropped.
-pub fn check(name: &str, value: &str) -> Result<bool, String> {
+pub enum Checked {
+    PassedOn,
+    /// It repeats what Keyway always does.
+    AlwaysSo,
+    /// It has the one value that the first release accepted, and means nothing to Keyway's producer.
+    WithoutEffect(&'static str),
+}
+
+pub fn check(name: &str, value: &str) -> Result<Checked, String> {
     // librdkafka also takes each topic setting with this prefix.
     let bare = name.strip_prefix("topic.").unwrap_or(name);
     let canonical = ALIASES
@@ -116,10 +123,12 @@ pub fn check(name: &str, value: &str) -> Result<bool, String> {
         .map_or(bare, |(_, name)| name);
     if let Some((_, fixed, why)) = FIXED.iter().find(|(name, ..)| *name == canonical) {
         let is_same = value == *fixed || (canonical == "acks" && value == "-1");
-        return if is_same {
-            Ok(false)
-        } else {
-            Err(format!("`{name}` cannot be changed: {why}"))
+        let is_tuning = [GATHERING, QUEUE].contains(why);
+        return match (is_same, is_tuning) {
+            (true, false) => Ok(Checked::AlwaysSo),
+            (true, true) => Ok(Checked::WithoutEffect(why)),
+            (false, false) => Err(format!("`{name}` cannot be changed: {why}")),
+            (false, true) => Err(format!("`{name}` is refused: {why}")),
         };
     }
     if let Some((_, why)) = REFUSED.iter().find(|(names, _)| names.contains(&canonical)) {
@@ -131,7 +140,7 @@ pub fn check(name: &str, value: &str) -> Result<bool, String> {
         ));
     }
     match ClientConfig::new().set(name, value).create_native_config() {
-        Ok(_) => Ok(true),
+        Ok(_) => Ok(Checked::PassedOn),
         Err(KafkaError::ClientConfig(_, why, ..))
             if !config::is_sensitive(name) || !why.contains(value) =>
         {

@@ -4,7 +4,11 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use rdkafka::ClientConfig;
 
-use super::{Address, oauth::TokenSource, properties};
+use super::{
+    Address,
+    oauth::TokenSource,
+    properties::{self, Checked},
+};
 use crate::config::{self, At, Compression, ConfigErrors};
 
 #[derive(Clone)]
@@ -46,8 +50,13 @@ impl ClientSettings {
             .map(|&(name, value)| (name.to_owned(), value.to_owned()))
             .collect();
         for (name, mut value) in given {
-            if errors.ok(&at.to(&name), properties::check(&name, &value)) != Some(true) {
-                continue;
+            match errors.ok(&at.to(&name), properties::check(&name, &value)) {
+                Some(Checked::PassedOn) => {}
+                Some(Checked::WithoutEffect(why)) => {
+                    errors.add_ambiguity(&at.to(&name), format!("`{name}` has no effect: {why}"));
+                    continue;
+                }
+                Some(Checked::AlwaysSo) | None => continue,
             }
             if name.starts_with("ssl.") && name.ends_with(".location") && value != "probe" {
                 let resolved = errors.resolve(Path::new(&value));

@@ -2,12 +2,11 @@
 
 use hashbrown::HashMap;
 
-use super::KeyLoad;
+use super::{KeyLoad, sample};
 use crate::{
     formats::Decoder,
     json,
-    routing::{KeyText, table},
-    text,
+    routing::{KeyText, table::Row},
 };
 
 #[derive(Default)]
@@ -53,30 +52,13 @@ impl Census {
         old: &Decoder,
         new: &Decoder,
     ) -> Result<Self, String> {
-        let lines = text::utf8(content)
-            .map_err(|why| format!("the file {why}"))?
-            .split(['\n', '\r'])
-            .map(str::trim);
-        let rows: Vec<_> = if is_table && content.iter().any(|byte| b",;\t|".contains(byte)) {
-            table::read(content, "count")?
-                .into_iter()
-                .map(|row| (row.key, row.number))
-                .collect()
-        } else {
-            let keys = lines
-                .filter(|line| !line.is_empty())
-                .enumerate()
-                .filter(|(index, line)| *index > 0 || !line.eq_ignore_ascii_case("key"));
-            keys.map(|(_, key)| {
-                (
-                    if is_table { key.trim_matches('"') } else { key }.to_owned(),
-                    1,
-                )
-            })
-            .collect()
-        };
         let mut census = Self::default();
-        for (key, events) in rows {
+        for Row {
+            key,
+            number: events,
+            ..
+        } in sample::read(content, is_table)?
+        {
             let place =
                 |decoder: &Decoder| decoder.place(Some(KeyText::string(key.as_bytes())), None);
             let Some((_, before)) = place(old) else {
@@ -89,11 +71,7 @@ impl Census {
             load.add(before, events);
             load.after = place(new);
         }
-        if census.keys.is_empty() {
-            Err("the file has no keys".into())
-        } else {
-            Ok(census)
-        }
+        Ok(census)
     }
 
     fn load(&mut self, key: Vec<u8>) -> &mut KeyLoad {
@@ -121,8 +99,8 @@ impl KeyLoad {
 /// The key that a caller would send for these stored bytes: a REST proxy adds the quotes, not its callers.
 fn as_sent(stored: &[u8]) -> KeyText<'_> {
     match std::str::from_utf8(stored).map(|_| json::is_value(stored)) {
-        Ok(true) => json::string(stored).map_or(KeyText::bytes(stored), KeyText::string),
-        Ok(false) => KeyText::string(stored),
-        Err(_) => KeyText::bytes(stored),
+        Ok(true) => json::string(stored).map_or(KeyText::literal(stored), KeyText::string),
+        Ok(false) if !stored.contains(&0) => KeyText::string(stored),
+        Ok(false) | Err(_) => KeyText::bytes(stored),
     }
 }

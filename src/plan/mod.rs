@@ -3,6 +3,7 @@
 mod census;
 mod recognise;
 mod render;
+mod sample;
 mod suggest;
 
 use serde::Serialize;
@@ -47,6 +48,9 @@ pub struct Plan {
     pub old_producer: Option<Producer>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lag: Option<Vec<Lag>>,
+    /// Partitions of the new routing that the group does not read yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unknown_to_group: Option<Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub suggestion: Option<Suggestion>,
 }
@@ -70,6 +74,14 @@ pub struct Spread {
 pub struct Lag {
     pub partition: u32,
     pub records: u64,
+}
+
+/// A key that is not text is shown in hex.
+fn show_key(key: &[u8]) -> String {
+    match str::from_utf8(key) {
+        Ok(text) if !text.contains('\0') => text.to_owned(),
+        _ => format!("0x{}", crate::text::hex(key)),
+    }
 }
 
 impl KeyLoad {
@@ -126,7 +138,7 @@ impl Census {
         let example = |key: &&KeyLoad| {
             let from = key.before.iter().map(|(partition, _)| *partition).collect();
             Some(Move {
-                key: String::from_utf8_lossy(&key.key).into(),
+                key: show_key(&key.key),
                 from,
                 to: key.after.as_ref()?.1,
                 events: key.events(),
@@ -168,6 +180,7 @@ impl Census {
                 .then(|| recognise::producer(self.keys.values(), actual))
                 .flatten(),
             lag: None,
+            unknown_to_group: None,
             suggestion: suggest
                 .then(|| suggest::rules(self.keys.values(), &decoder.router, actual)),
         }

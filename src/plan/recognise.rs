@@ -41,12 +41,15 @@ pub fn producer<'a>(
     let (hash, partitions) =
         candidates.max_by_key(|&(hash, count)| fitting(hash, count, SAMPLE))?;
     let explains = fitting(hash, partitions, usize::MAX) as f64 / keys.len() as f64;
-    let quoted = keys
-        .clone()
-        .filter(|key| matches!(key.key[..], [b'"', .., b'"']))
-        .count();
-    let key_encoding = if 2 * quoted > keys.len() {
+    let mostly = |fits: fn(&[u8]) -> bool| {
+        2 * keys.clone().filter(|key| fits(&key.key)).count() > keys.len()
+    };
+    let key_encoding = if mostly(|key| matches!(key, [b'"', .., b'"'])) {
         KeyEncoding::Json
+    } else if mostly(|key| key.len() == 8 && !is_text(key)) {
+        KeyEncoding::Long
+    } else if mostly(|key| key.len() == 4 && !is_text(key)) {
+        KeyEncoding::Int
     } else {
         KeyEncoding::Text
     };
@@ -56,4 +59,8 @@ pub fn producer<'a>(
         key_encoding,
         explains,
     })
+}
+
+fn is_text(key: &[u8]) -> bool {
+    str::from_utf8(key).is_ok_and(|text| !text.contains(char::is_control))
 }

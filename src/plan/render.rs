@@ -1,102 +1,132 @@
 //! A plan as text for a terminal.
 
-use super::{Plan, Spread};
-use crate::config::{Hash, word};
+use super::{Lag, Plan, Spread, recognise::Producer};
+use crate::{
+    config::{Hash, KeyEncoding, word},
+    text::counted,
+};
 
 const BAR_WIDTH: u64 = 24;
 
 pub fn render(plan: &Plan) -> String {
-    let Plan {
-        topic,
-        keys,
-        events,
-        moved_keys,
-        ..
-    } = plan;
+    let mut lines = summary(plan);
+    lines.extend(plan.old_producer.as_ref().map(describe_producer));
+    lines.push(String::new());
+    lines.extend(table(&plan.before, &plan.after));
+    if let (Some(lag), Some(unknown)) = (&plan.lag, &plan.unknown_to_group) {
+        lines.push(String::new());
+        lines.extend(describe_group(lag, unknown));
+    }
+    if let Some(suggestion) = &plan.suggestion {
+        lines.push(String::new());
+        lines.push(match suggestion.moved_keys {
+            0 => "No move of a few keys helps. For one hot key, add a partition and ask again, or choose a finer key.".to_owned(),
+            moved => format!("Moving {} brings the skew to {:.2}:\n\n{}", counted(moved as u64, "key"), suggestion.skew_ratio, suggestion.yaml.trim_end()),
+        });
+    }
+    lines.join("\n") + "\n"
+}
+
+fn summary(plan: &Plan) -> Vec<String> {
+    let keys = counted(plan.keys, "key");
+    let events = counted(plan.events, "event");
     let mut lines = vec![format!(
-        "{topic}: {keys} keys in {events} events; the new routing has the fingerprint {}.",
-        plan.fingerprint
+        "{}: {keys} in {events}; the new routing has the fingerprint {}.",
+        plan.topic, plan.fingerprint
     )];
-    let (key_share, traffic_share) = (
+    let shares = format!(
+        "{:.1}% of the keys, with {:.1}% of the traffic",
         100.0 * plan.moved_key_share,
-        100.0 * plan.moved_traffic_share,
+        100.0 * plan.moved_traffic_share
     );
-    lines.push(match (moved_keys, plan.unplaced_keys) {
+    lines.push(match (plan.moved_keys, plan.unplaced_keys) {
         (0, 0) => "No key moves.".to_owned(),
-        _ => format!("{moved_keys} keys move: {key_share:.1}% of the keys, with {traffic_share:.1}% of the traffic."),
+        (1, _) => format!("1 key moves: {shares}."),
+        (moved, _) => format!("{moved} keys move: {shares}."),
     });
-    lines.extend(plan.examples.iter().map(|moved| {
-        format!(
-            "  {:?}: from {:?} to {}, {} events",
-            moved.key, moved.from, moved.to, moved.events
-        )
-    }));
-    for (count, what) in [
+    for moved in &plan.examples {
+        lines.push(format!(
+            "  {:?}: from {:?} to {}, {}",
+            moved.key,
+            moved.from,
+            moved.to,
+            counted(moved.events, "event")
+        ));
+    }
+    for (count, noun, what) in [
         (
             plan.split_keys,
-            "keys were already split over several partitions, so their order is not kept today.",
+            "key",
+            "already reached several partitions, by an earlier move or by a producer that splits keys.",
         ),
         (
             plan.unplaced_keys,
-            "keys cannot be placed: the new routing refuses them, or needs more than the key.",
+            "key",
+            "cannot be placed: the new routing refuses them, or needs more than the key.",
         ),
         (
             plan.keyless_events,
-            "records have no key, and are left out.",
+            "record",
+            "without a key had to be left out.",
         ),
     ] {
-        lines.extend((count > 0).then(|| format!("{count} {what}")));
-    }
-    lines.extend(plan.old_producer.as_ref().map(|old| {
-        let client = match old.hash {
-            Hash::Murmur2 => ", as the Java producer does",
-            Hash::Crc32 => ", as librdkafka does by default",
-            Hash::Fnv1a => ", as Sarama does",
-            Hash::Jump => "",
-        };
-        let settings = format!(
-            "`partitions: {}`, `hash: {}` and `key_encoding: {}`",
-            old.partitions,
-            word(old.hash),
-            word(old.key_encoding)
-        );
-        format!(
-            "{:.1}% of the keys were placed with {settings}{client}.",
-            100.0 * old.explains
-        )
-    }));
-    lines.push(String::new());
-    lines.extend(table(&plan.before, &plan.after));
-    if let Some(lag) = &plan.lag {
-        let behind: Vec<_> = lag
-            .iter()
-            .filter(|lag| lag.records > 0)
-            .map(|lag| format!("{} on partition {}", lag.records, lag.partition))
-            .collect();
-        lines.push(match behind.is_empty() {
-            true => "\nThe group has caught up on every partition that keys leave.".to_owned(),
-            false => {
-                format!(
-                    "\nThe group has records left to read, which moved keys would overtake: {}.",
-                    behind.join(", ")
-                )
-            }
-        });
-    }
-    lines.extend(plan.suggestion.as_ref().map(|suggestion| {
-        match suggestion.moved_keys {
-            0 => {
-                "\nNo move of a few keys helps. For one hot key, add a partition and ask again, or choose a finer key."
-                    .to_owned()
-            }
-            moved => format!(
-                "\nMoving {moved} keys brings the skew to {:.2}:\n\n{}",
-                suggestion.skew_ratio,
-                suggestion.yaml.trim_end()
-            ),
+        if count > 0 {
+            lines.push(format!("{} {what}", counted(count, noun)));
         }
-    }));
-    lines.join("\n") + "\n"
+    }
+    lines
+}
+
+fn describe_producer(old: &Producer) -> String {
+    let client = match old.hash {
+        Hash::Murmur2 => ", as the Java producer does",
+        Hash::Crc32 => ", as librdkafka does by default",
+        Hash::Fnv1a => ", as Sarama does",
+        Hash::Jump => "",
+    };
+    let stored_as = match old.key_encoding {
+        KeyEncoding::Long => {
+            " The stored keys are 8-byte integers, and not the digits that a template gives by default."
+        }
+        KeyEncoding::Int => {
+            " The stored keys are 4-byte integers, and not the digits that a template gives by default."
+        }
+        KeyEncoding::Text | KeyEncoding::Json | KeyEncoding::Uuid => "",
+    };
+    let settings = format!(
+        "`partitions: {}`, `hash: {}` and `key_encoding: {}`",
+        old.partitions,
+        word(old.hash),
+        word(old.key_encoding)
+    );
+    format!(
+        "{:.1}% of the keys were placed with {settings}{client}.{stored_as}",
+        100.0 * old.explains
+    )
+}
+
+fn describe_group(lag: &[Lag], unknown: &[u32]) -> Vec<String> {
+    let behind = lag.iter().filter(|lag| lag.records > 0);
+    let behind: Vec<_> = behind
+        .map(|lag| format!("{} on partition {}", lag.records, lag.partition))
+        .collect();
+    let mut lines = Vec::new();
+    if !behind.is_empty() {
+        lines.push(format!(
+            "The group has records left to read, which moved keys would overtake: {}.",
+            behind.join(", ")
+        ));
+    }
+    if !unknown.is_empty() {
+        lines.push(format!(
+            "The group does not read partitions {unknown:?} yet, and with `auto.offset.reset=latest` would skip their first records. \
+             Consumers meet new partitions at their next metadata refresh, which by default can take five minutes."
+        ));
+    }
+    if lines.is_empty() {
+        lines.push("The group has caught up on every partition that keys leave, and reads every partition that they go to.".into());
+    }
+    lines
 }
 
 fn table(before: &Spread, after: &Spread) -> Vec<String> {

@@ -3,7 +3,11 @@
 //! A batch that the broker refuses costs its partition a pause, and the other requests in it a second try. So
 //! whatever the broker would refuse is rejected here.
 
+use std::{cell::RefCell, sync::Arc};
+
 use crate::{
+    budget::Permit,
+    formats::Admission,
     kafka::TopicState,
     model::{BATCH_OVERHEAD, Event, Events, RequestError, Target, Via, reject},
     topics::{ServedTopic, Topic},
@@ -15,26 +19,14 @@ pub fn against_kafka(
     events: &Events,
     is_dry_run: bool,
 ) -> Result<(), RequestError> {
-    let now_ms = jiff::Timestamp::now().as_millisecond();
     for run in events.list.chunk_by(|a, b| a.target == b.target) {
-        let topic = served.targets.get(run[0].target);
-        let state = topic.state();
-        let is_own = run[0].target == Target::Own;
-        match &state.description {
+        let check = Check::new(served, run[0].target);
+        match &check.state.description {
             Err(_) if is_dry_run => {}
             Err(error) => return Err(error.clone()),
-            Ok(_) if is_own => served.check_available(&state)?,
+            Ok(_) if run[0].target == Target::Own => served.check_available(&check.state)?,
             Ok(_) => {}
         }
-        let owner_settings = served.owner_settings().filter(|_| is_own);
-        let spare_retention_ms =
-            owner_settings.and_then(|settings| settings.spare_retention_ms(&state.limits).ok());
-        let check = Check {
-            topic,
-            state: &state,
-            now_ms,
-            spare_retention_ms,
-        };
         for event in run {
             check
                 .event(event)
@@ -44,15 +36,58 @@ pub fn against_kafka(
     Ok(())
 }
 
+/// The memory budget and the topic's limits, as decoding meets them.
+pub struct WhileDecoding<'a> {
+    check: Check<'a>,
+    permit: RefCell<&'a mut Permit>,
+}
+
+impl<'a> WhileDecoding<'a> {
+    pub fn new(served: &'a ServedTopic, permit: &'a mut Permit) -> Self {
+        Self {
+            check: Check::new(served, Target::Own),
+            permit: RefCell::new(permit),
+        }
+    }
+
+    pub fn writable(&self) -> &[bool] {
+        &self.check.state.writable
+    }
+}
+
+impl Admission for WhileDecoding<'_> {
+    fn reserve(&self, events: &Events, record_bytes: usize) -> Result<(), RequestError> {
+        self.permit.borrow_mut().cover_decoded(events, record_bytes)
+    }
+
+    fn check(&self, event: &Event) -> Result<(), RequestError> {
+        self.check.event(event)
+    }
+}
+
 struct Check<'a> {
     topic: &'a Topic,
-    state: &'a TopicState,
+    state: Arc<TopicState>,
     now_ms: i64,
     /// On a topic with a window, how much longer than the window Kafka keeps a record.
     spare_retention_ms: Option<i64>,
 }
 
-impl Check<'_> {
+impl<'a> Check<'a> {
+    fn new(served: &'a ServedTopic, target: Target) -> Self {
+        let topic = served.targets.get(target);
+        let state = topic.state();
+        let owner_settings = served.owner_settings().filter(|_| target == Target::Own);
+        let spare_retention_ms =
+            owner_settings.and_then(|settings| settings.spare_retention_ms(&state.limits).ok());
+        Self {
+            topic,
+            state,
+            now_ms: jiff::Timestamp::now().as_millisecond(),
+            spare_retention_ms,
+        }
+    }
+
     fn event(&self, event: &Event) -> Result<(), RequestError> {
         let name = self.topic.name();
         let limit = self.state.limits.max_message_bytes;

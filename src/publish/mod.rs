@@ -16,8 +16,8 @@ use std::{
 use bytes::Bytes;
 use http::HeaderMap;
 
-use self::compression::Compression;
 pub use self::{access::Access, forwarded::receive_forwarded};
+use self::{check::WhileDecoding, compression::Compression};
 use crate::{
     auth,
     budget::Permit,
@@ -144,15 +144,18 @@ async fn accept(
     }
     let content = compression.undo(sent, config.limits.body.0, &mut permit)?;
 
-    let state = topic.state();
-    let context = Context {
-        form: options.form,
-        headers,
-        key: options.key.as_deref(),
-        limits: &config.limits,
-        writable: &state.writable,
+    let events = {
+        let admission = WhileDecoding::new(&served, &mut permit);
+        let context = Context {
+            form: options.form,
+            headers,
+            key: options.key.as_deref(),
+            limits: &config.limits,
+            writable: admission.writable(),
+            admission: &admission,
+        };
+        served.decoder.decode(&content, &context)?
     };
-    let events = served.decoder.decode(&content, &context)?;
     check::against_kafka(&served, &events, options.is_dry_run)?;
     permit.cover_events(&events)?;
     access.spend(events.list.len(), content.len())?;

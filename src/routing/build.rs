@@ -4,7 +4,10 @@ use std::path::Path;
 
 use hashbrown::HashMap;
 
-use super::{Keying, Router, Rule, Spread, condition, table};
+use super::{
+    KeyText, Keying, Router, Rule, Spread, condition,
+    table::{self, Column, Row},
+};
 use crate::{
     config::{self, At, ConfigErrors, Keyless, Otherwise, Policy},
     json::Pointers,
@@ -148,7 +151,9 @@ impl Builder<'_> {
         let at = self.at.to("routing").to("rules").to(index);
         let partitions = match (&rule.lookup, &rule.when, rule.partition, &rule.partitions) {
             (Some(path), None, None, None) => {
-                return self.lookup(path, &at.to("lookup")).map(Rule::Lookup);
+                return self
+                    .lookup(path, &at.to("lookup"), keying)
+                    .map(Rule::Lookup);
             }
             (None, Some(_), Some(partition), None) => {
                 self.partitions(&[partition], &at.to("partition"))
@@ -181,34 +186,56 @@ impl Builder<'_> {
         ))
     }
 
-    fn lookup(&mut self, path: &Path, at: &At) -> Option<HashMap<Vec<u8>, u32>> {
-        let rows = table::read(&self.errors.read(at, path)?, "partition");
-        let rows = self
+    fn lookup(&mut self, path: &Path, at: &At, keying: &Keying) -> Option<HashMap<Vec<u8>, u32>> {
+        let file = path.display();
+        let read = table::read(&self.errors.read(at, path)?, Column::Partition);
+        let read = self
             .errors
-            .ok(at, rows.map_err(|why| format!("{}: {why}", path.display())))?;
-        let mut table = HashMap::with_capacity(rows.len());
-        for row in &rows {
-            let error = match self.check(row.number, at) {
-                Ok(partition)
-                    if table
-                        .insert(row.key.clone().into_bytes(), partition)
-                        .is_none() =>
-                {
-                    continue;
-                }
-                Ok(_) => {
-                    let first = rows.iter().find(|first| first.key == row.key)?.line;
-                    format!("the key {} is already on line {first}", quote(&row.key))
-                }
-                Err(error) => error,
-            };
-            self.errors.add(
-                at,
-                format!("{}: line {}: {error}", path.display(), row.line),
-            );
-            return None;
+            .ok(at, read.map_err(|why| format!("{file}: {why}")))?;
+        if let Some(ambiguity) = &read.ambiguity {
+            self.errors
+                .add_ambiguity(at, format!("{file}: {ambiguity}"));
         }
-        Some(table)
+        let mut entries = HashMap::with_capacity(read.rows.len());
+        for row in &read.rows {
+            // The first release took `# m-2,5` for the key `# m-2`, and fingerprints hold that. So such a row still
+            // enters the table where it can, under a key that no event has, but nothing in it is an error.
+            if let Err(error) = self.add_lookup_row(row, at, keying, &mut entries)
+                && !row.is_commented_out()
+            {
+                self.errors
+                    .add(at, format!("{file}: line {}: {error}", row.line));
+                return None;
+            }
+        }
+        Some(
+            entries
+                .into_iter()
+                .map(|(key, (partition, _))| (key, partition))
+                .collect(),
+        )
+    }
+
+    /// `entries` has each key's partition and line.
+    fn add_lookup_row(
+        &mut self,
+        row: &Row,
+        at: &At,
+        keying: &Keying,
+        entries: &mut HashMap<Vec<u8>, (u32, u64)>,
+    ) -> Result<(), String> {
+        // A literal keeps the quotes that a table under `key_encoding: json` spells out.
+        let key = keying
+            .encode(KeyText::literal(row.key.as_bytes()))
+            .map_err(|error| error.detail)?;
+        if let Some((_, first)) = entries.get(&*key) {
+            return Err(format!(
+                "the key {} is already on line {first}",
+                quote(&row.key)
+            ));
+        }
+        entries.insert(key.into_owned(), (self.check(row.number, at)?, row.line));
+        Ok(())
     }
 
     fn fallback(&mut self) -> Option<Spread> {

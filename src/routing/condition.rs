@@ -99,6 +99,13 @@ impl Builder<'_> {
 
     fn refuse_split(&mut self, source: &Source, at: &At) {
         let template = self.keying.template.as_ref();
+        if !self.allow_split_keys
+            && template.is_some_and(|template| {
+                template.depends_on(source) && template.has_adjacent_parts()
+            })
+        {
+            self.errors.add_ambiguity(at, "two parts of the key have no text between them, so one key could meet this rule in two ways; test the key, or set `allow_split_keys: true`");
+        }
         if !self.allow_split_keys && !template.is_some_and(|template| template.depends_on(source)) {
             let key = template
                 .map(|template| format!(" `{template}`"))
@@ -229,9 +236,10 @@ impl Condition {
         subject: &Subject,
     ) -> Result<bool, &Source> {
         match self {
-            Condition::Key(test) => {
-                Ok(test.passes(key.map_or(Reading::Absent, |key| Reading::Text(&key.bytes))))
-            }
+            Condition::Key(test) => match key {
+                Some(key) => Ok(test.passes(Reading::Text(&keying.shown(&key.bytes)))),
+                None => Ok(test.passes(Reading::Absent)),
+            },
             Condition::Value(source, test) => match (key, &keying.template) {
                 (Some(key), Some(template)) if !key.from_template && template.is_only(source) => {
                     Ok(test.passes(Reading::Text(&keying.decode(&key.bytes))))
@@ -242,6 +250,18 @@ impl Condition {
                     Err(source)
                 }
                 _ if subject.value.is_none() && matches!(source, Source::Field(..)) => Err(source),
+                (Some(key), Some(template)) if !template.is_only(source) => {
+                    let passes = test.passes(source.read(subject));
+                    // Of the events that share a key, only those that agree with its first reading may be placed.
+                    match template.first_reading(&keying.decode(&key.bytes), source) {
+                        Some(first)
+                            if key.from_template && test.passes(Reading::Text(first)) != passes =>
+                        {
+                            Err(source)
+                        }
+                        _ => Ok(passes),
+                    }
+                }
                 _ => Ok(test.passes(source.read(subject))),
             },
             Condition::Not(inner) => inner.holds(keying, key, subject).map(|holds| !holds),

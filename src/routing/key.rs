@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use regex::bytes::Regex;
 
 use super::{
-    Fingerprint,
+    Fingerprint, key_encoding,
     subject::Subject,
     template::{KeyText, Template},
 };
@@ -72,7 +72,8 @@ impl Keying {
     ) -> Result<Option<Key<'a>>, RequestError> {
         let explicit = explicit
             .filter(|key| !key.text.is_empty())
-            .map(|key| self.encode(key));
+            .map(|key| self.encode(key))
+            .transpose()?;
         let derived = match (&self.template, &self.pattern) {
             (Some(template), _) => template.render(subject, scratch),
             (_, Some(pattern)) => matched(pattern, subject.value.unwrap_or_default()),
@@ -83,50 +84,52 @@ impl Keying {
                 }));
             }
         };
-        match (derived.map(|key| self.encode(key)), explicit) {
-            (Ok(derived), Some(explicit)) if derived != explicit => {
-                reject!(
-                    KeyMismatch,
-                    "the key {} differs from {}, which the event gives",
-                    quote(explicit),
-                    quote(derived)
-                )
-            }
-            (Ok(bytes), _) => Ok(Some(Key {
-                bytes,
-                from_template: true,
-            })),
-            (Err(error), explicit)
+        let derived = match derived {
+            Ok(derived) => self.encode(derived)?,
+            Err(error)
                 if error.code == ErrorCode::MissingKey && (explicit.is_some() || self.optional) =>
             {
-                Ok(explicit.map(|bytes| Key {
+                return Ok(explicit.map(|bytes| Key {
                     bytes,
                     from_template: false,
-                }))
+                }));
             }
-            (Err(error), _) => Err(error.within("no key")),
+            Err(error) => return Err(error.within("no key")),
+        };
+        if let Some(explicit) = explicit.filter(|explicit| *explicit != derived) {
+            reject!(
+                KeyMismatch,
+                "the key {} differs from {}, which the event gives",
+                quote(self.shown(&explicit)),
+                quote(self.shown(&derived))
+            );
         }
+        Ok(Some(Key {
+            bytes: derived,
+            from_template: true,
+        }))
     }
 
-    fn encodes_quotes(&self, key: &KeyText) -> bool {
-        self.encoding == KeyEncoding::Json && key.is_string
+    pub fn encoding(&self) -> KeyEncoding {
+        self.encoding
     }
 
-    fn encode<'a>(&self, key: KeyText<'a>) -> Cow<'a, [u8]> {
-        if !self.encodes_quotes(&key) {
-            return key.text;
-        }
-        let mut quoted = Vec::with_capacity(key.text.len() + 2);
-        json::write_string(&mut quoted, &key.text);
-        Cow::Owned(quoted)
+    pub(super) fn encode<'a>(&self, key: KeyText<'a>) -> Result<Cow<'a, [u8]>, RequestError> {
+        key_encoding::encode(self.encoding, key)
+    }
+
+    /// A key as rules test it and people read it: an integer's digits, and any other key as it is stored.
+    pub fn shown<'a>(&self, key: &'a [u8]) -> Cow<'a, [u8]> {
+        key_encoding::integer_text(self.encoding, key)
+            .map_or(key.into(), |digits| digits.into_bytes().into())
     }
 
     /// The text that key bytes stand for.
     pub(super) fn decode<'a>(&self, key: &'a [u8]) -> Cow<'a, [u8]> {
-        (self.encoding == KeyEncoding::Json)
-            .then(|| json::string(key))
-            .flatten()
-            .unwrap_or(Cow::Borrowed(key))
+        match self.encoding {
+            KeyEncoding::Json => json::string(key).unwrap_or(key.into()),
+            _ => self.shown(key),
+        }
     }
 
     pub(super) fn describe(&self, print: &mut Fingerprint) {

@@ -6,6 +6,7 @@ mod decimal;
 mod fingerprint;
 pub mod hash;
 mod key;
+pub mod key_encoding;
 mod subject;
 pub mod table;
 mod template;
@@ -93,6 +94,16 @@ impl Router {
                     match condition.holds(&self.keying, key, subject) {
                         Ok(true) => return Ok((self.spread(key, partitions)?, via(index))),
                         Ok(false) => {}
+                        Err(source)
+                            if key.is_some_and(|key| key.from_template)
+                                && subject.value.is_some() =>
+                        {
+                            reject!(
+                                InvalidKey,
+                                "{source} or a part before it holds the key's separator, so another event could have the same key and meet rule `{}` differently",
+                                self.rule_names[index]
+                            )
+                        }
                         Err(source) => reject!(
                             Unroutable,
                             "rule `{}` reads {source}, which this event lacks, so its key's partition cannot be known",

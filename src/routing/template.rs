@@ -21,30 +21,47 @@ pub struct Template(Vec<Part>);
 #[derive(Clone, Debug)]
 pub struct KeyText<'a> {
     pub text: Cow<'a, [u8]>,
-    /// Whether `key_encoding: json` puts quotes around it. Numbers and raw bytes get none.
-    pub is_string: bool,
+    pub kind: KeyKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KeyKind {
+    String,
+    /// A JSON number, boolean or document, which `key_encoding: json` puts no quotes around.
+    Literal,
+    /// The very bytes to store, whatever the encoding.
+    Bytes,
 }
 
 impl<'a> KeyText<'a> {
     pub fn string(text: impl Into<Cow<'a, [u8]>>) -> Self {
         Self {
             text: text.into(),
-            is_string: true,
+            kind: KeyKind::String,
+        }
+    }
+
+    pub fn literal(text: impl Into<Cow<'a, [u8]>>) -> Self {
+        Self {
+            text: text.into(),
+            kind: KeyKind::Literal,
         }
     }
 
     pub fn bytes(text: impl Into<Cow<'a, [u8]>>) -> Self {
         Self {
             text: text.into(),
-            is_string: false,
+            kind: KeyKind::Bytes,
         }
     }
 
     /// `None` unless `raw` is a string, a number or a boolean.
     pub fn from_json(raw: &'a [u8]) -> Option<Self> {
-        Some(Self {
-            text: json::scalar(raw)?,
-            is_string: raw.starts_with(b"\""),
+        let text = json::scalar(raw)?;
+        Some(if raw.starts_with(b"\"") {
+            Self::string(text)
+        } else {
+            Self::literal(text)
         })
     }
 }
@@ -91,6 +108,59 @@ impl Template {
     /// Whether the key is exactly the value at `source`.
     pub fn is_only(&self, source: &Source) -> bool {
         self.0.len() == 1 && self.depends_on(source)
+    }
+
+    /// Whether two parts touch, so that nothing in the key says where the first one ends.
+    pub fn has_adjacent_parts(&self) -> bool {
+        self.0
+            .windows(2)
+            .any(|pair| matches!(pair, [Part::FirstOf(_), Part::FirstOf(_)]))
+    }
+
+    /// The value at `source` if the key is cut at the first occurrence of each separator.
+    /// Parts are not escaped, so `x.y.z` can come from `x` and `y.z`, and also from `x.y` and `z`.
+    pub fn first_reading<'a>(&self, key: &'a [u8], source: &Source) -> Option<&'a [u8]> {
+        let mut rest = key;
+        for (index, part) in self.0.iter().enumerate() {
+            let sources = match part {
+                Part::Text(text) => {
+                    rest = rest.strip_prefix(text.as_bytes())?;
+                    continue;
+                }
+                Part::FirstOf(sources) => sources,
+            };
+            let length = match &self.0[index + 1..] {
+                [] => rest.len(),
+                [Part::Text(ending)] => rest.len().checked_sub(ending.len())?,
+                [Part::Text(separator), ..] => {
+                    1 + memchr::memmem::find(rest.get(1..)?, separator.as_bytes())?
+                }
+                [Part::FirstOf(_), ..] => return None,
+            };
+            let value = rest.split_off(..length)?;
+            if sources == std::slice::from_ref(source) {
+                return Some(value);
+            }
+        }
+        None
+    }
+
+    /// For each part that reads only fields, the top-level member that each of its alternatives is in.
+    pub fn top_level_fields(&self) -> impl Iterator<Item = Vec<String>> {
+        let member = |source: &Source| match source {
+            Source::Field(_, pointer) => Some(
+                pointer
+                    .split('/')
+                    .nth(1)?
+                    .replace("~1", "/")
+                    .replace("~0", "~"),
+            ),
+            Source::Header(_) | Source::Attribute(_) => None,
+        };
+        self.0.iter().filter_map(move |part| match part {
+            Part::FirstOf(sources) => sources.iter().map(member).collect(),
+            Part::Text(_) => None,
+        })
     }
 
     /// A key of one plain part borrows from the event; others are joined in `joined`.

@@ -7,9 +7,10 @@ use hashbrown::{HashMap, HashTable};
 
 use super::Load;
 
-const CAPACITY: usize = 1024;
-/// How many keys outlive a full table by events, and as many again by bytes.
-const KEPT: usize = CAPACITY / 8;
+const MAX_CAPACITY: usize = 1024;
+const MIN_CAPACITY: usize = 16;
+/// A key's text, and its entry in a table that is half empty.
+const BYTES_PER_KEY: usize = 232;
 const SHOWN_BYTES: usize = 126;
 
 /// The start of a key.
@@ -32,8 +33,9 @@ impl Shown {
     }
 
     /// Bytes that are not UTF-8 appear as `\xNN`.
-    pub fn text(&self) -> String {
-        let chunks = self.bytes[..self.len.into()].utf8_chunks();
+    pub fn text(&self, show_key: &dyn Fn(&[u8]) -> Vec<u8>) -> String {
+        let shown = show_key(&self.bytes[..self.len.into()]);
+        let chunks = shown.utf8_chunks();
         let text: String = chunks
             .map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii()))
             .collect();
@@ -52,15 +54,39 @@ pub struct Entry {
     name: u16,
 }
 
-#[derive(Default)]
 pub struct HotKeys {
+    capacity: usize,
     table: HashTable<Entry>,
     names: Vec<Shown>,
     free_names: Vec<u16>,
     floor: Load,
 }
 
+impl Default for HotKeys {
+    fn default() -> Self {
+        Self::within(usize::MAX)
+    }
+}
+
 impl HotKeys {
+    pub fn within(bytes: usize) -> Self {
+        let capacity = 1
+            << (bytes / BYTES_PER_KEY)
+                .clamp(MIN_CAPACITY, MAX_CAPACITY)
+                .ilog2();
+        Self {
+            capacity,
+            table: HashTable::new(),
+            names: Vec::new(),
+            free_names: Vec::new(),
+            floor: Load::default(),
+        }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
     #[inline]
     pub fn add(&mut self, hash: u64, key: &[u8], partition: u32, load: Load) {
         if let Some(entry) = self.table.find_mut(hash, |entry| entry.hash == hash) {
@@ -68,7 +94,7 @@ impl HotKeys {
             entry.partition = partition;
             return;
         }
-        if self.table.len() == CAPACITY {
+        if self.table.len() == self.capacity {
             self.evict();
         }
         let name = self.free_names.pop().unwrap_or(self.names.len() as u16);
@@ -91,13 +117,15 @@ impl HotKeys {
 
     #[cold]
     fn evict(&mut self) {
+        // This many keys stay by their events, and as many again by their bytes.
+        let staying = self.capacity / 8;
         let cutoff = |most: fn(&Entry) -> u64| {
             let mut all: Vec<_> = self.table.iter().map(most).collect();
-            *all.select_nth_unstable(CAPACITY - KEPT).1
+            *all.select_nth_unstable(self.capacity - staying).1
         };
         let (events, bytes) = (cutoff(Entry::most_events), cutoff(Entry::most_bytes));
         // Emptying the table and putting a few back is cheaper than removing most of its entries.
-        let mut kept = Vec::with_capacity(2 * KEPT);
+        let mut kept = Vec::with_capacity(2 * staying);
         for entry in self.table.drain() {
             if entry.most_events() > events || entry.most_bytes() > bytes {
                 kept.push(entry);

@@ -13,6 +13,8 @@ pub use self::report::{Report, Shape, ratio};
 use self::{hot_keys::HotKeys, splits::Splits};
 use crate::model::Via;
 
+/// What the keys of all topics may take together. With many topics, each tracks fewer keys.
+pub const MEMORY: usize = 32 << 20;
 const SLICE_SECONDS: u64 = 10;
 const SLICES: usize = 6;
 /// Ten minutes of slices, for the status page.
@@ -63,6 +65,31 @@ pub struct Window {
 }
 
 impl Window {
+    /// Tracks as many keys as fit. What has been counted is lost if that number changes.
+    pub fn limit_memory(&mut self, bytes: usize) {
+        let splits = Splits::within(bytes / 4);
+        if splits.slots() != self.splits.slots() {
+            self.splits = splits;
+        }
+        for slice in &mut self.slices {
+            let keys = HotKeys::within(bytes * 3 / 4 / SLICES);
+            if keys.capacity() != slice.keys.capacity() {
+                *slice = Slice {
+                    keys,
+                    ..Slice::default()
+                };
+            }
+        }
+    }
+
+    /// After a change of routing, the old loads would describe partitions that the keys have left.
+    pub fn clear(&mut self) {
+        for slice in &mut self.slices {
+            slice.clear();
+        }
+        self.splits.clear();
+    }
+
     /// Returns how many of the samples split a key, if `watch_splits` asks for that.
     pub fn record<'a>(
         &mut self,
@@ -77,9 +104,7 @@ impl Window {
             self.history
                 .drain(..self.history.len().saturating_sub(HISTORY));
             slice.number = number;
-            slice.partitions.clear();
-            slice.rules.clear();
-            slice.keys.clear();
+            slice.clear();
         }
         let splits_before = self.splits.count;
         for Sample {
@@ -116,6 +141,12 @@ impl Window {
 }
 
 impl Slice {
+    fn clear(&mut self) {
+        self.partitions.clear();
+        self.rules.clear();
+        self.keys.clear();
+    }
+
     fn in_brief(&self) -> Past {
         let events = self.partitions.iter().map(|load| load.events);
         Past {

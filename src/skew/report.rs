@@ -19,6 +19,8 @@ pub struct Shape<'a> {
     /// The partitions that each rule and then the fallback can reach.
     pub reach_by_rule: Vec<Vec<u32>>,
     pub rule_names: &'a [String],
+    /// A stored key as people read it.
+    pub show_key: &'a dyn Fn(&[u8]) -> Vec<u8>,
 }
 
 #[derive(Serialize)]
@@ -136,7 +138,7 @@ impl Window {
                 let [share, error] = [entry.counted, entry.missed]
                     .map(|load| share(measure(&load), measure(&total)));
                 HotKey {
-                    key: name.text(),
+                    key: name.text(shape.show_key),
                     partition: entry.partition,
                     share,
                     error,

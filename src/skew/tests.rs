@@ -8,6 +8,7 @@ fn twelve() -> Shape<'static> {
         partitions: 12,
         reach_by_rule: vec![(0..12).collect()],
         rule_names: &[],
+        show_key: &<[u8]>::to_vec,
     }
 }
 
@@ -153,6 +154,7 @@ fn rules_are_blamed_only_for_what_they_can_reach() {
                     partitions: 12,
                     reach_by_rule,
                     rule_names: &names,
+                    show_key: &<[u8]>::to_vec,
                 },
             )
             .diagnosis
@@ -191,4 +193,28 @@ fn a_key_on_two_partitions_is_counted_and_shown() {
         (example.key.as_str(), example.partitions),
         ("a\\xff", [1, 4])
     );
+}
+
+#[test]
+fn a_topic_stays_within_its_share_of_memory_and_still_names_its_hot_key() {
+    let share = super::MEMORY / 1000;
+    let mut window = Window::default();
+    window.limit_memory(share);
+    for number in 0..60_000_u64 {
+        let key = if number % 2 == 0 {
+            "hot".into()
+        } else {
+            format!("key-{number}")
+        };
+        let sample = Sample {
+            key: Some(key.as_bytes()),
+            partition: 0,
+            bytes: 1,
+            via: crate::model::Via::Policy,
+        };
+        window.record(number / 1000, true, std::iter::once(sample));
+    }
+    let keys: usize = window.slices.iter().map(|slice| slice.keys.memory()).sum();
+    assert!(keys + size_of_val(&window.splits.last_seen[..]) <= share);
+    assert_eq!(window.report(59, &twelve()).hot_keys[0].key, "hot");
 }

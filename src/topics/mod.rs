@@ -27,7 +27,7 @@ use crate::{
     kafka::{Client, MetadataCache},
     metrics::Metrics,
     producer::Producer,
-    tasks,
+    skew, tasks,
 };
 
 const STOP_UNUSED_EVERY: Duration = Duration::from_millis(250);
@@ -105,6 +105,7 @@ impl Registry {
         }
 
         let mut served = ServedTopics::new();
+        let skew_memory = skew::MEMORY / config.topics.len().max(1);
         for (name, settings) in &config.topics {
             let topic = |name: &str| entries[name].topic.clone();
             let targets = Targets::new(
@@ -112,6 +113,7 @@ impl Registry {
                 settings.dead_letter_topic().map(topic),
                 settings.schema_change_topic().map(topic),
             );
+            entries[name].topic.skew().limit_memory(skew_memory);
             let ownership = entries[name].ownership.clone();
             served.insert(
                 name.clone(),

@@ -141,6 +141,7 @@ impl ServedTopic {
             .list
             .iter()
             .filter(|event| event.target == Target::Own);
+        self.topic().count_expired(own.clone());
         let samples = own.map(|event| Sample {
             key: events.key(event),
             partition: event.partition,
@@ -163,6 +164,7 @@ impl ServedTopic {
             partitions: self.partition_count(),
             reach_by_rule: router.reach_by_rule(actual),
             rule_names: &router.rule_names,
+            show_key: &|key| router.keying.shown(key).into_owned(),
         };
         self.topic().skew().report(second, &shape)
     }

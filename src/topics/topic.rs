@@ -5,7 +5,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use parking_lot::{Mutex, MutexGuard};
@@ -15,10 +15,12 @@ use crate::{
     budget::{Account, Budget, Permit},
     kafka::{CachedTopic, TopicState},
     metrics::Metrics,
-    model::{Outcome, RequestError},
+    model::{Event, Outcome, RequestError},
     producer::core::TopicKey,
     skew,
 };
+
+const WARN_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Topic {
     cached: Arc<CachedTopic>,
@@ -28,6 +30,8 @@ pub struct Topic {
     skew: Mutex<skew::Window>,
     outcomes: [IntCounter; 3],
     publish_seconds: Histogram,
+    expired: IntCounter,
+    warned_of_expired_at: Mutex<Option<Instant>>,
 }
 
 impl Topic {
@@ -42,6 +46,8 @@ impl Topic {
             outcomes: Outcome::STATUSES
                 .map(|status| metrics.events.with_label_values(&[name, status])),
             publish_seconds: metrics.publish_seconds.with_label_values(&[name]),
+            expired: metrics.expired.with_label_values(&[name]),
+            warned_of_expired_at: Mutex::default(),
             cached,
             key,
             account: Account::new(budget),
@@ -90,6 +96,41 @@ impl Topic {
     /// A request looks at the pause only once it holds memory, so none can slip in after this has said yes.
     pub fn is_paused_and_drained(&self) -> bool {
         self.is_paused() && self.queued_bytes() == 0
+    }
+
+    /// A backfill may mean to write old events. Kafka deletes a segment by its newest timestamp, though.
+    pub fn count_expired<'a>(&self, events: impl Iterator<Item = &'a Event>) {
+        let mut timestamps = events
+            .map(|event| event.timestamp)
+            .filter(|&timestamp| timestamp != 0)
+            .peekable();
+        if timestamps.peek().is_none() {
+            return;
+        }
+        let limits = self.state().limits;
+        let Some(retention_ms) = limits.retention_ms.filter(|_| !limits.uses_log_append_time)
+        else {
+            return;
+        };
+        let oldest_kept = jiff::Timestamp::now()
+            .as_millisecond()
+            .saturating_sub(retention_ms);
+        let count = timestamps
+            .filter(|&timestamp| timestamp < oldest_kept)
+            .count();
+        if count == 0 {
+            return;
+        }
+        self.expired.inc_by(count as u64);
+        let mut warned_at = self.warned_of_expired_at.lock();
+        if warned_at.is_none_or(|last| last.elapsed() >= WARN_EVERY) {
+            *warned_at = Some(Instant::now());
+            tracing::warn!(
+                topic = self.name(),
+                retention_ms,
+                "events are older than the topic's retention.ms, so Kafka may delete them at once"
+            );
+        }
     }
 
     /// Counts what a caller is told.

@@ -18,7 +18,7 @@ const ALLOWED_IMPORTS: &[(&str, &str)] = &[
     ("routing", "config json"),
     ("formats", "config json routing"),
     ("auth", "config fetch"),
-    ("skew", ""),
+    ("skew", "config"),
     ("kafka", "config fetch"),
     ("producer/core", "config kafka"),
     ("producer", "config kafka budget metrics"),
@@ -29,15 +29,15 @@ const ALLOWED_IMPORTS: &[(&str, &str)] = &[
     ),
     (
         "gateway",
-        "config metrics formats auth kafka producer cluster topics",
+        "config metrics routing formats auth kafka producer cluster topics",
     ),
     (
         "publish",
-        "budget formats auth producer cluster topics gateway",
+        "budget formats auth kafka producer cluster topics gateway",
     ),
     (
         "http",
-        "config metrics budget formats skew kafka producer cluster topics gateway publish",
+        "config metrics budget routing formats skew kafka producer cluster topics gateway publish",
     ),
     ("plan", "config json routing formats skew"),
     ("verify", ""),

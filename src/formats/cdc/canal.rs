@@ -1,6 +1,6 @@
 //! Canal's flat messages, which can hold many rows.
 
-use super::{Change, Operation, Row, Rows, TableName, column_names};
+use super::{Change, OldImage, Operation, Row, Rows, TableName, column_names};
 use crate::{
     json::{self, Object},
     model::{RequestError, quote, reject},
@@ -66,6 +66,7 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
         key_columns,
         rows,
         is_single,
+        old_image: OldImage::Whole,
         rewrite,
     }))
 }

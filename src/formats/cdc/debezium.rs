@@ -1,33 +1,53 @@
-//! Debezium's envelopes, with or without the schema wrapper.
+//! Debezium's envelopes, with or without the schema wrapper, and its CloudEvents.
 
-use super::{Change, Operation, Row, Rows, TableName, object};
+use std::borrow::Cow;
+
+use super::{Change, OldImage, Operation, Row, Rows, TableName, object};
 use crate::{
     json::Object,
     model::{RequestError, quote, reject},
+    routing::Named,
 };
+
+/// In Debezium's CloudEvents, the data has only `before` and `after`. The rest is in attributes with this prefix.
+const ATTRIBUTE_PREFIX: &[u8] = b"iodebezium";
 
 fn is_wrapped(message: &Object) -> bool {
     message.raw(b"schema").is_some() && message.raw(b"payload").is_some()
 }
 
-pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
+pub fn read<'t>(message: &Object<'t>, attributes: &'t [Named]) -> Result<Change<'t>, RequestError> {
     let envelope = match message.get("payload") {
         _ if !is_wrapped(message) => message,
         Some(payload) => &object(payload, "`payload`")?,
         None => return Ok(Change::Nothing),
+    };
+    let attribute = |name: &str| {
+        let (_, value) = attributes
+            .iter()
+            .find(|(own, _)| own.strip_prefix(ATTRIBUTE_PREFIX) == Some(name.as_bytes()))?;
+        value.as_deref().map(Cow::Borrowed)
     };
     let source = envelope
         .get("source")
         .map(|source| object(source, "`source`"))
         .transpose()?
         .unwrap_or_default();
+    let source_text = |name: &str| source.text(name).or_else(|| attribute(name));
+    let connector = source_text("connector").unwrap_or_default();
+    if &*connector == b"mongodb" {
+        reject!(
+            InvalidEvent,
+            "Debezium's MongoDB connector is not supported, since its deletes do not carry the document's id"
+        );
+    }
     let table = TableName::new([
-        source.text("db"),
-        source.text("schema"),
-        source.text("table"),
+        source_text("db"),
+        source_text("schema"),
+        source_text("table"),
     ]);
     let has = |name: &str| envelope.raw(name.as_bytes()).is_some();
-    let (operation, member) = match envelope.text("op").as_deref() {
+    let (operation, member) = match envelope.text("op").or_else(|| attribute("op")).as_deref() {
         Some(b"c" | b"r") => (Operation::Insert, "after"),
         Some(b"u") => (Operation::Update, "after"),
         Some(b"d") => (Operation::Delete, "before"),
@@ -39,10 +59,7 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
             quote(other)
         ),
         None if has("ddl") || has("tableChanges") => return Ok(Change::Schema(table)),
-        None if matches!(envelope.text("status").as_deref(), Some(b"BEGIN" | b"END")) => {
-            return Ok(Change::Nothing);
-        }
-        None if has("ts_ms") && envelope.0.iter().all(|(name, _)| name.starts_with(b"ts_")) => {
+        None if is_transaction_marker(envelope) || is_heartbeat(envelope) => {
             return Ok(Change::Nothing);
         }
         None => reject!(
@@ -50,18 +67,41 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
             "a Debezium change has an `op`; send the envelope, not the flattened row"
         ),
     };
+    let old_image = match &*connector {
+        b"postgresql" => OldImage::ReplicaIdentity {
+            schema: message.get("schema").filter(|_| is_wrapped(message)),
+        },
+        _ => OldImage::Whole,
+    };
+    // A table that is keyed as a whole needs no image, so a missing one is reported only when a row is keyed.
+    let row = Row {
+        image: envelope.get(member).unwrap_or(b"{}"),
+        old: envelope.get("before"),
+    };
     Ok(Change::Rows(Rows {
         table: table.complete("`source.db` and `source.table`")?,
         operation,
         key_columns: None,
-        // A table keyed as a whole needs no image, so a missing one is reported only when a row is keyed.
-        rows: Box::new(std::iter::once(Row {
-            image: envelope.get(member).unwrap_or(b"{}"),
-            old: envelope.get("before"),
-        })),
+        rows: Box::new(std::iter::once(row)),
         is_single: true,
+        old_image,
         rewrite,
     }))
+}
+
+fn is_transaction_marker(envelope: &Object) -> bool {
+    matches!(envelope.text("status").as_deref(), Some(b"BEGIN" | b"END"))
+}
+
+fn is_heartbeat(envelope: &Object) -> bool {
+    envelope.raw(b"ts_ms").is_some() && envelope.0.iter().all(|(name, _)| name.starts_with(b"ts_"))
+}
+
+/// Whether the operation is in the attributes, where a rewritten message could not change it.
+pub fn has_operation_attribute(attributes: &[Named]) -> bool {
+    attributes
+        .iter()
+        .any(|(name, _)| name.strip_prefix(ATTRIBUTE_PREFIX) == Some(b"op"))
 }
 
 /// Only the two halves of a key change are rewritten.

@@ -1,6 +1,6 @@
 //! Maxwell's messages, one row each.
 
-use super::{Change, Operation, Row, Rows, TableName, column_names};
+use super::{Change, OldImage, Operation, Row, Rows, TableName, column_names};
 use crate::{
     json::Object,
     model::{RequestError, quote, reject},
@@ -37,6 +37,7 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
             old: message.get("old"),
         })),
         is_single: true,
+        old_image: OldImage::Whole,
         rewrite,
     }))
 }

@@ -2,7 +2,9 @@
 
 mod canal;
 mod debezium;
+mod keyer;
 mod maxwell;
+mod postgres;
 mod row_key;
 #[cfg(test)]
 mod tests;
@@ -47,8 +49,19 @@ struct Rows<'t> {
     key_columns: Option<Vec<Cow<'t, [u8]>>>,
     rows: Box<dyn Iterator<Item = Row<'t>> + 't>,
     is_single: bool,
+    old_image: OldImage<'t>,
     /// Writes the message again with one row under the given operation.
     rewrite: fn(&Object, Operation, Row) -> Vec<u8>,
+}
+
+/// What the image before an update or a delete can be trusted with.
+#[derive(Clone, Copy)]
+enum OldImage<'t> {
+    Whole,
+    /// Only the columns of PostgreSQL's replica identity are real. `schema` is Debezium's, where it sends one.
+    ReplicaIdentity {
+        schema: Option<&'t [u8]>,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -77,7 +90,7 @@ impl Changes {
             );
         }
         let cdc = topic.cdc.clone().unwrap_or_default();
-        let keys = RowKeys::build(&cdc, &at.to("cdc"), errors);
+        let keys = RowKeys::build(&cdc, topic.format, &at.to("cdc"), errors);
         Some(Self {
             format: topic.format,
             keys,
@@ -112,7 +125,7 @@ impl Changes {
         let change = match self.format {
             Format::Canal => canal::read(&message),
             Format::Maxwell => maxwell::read(&message),
-            Format::Debezium | Format::Plain => debezium::read(&message),
+            Format::Debezium | Format::Plain => debezium::read(&message, draft.attributes),
         };
         let is_wrapped = draft
             .value
@@ -141,19 +154,16 @@ impl Changes {
     fn split_rows(
         &self,
         message: &Object,
-        rows: Rows,
+        mut change: Rows,
         writer: &mut Writer,
     ) -> Result<(), RequestError> {
-        let Rows {
-            table,
-            operation,
-            key_columns,
-            rows,
-            is_single,
-            rewrite,
-        } = rows;
-        let keyer = self.keys.for_table(&table, key_columns)?;
-        let (request, original) = (writer.out.context.headers, writer.original);
+        let keyer = self
+            .keys
+            .for_table(&change.table, change.key_columns.take())?;
+        let operation = change.operation;
+        let rewrite = change.rewrite;
+        let headers = writer.out.context.headers;
+        let original = writer.original;
         let mut write = |key: &[u8], operation, value: &[u8]| {
             writer.write(key, Some(value), Destination::Routed)?;
             // A tombstone under a key that other rows share would delete those too.
@@ -162,28 +172,31 @@ impl Changes {
             }
             Ok::<_, RequestError>(())
         };
-
         if keyer.is_constant() {
-            return write(&table.key(), operation, original);
+            return write(&change.table.key(), operation, original);
         }
-        for row in rows {
+        for row in change.rows {
             let image = object(row.image, "a row")?;
-            let key = keyer.key(&image, row.image, request)?;
-            // A message may list an unchanged key column as old, so values are compared.
             let old = row
                 .old
                 .filter(|_| operation == Operation::Update)
                 .map(|old| object(old, "an old image"))
                 .transpose()?;
-            let before = old
-                .filter(|old| keyer.reads_any_of(old))
-                .map(|old| overlay(&image, &old));
-            let old_key = before
-                .as_ref()
-                .map(|before| keyer.key(&object(before, "a row")?, before, request))
-                .transpose()?;
-            match before.zip(old_key).filter(|(_, old_key)| *old_key != key) {
-                Some((before, old_key)) => {
+            if let OldImage::ReplicaIdentity { schema } = change.old_image {
+                match &old {
+                    Some(old) => keyer.check_old_image(old, Some(&image), schema)?,
+                    None if operation == Operation::Delete => {
+                        keyer.check_old_image(&image, None, schema)?
+                    }
+                    None => {}
+                }
+            }
+            let key = keyer.key(&image, row.image, headers)?;
+            // A message may list an unchanged key column as old, so the keys themselves are compared.
+            if let Some(old) = old.filter(|old| keyer.reads_any_of(old)) {
+                let before = overlay(&image, &old);
+                let old_key = keyer.key(&object(&before, "a row")?, &before, headers)?;
+                if old_key != key {
                     write(
                         &old_key,
                         Operation::Delete,
@@ -201,9 +214,13 @@ impl Changes {
                         Operation::Insert,
                         &rewrite(message, Operation::Insert, Row { old: None, ..row }),
                     )?;
+                    continue;
                 }
-                None if is_single => write(&key, operation, original)?,
-                None => write(&key, operation, &rewrite(message, operation, row))?,
+            }
+            if change.is_single {
+                write(&key, operation, original)?;
+            } else {
+                write(&key, operation, &rewrite(message, operation, row))?;
             }
         }
         Ok(())
@@ -243,6 +260,12 @@ impl Writer<'_, '_> {
         // An unsplit message keeps whatever it came wrapped in, such as a CloudEvent.
         let value = match value {
             Some(value) if std::ptr::eq(value, self.original) => draft.value,
+            Some(_) if debezium::has_operation_attribute(draft.attributes) => {
+                reject!(
+                    InvalidEvent,
+                    "this update changes the key and must be split, which Debezium's CloudEvents do not allow; use its JSON format"
+                )
+            }
             Some(_) if self.is_wrapped => {
                 reject!(
                     InvalidEvent,

@@ -1,14 +1,14 @@
-//! The key of a changed row.
+//! How each table's rows are keyed.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
-use http::HeaderMap;
-
+use super::keyer::{Keyer, RowTemplate};
 use crate::{
-    config::{self, At, CdcKey, ConfigErrors, UnknownTable},
-    json::{self, Found, Object, Pointers},
+    config::{self, At, CdcKey, ConfigErrors, Format, UnknownTable},
+    json::Pointers,
     model::{RequestError, quote, reject},
-    routing::{Fingerprint, Subject, Template},
+    routing::{Fingerprint, Template},
+    text,
 };
 
 /// Twice what any database allows. It keeps the work for a row in proportion to the row.
@@ -51,7 +51,7 @@ impl<'t> TableName<'t> {
     }
 }
 
-fn append(key: &mut Vec<u8>, part: &[u8]) {
+pub fn append(key: &mut Vec<u8>, part: &[u8]) {
     key.extend((!key.is_empty()).then_some(b'.'));
     for &byte in part {
         key.extend(matches!(byte, b'.' | b'\\').then_some(b'\\'));
@@ -62,7 +62,7 @@ fn append(key: &mut Vec<u8>, part: &[u8]) {
 #[derive(Debug)]
 enum TableKey {
     Columns(Vec<String>),
-    Template(Template, Pointers),
+    Template(RowTemplate),
 }
 
 #[derive(Debug)]
@@ -70,42 +70,39 @@ pub struct RowKeys {
     by: CdcKey,
     unknown_table: UnknownTable,
     tables: BTreeMap<String, TableKey>,
-}
-
-/// Keys the rows of one table.
-pub enum Keyer<'k> {
-    /// The table's key, and the columns that follow it.
-    Columns(Vec<u8>, Vec<Cow<'k, [u8]>>),
-    Template(&'k Template, &'k Pointers),
+    patterns_come_first: bool,
 }
 
 impl RowKeys {
-    pub fn build(cdc: &config::Cdc, at: &At, errors: &mut ConfigErrors) -> Self {
+    pub fn build(cdc: &config::Cdc, format: Format, at: &At, errors: &mut ConfigErrors) -> Self {
         if cdc.tombstones && cdc.key == CdcKey::Table {
             errors.add(
                 &at.to("tombstones"),
                 "with `key: table`, a tombstone would delete the whole table; use `key: row`",
             );
         }
+        let keys_unlisted_tables = format != Format::Debezium
+            || cdc.key == CdcKey::Table
+            || cdc.unknown_table == UnknownTable::Table;
         let mut tables = BTreeMap::new();
         for (name, table) in &cdc.tables {
-            let (at, mut pointers) = (at.to("tables").to(name), Pointers::default());
-            let key = match (&table.columns, &table.key) {
-                _ if !name.contains('.') => {
-                    Err("name the table with its database, as in `shop.products`".to_owned())
-                }
-                (Some(columns), None) => Ok(TableKey::Columns(columns.clone())),
-                (None, Some(text)) => Template::parse(text, &mut pointers)
-                    .map(|template| TableKey::Template(template, pointers)),
-                _ if errors.is_incomplete(&at) => continue,
-                _ => Err("give exactly one of `columns` and `key`".to_owned()),
-            };
-            tables.extend(errors.ok(&at, key).map(|key| (name.clone(), key)));
+            let at = at.to("tables").to(name);
+            if name.contains('*') && keys_unlisted_tables && !cdc.table_patterns {
+                let remedy =
+                    "set `cdc.table_patterns: true`, which moves their keys, or remove the entry";
+                errors.add_ambiguity(&at, format!("this pattern has no effect on rows that are already keyed in another way; {remedy}"));
+            }
+            if !errors.is_incomplete(&at)
+                && let Some(key) = errors.ok(&at, TableKey::build(name, table))
+            {
+                tables.insert(name.clone(), key);
+            }
         }
         Self {
             by: cdc.key,
             unknown_table: cdc.unknown_table,
             tables,
+            patterns_come_first: cdc.table_patterns,
         }
     }
 
@@ -115,26 +112,34 @@ impl RowKeys {
         for (name, key) in &self.tables {
             print.add("table", name);
             match key {
-                TableKey::Columns(columns) => columns
-                    .iter()
-                    .for_each(|column| print.add("column", column)),
-                TableKey::Template(template, _) => print.add("key", template.to_string()),
+                TableKey::Columns(columns) => {
+                    for column in columns {
+                        print.add("column", column);
+                    }
+                }
+                TableKey::Template(row) => print.add("key", row.template.to_string()),
             }
+        }
+        if self.patterns_come_first {
+            print.add("table_patterns", "");
         }
     }
 
+    /// `named` are the key columns that the message itself names.
     pub fn for_table<'k>(
         &'k self,
         table: &TableName,
         named: Option<Vec<Cow<'k, [u8]>>>,
     ) -> Result<Keyer<'k>, RequestError> {
-        let configured = (!self.tables.is_empty())
-            .then(|| self.tables.get(&table.text()))
-            .flatten();
-        let columns = match (configured, named) {
-            (Some(TableKey::Template(template, pointers)), _) => {
-                return Ok(Keyer::Template(template, pointers));
-            }
+        let has_other_key = named.is_some()
+            || self.by == CdcKey::Table
+            || self.unknown_table == UnknownTable::Table;
+        // The first release ignored patterns. Letting one outrank the key that such rows have had would move them.
+        let columns = match (
+            self.entry(table, self.patterns_come_first || !has_other_key),
+            named,
+        ) {
+            (Some(TableKey::Template(template)), _) => return Ok(Keyer::Template(template)),
             (Some(TableKey::Columns(columns)), _) => columns
                 .iter()
                 .map(|column| column.as_bytes().into())
@@ -156,76 +161,52 @@ impl RowKeys {
                 quote(table.text())
             ),
         };
-        Ok(Keyer::Columns(table.key(), columns))
+        Ok(Keyer::Columns {
+            table_key: table.key(),
+            columns,
+        })
+    }
+
+    /// An exact name wins, and then the longest pattern.
+    fn entry(&self, table: &TableName, with_patterns: bool) -> Option<&TableKey> {
+        if self.tables.is_empty() {
+            return None;
+        }
+        let name = table.text();
+        let exact = self.tables.get(&name);
+        if exact.is_some() || !with_patterns {
+            return exact;
+        }
+        let matching = self
+            .tables
+            .iter()
+            .filter(|(pattern, _)| text::matches_pattern(pattern, &name));
+        matching
+            .max_by_key(|(pattern, _)| pattern.len())
+            .map(|(_, key)| key)
     }
 }
 
-impl Keyer<'_> {
-    /// Whether all the table's rows share one key.
-    pub fn is_constant(&self) -> bool {
-        matches!(self, Keyer::Columns(_, columns) if columns.is_empty())
-    }
-
-    pub fn names_one_row(&self) -> bool {
-        matches!(self, Keyer::Columns(_, columns) if !columns.is_empty())
-    }
-
-    pub fn reads_any_of(&self, image: &Object) -> bool {
-        match self {
-            Keyer::Columns(_, columns) => columns.iter().any(|column| image.raw(column).is_some()),
-            Keyer::Template(..) => true,
+impl TableKey {
+    fn build(name: &str, table: &config::Table) -> Result<Self, String> {
+        if !name.contains('.') {
+            return Err("name the table with its database, as in `shop.products`".into());
         }
-    }
-
-    /// `image` is `raw`, parsed.
-    pub fn key(
-        &self,
-        image: &Object,
-        raw: &[u8],
-        request_headers: &HeaderMap,
-    ) -> Result<Vec<u8>, RequestError> {
-        match self {
-            Keyer::Columns(table, columns) => {
-                let mut key = Vec::with_capacity(table.len() + 48);
-                key.extend_from_slice(table);
-                for column in columns {
-                    let place = || format!("the key column {} of {}", quote(column), quote(table));
-                    match image
-                        .raw(column)
-                        .filter(|raw| !json::is_null(raw))
-                        .map(|raw| (json::scalar(raw), raw))
-                    {
-                        _ if image.names_twice(column) => {
-                            reject!(InvalidKey, "{} is named twice", place())
-                        }
-                        Some((Some(text), _)) => append(&mut key, &text),
-                        Some((None, raw)) => {
-                            reject!(InvalidKey, "{} is {}", place(), json::kind(raw))
-                        }
-                        None => reject!(MissingKey, "{} is missing or null in the row", place()),
-                    }
-                }
-                Ok(key)
+        match (&table.columns, &table.key) {
+            (Some(_), None) if table.identity_covers_key => {
+                Err("`identity_covers_key` has no effect without a `key` template".into())
             }
-            Keyer::Template(template, pointers) => {
-                let mut fields = Found::default();
-                pointers.read_whole(raw, usize::MAX, &mut fields)?;
-                if let Some(slot) = fields.twice() {
-                    reject!(InvalidKey, "the row names {} twice", pointers.text(slot));
-                }
-                let subject = Subject {
-                    fields: &fields,
-                    value: Some(raw),
-                    record_headers: &[],
-                    request_headers,
-                    attributes: &[],
-                };
-                Ok(template
-                    .render(&subject, &mut Vec::new())
-                    .map_err(|error| error.within("no key in the row"))?
-                    .text
-                    .into_owned())
+            (Some(columns), None) => Ok(Self::Columns(columns.clone())),
+            (None, Some(text)) => {
+                let mut pointers = Pointers::default();
+                let template = Template::parse(text, &mut pointers)?;
+                Ok(Self::Template(RowTemplate {
+                    template,
+                    pointers,
+                    identity_covers_key: table.identity_covers_key,
+                }))
             }
+            _ => Err("give exactly one of `columns` and `key`".into()),
         }
     }
 }

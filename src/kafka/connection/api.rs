@@ -44,5 +44,7 @@ apis! {
     Heartbeat 1..=3, HeartbeatRequest => HeartbeatResponse;
     LeaveGroup 1..=2, LeaveGroupRequest => LeaveGroupResponse;
     OffsetCommit 2..=7, OffsetCommitRequest => OffsetCommitResponse;
+    DescribeGroups 0..=5, DescribeGroupsRequest => DescribeGroupsResponse;
+    ConsumerGroupDescribe 0..=1, ConsumerGroupDescribeRequest => ConsumerGroupDescribeResponse;
     OffsetFetch 2..=5, OffsetFetchRequest => OffsetFetchResponse;
 }

@@ -15,6 +15,7 @@ use kafka_protocol::{
     },
 };
 
+pub use self::assignor::decode_assignment;
 use super::{
     Client, KafkaError,
     connection::RequestOptions,

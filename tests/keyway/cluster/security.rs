@@ -193,7 +193,7 @@ async fn an_oauth_token_is_renewed_without_traffic() {
         ),
         &[],
     );
-    assert_contains(&(planned.out + &planned.err), "1 keys in 2 events");
+    assert_contains(&(planned.out + &planned.err), "1 key in 2 events");
     let brokers = format!("127.0.0.1:{}", cluster.ports(SASL)[0]);
     let mut verify = binary();
     verify.args([
