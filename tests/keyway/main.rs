@@ -7,6 +7,7 @@ mod cluster;
 mod config;
 mod docs;
 mod faults;
+mod inputs;
 mod limits;
 mod once;
 mod plan;

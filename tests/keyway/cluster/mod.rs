@@ -1,5 +1,6 @@
 //! A healthy real cluster.
 
+mod mishaps;
 mod ordering;
 mod placement;
 mod rights;

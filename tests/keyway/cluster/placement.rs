@@ -195,3 +195,71 @@ async fn plan_finds_quoted_keys_an_old_count_split_keys_and_lag() {
         "is good",
     );
 }
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn plan_says_that_stored_keys_are_javas_longs() {
+    let cluster = Cluster::shared().await;
+    let topic = cluster.topic(12).await;
+    let as_text = "partitions: 12, key: '{/shop}'";
+    let as_long = format!("{as_text}, key_encoding: long");
+    let gateway = cluster
+        .gateway(&format!("topics: {{{topic}: {{{as_long}}}}}"))
+        .await;
+    let events: Value = (1001..1201).map(|shop| json!({"shop": shop})).collect();
+    gateway.post(&format!("{topic}/events"), events).await.ok();
+    assert_eq!(homes(&cluster, &topic)[&1001_i64.to_be_bytes()[..]], 11);
+
+    let (code, found) = plan(&cluster, &topic, as_text, "");
+    assert_eq!(
+        (code, &found["old_producer"]["key_encoding"]),
+        (1, &json!("long"))
+    );
+    assert_eq!(plan(&cluster, &topic, &as_long, "").0, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn a_group_that_has_not_met_a_new_partition_is_not_ready() {
+    let cluster = Cluster::shared().await;
+    let topic = cluster.topic(1).await;
+    write_with_librdkafka(&cluster, &topic, &keys()[..100], "murmur2");
+    let member: BaseConsumer = cluster
+        .settings()
+        .set("group.id", &topic)
+        .set("auto.offset.reset", "earliest")
+        .set("auto.commit.interval.ms", "100")
+        .create()
+        .unwrap();
+    member.subscribe(&[&topic]).unwrap();
+    let poll_until = async |holds: &dyn Fn() -> bool| {
+        eventually("the member is up to date", async || {
+            while member.poll(Duration::ZERO).is_some() {}
+            holds()
+        })
+        .await;
+    };
+    let ready = |settings| plan(&cluster, &topic, settings, &format!(" --group {topic}"));
+    let committed = || member.committed(Duration::from_secs(5)).unwrap();
+    poll_until(&|| {
+        committed()
+            .elements()
+            .iter()
+            .any(|entry| entry.offset() == Offset::Offset(100))
+    })
+    .await;
+
+    cluster.grow(&topic, 2).await;
+    let found = ready("partitions: 2");
+    assert_eq!(found.1["lag"], json!([{"partition": 0, "records": 0}]));
+    assert_eq!((found.0, &found.1["unknown_to_group"]), (1, &json!([1])));
+
+    poll_until(&|| {
+        member
+            .fetch_metadata(Some(&topic), Duration::from_secs(5))
+            .unwrap();
+        member.assignment().unwrap().count() == 2
+    })
+    .await;
+    assert_eq!(ready("partitions: 2").0, 0);
+}

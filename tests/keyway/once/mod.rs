@@ -3,7 +3,7 @@
 mod peers;
 mod replicas;
 mod slow;
-mod topics;
+pub mod topics;
 
 use rdkafka::admin::{NewTopic, TopicReplication};
 use serde_json::json;

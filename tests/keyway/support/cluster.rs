@@ -38,7 +38,10 @@ impl Cluster {
 
     pub async fn alone() -> Self {
         let cluster = Self::new(Box::new(USERS.write().await));
-        cluster.heal().await;
+        // Only `scripts/kafka` writes this file, and only its brokers can have been stopped.
+        if Self::file("version").exists() {
+            cluster.heal().await;
+        }
         cluster
     }
 

@@ -19,6 +19,8 @@ pub struct Gateway {
     pub client: reqwest::Client,
     /// Another build to run, in place of the one under test.
     pub binary: Option<OsString>,
+    /// A limit on open files, both soft and hard.
+    pub descriptor_limit: Option<u32>,
     /// What every configuration of this gateway starts with.
     head: String,
     command: &'static str,
@@ -111,6 +113,7 @@ impl Gateway {
             head,
             command,
             binary: None,
+            descriptor_limit: None,
             process: None,
         };
         gateway.configure(settings);
@@ -133,6 +136,14 @@ impl Gateway {
             .open(self.path("log"))
             .unwrap();
         let mut command = self.binary.as_ref().map_or_else(binary, Command::new);
+        if let Some(limit) = self.descriptor_limit {
+            let program = command.get_program().to_owned();
+            command = Command::new("sh");
+            command
+                .arg("-c")
+                .arg(format!(r#"ulimit -n {limit} && exec "$0" "$@""#))
+                .arg(program);
+        }
         command
             .args([self.command, "--config"])
             .arg(self.path("keyway.yaml"))
