@@ -114,7 +114,8 @@ impl Permit {
     }
 
     fn grow_to(&mut self, bytes: usize) -> Result<(), RequestError> {
-        let (account, limit) = (&self.account, self.account.budget.limit());
+        let account = &self.account;
+        let limit = self.account.budget.limit();
         // Nothing costs more than a topic may hold, so the largest allowed request fits an idle gateway.
         let more = bytes.min(limit / 4 * 3).saturating_sub(self.bytes);
         if more > 0 {

@@ -15,9 +15,11 @@ pub fn seeded(cases: u32) -> Config {
 /// `text` with a few bytes dropped, replaced or inserted.
 pub fn damaged(text: &[u8], seed: u64) -> Vec<u8> {
     const NOISE: &[u8] = b"{}[]\",:\\ \n0-.eu\x01\xff";
-    let (mut rng, mut text) = (fastrand::Rng::with_seed(seed), text.to_vec());
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut text = text.to_vec();
     for _ in 0..rng.usize(1..4) {
-        let (at, noise) = (rng.usize(..=text.len()), NOISE[rng.usize(..NOISE.len())]);
+        let at = rng.usize(..=text.len());
+        let noise = NOISE[rng.usize(..NOISE.len())];
         let end = (at + rng.usize(..3)).min(text.len());
         text.splice(at..end, rng.bool().then_some(noise));
     }

@@ -66,7 +66,8 @@ impl Cluster {
 
     /// Gives the disk back: a run writes about 100 MB a second.
     pub async fn clean(&self, load: &Load) -> anyhow::Result<()> {
-        let (admin, names) = (self.admin()?, load.topic_names());
+        let admin = self.admin()?;
+        let names = load.topic_names();
         if names == ["bench"] {
             admin
                 .delete_records(&ends(load)?, &AdminOptions::new())

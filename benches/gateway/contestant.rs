@@ -89,10 +89,8 @@ impl Contestant {
         load: &Load,
         other_build: Option<&PathBuf>,
     ) -> anyhow::Result<Self> {
-        let (port, folder) = (
-            free_port()?,
-            std::path::Path::new(env!("CARGO_TARGET_TMPDIR")),
-        );
+        let port = free_port()?;
+        let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
         let topic = |name: &String| {
             format!(
                 "  {name}: {{partitions: {}, {}}}\n",
@@ -149,10 +147,8 @@ impl Contestant {
         port: u16,
         path: &str,
     ) -> anyhow::Result<Self> {
-        let (child, address) = (
-            command.stderr(Stdio::null()).spawn()?,
-            format!("127.0.0.1:{port}"),
-        );
+        let child = command.stderr(Stdio::null()).spawn()?;
+        let address = format!("127.0.0.1:{port}");
         let contestant = Self {
             name: name.into(),
             pid: child.id(),

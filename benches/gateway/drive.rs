@@ -26,17 +26,16 @@ pub struct Requests {
 
 impl Requests {
     pub fn new(contestant: &Contestant, load: &Load) -> Self {
-        let (mut rng, mut bytes) = (fastrand::Rng::with_seed(1), 0);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut bytes = 0;
         let media_type = if contestant.is_rest_proxy {
             "application/vnd.kafka.json.v2+json"
         } else {
             "application/x-ndjson"
         };
         let request = |topic: String| {
-            let (path, body) = (
-                contestant.path.replace("{topic}", &topic),
-                load.body(contestant.is_rest_proxy, &mut rng),
-            );
+            let path = contestant.path.replace("{topic}", &topic);
+            let body = load.body(contestant.is_rest_proxy, &mut rng);
             let head = format!(
                 "POST {path} HTTP/1.1\r\nhost: {}\r\ncontent-type: {media_type}\r\ncontent-length: {}\r\n{ID_HEADER}",
                 contestant.address,
@@ -67,11 +66,13 @@ impl Requests {
         load: &Load,
         length: Duration,
     ) -> anyhow::Result<(Vec<Duration>, Duration)> {
-        let (started, issued) = (Instant::now(), Cell::new(0));
+        let started = Instant::now();
+        let issued = Cell::new(0);
         let connection = async |_| {
-            let (mut stream, mut latencies) =
-                (TcpStream::connect(&self.address).await?, Vec::new());
-            let (mut request, mut answer) = (Vec::new(), Vec::with_capacity(16 << 10));
+            let mut stream = TcpStream::connect(&self.address).await?;
+            let mut latencies = Vec::new();
+            let mut request = Vec::new();
+            let mut answer = Vec::with_capacity(16 << 10);
             stream.set_nodelay(true)?;
             loop {
                 let number: u32 = issued.replace(issued.get() + 1);

@@ -58,10 +58,8 @@ pub fn all() -> Vec<Load> {
         group: "scale",
         ..main(name)
     };
-    let (canal, lookup) = (
-        || "format: canal".to_owned(),
-        || format!("{KEYED}, routing: {{policy: rules, rules: [{{lookup: keys.csv}}]}}"),
-    );
+    let canal = || "format: canal".to_owned();
+    let lookup = || format!("{KEYED}, routing: {{policy: rules, rules: [{{lookup: keys.csv}}]}}");
     vec![
         Load {
             events: 1,

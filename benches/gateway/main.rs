@@ -150,7 +150,8 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
         );
     }
     if load.is_exactly_once() {
-        let (ids, resident) = (cluster.count(load)?, entries[0].0.memory_mib("VmRSS")?);
+        let ids = cluster.count(load)?;
+        let resident = entries[0].0.memory_mib("VmRSS")?;
         println!(
             "| {} | Keyway: {ids} ids held, {resident:.0} MiB resident | | | | | | |",
             load.name
@@ -167,22 +168,16 @@ async fn run(
 ) -> anyhow::Result<Figures> {
     let requests = drive::Requests::new(contestant, load);
     contestant.forget_peak();
-    let (records, own_cpu, brokers_cpu) = (
-        cluster.count(load)?,
-        contestant::cpu_seconds(contestant.pid)?,
-        cluster.cpu_seconds()?,
-    );
+    let records = cluster.count(load)?;
+    let own_cpu = contestant::cpu_seconds(contestant.pid)?;
+    let brokers_cpu = cluster.cpu_seconds()?;
     let (mut latencies, elapsed) = requests
         .send(load, Duration::from_secs_f64(seconds))
         .await?;
-    let (own_cpu, brokers_cpu) = (
-        contestant::cpu_seconds(contestant.pid)? - own_cpu,
-        cluster.cpu_seconds()? - brokers_cpu,
-    );
-    let (events, stored) = (
-        (latencies.len() * load.events) as i64,
-        cluster.count(load)? - records,
-    );
+    let own_cpu = contestant::cpu_seconds(contestant.pid)? - own_cpu;
+    let brokers_cpu = cluster.cpu_seconds()? - brokers_cpu;
+    let events = (latencies.len() * load.events) as i64;
+    let stored = cluster.count(load)? - records;
     // An owner leaves a marker when it takes a partition over, and a release that writes in transactions leaves many.
     let agrees = stored == events
         || (load.is_exactly_once() && stored > events && stored <= 2 * events + 100);
@@ -193,9 +188,8 @@ async fn run(
         load.name
     );
     latencies.sort();
-    let (events, percentile) = (events as f64, |share: usize| {
-        latencies[latencies.len() * share / 100].as_secs_f64() * 1e3
-    });
+    let events = events as f64;
+    let percentile = |share: usize| latencies[latencies.len() * share / 100].as_secs_f64() * 1e3;
     Ok([
         events / elapsed.as_secs_f64(),
         percentile(50),

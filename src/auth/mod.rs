@@ -88,7 +88,8 @@ impl Authenticator {
                 limiter: limiter.clone(),
             })
         };
-        let (mut tokens, mut webhooks) = (Vec::<(String, Arc<Caller>)>::new(), Vec::new());
+        let mut tokens = Vec::<(String, Arc<Caller>)>::new();
+        let mut webhooks = Vec::new();
         for (index, token) in config.tokens.iter().enumerate() {
             let at = at.to("tokens").to(index);
             let caller = caller(
@@ -135,10 +136,9 @@ impl Authenticator {
 
     /// Keeps what was fetched before a reload, in case the issuer is down now.
     pub fn inherit(&self, earlier: &Self) {
-        self.jwt
-            .iter()
-            .zip(&earlier.jwt)
-            .for_each(|(jwt, earlier)| jwt.inherit(earlier));
+        for (jwt, earlier) in self.jwt.iter().zip(&earlier.jwt) {
+            jwt.inherit(earlier);
+        }
     }
 
     pub async fn caller(&self, headers: &HeaderMap) -> Result<Arc<Caller>, RequestError> {
@@ -148,7 +148,8 @@ impl Authenticator {
                 "send a token as `Authorization: Bearer`, or as the Basic password"
             )
         };
-        let (hash, mut found) = (sha256(&token), None);
+        let hash = sha256(&token);
+        let mut found = None;
         for (known, caller) in &self.tokens {
             if constant_time::verify_slices_are_equal(known.as_bytes(), hash.as_bytes()).is_ok() {
                 found = Some(caller);

@@ -86,15 +86,15 @@ impl<'a> Signature<'a> {
             .collect();
         let signed = |Secret(key): &Secret| {
             let mut mac = hmac::Context::with_key(key);
-            [
+            for part in [
                 self.id.as_bytes(),
                 b".",
                 self.timestamp.as_bytes(),
                 b".",
                 body,
-            ]
-            .into_iter()
-            .for_each(|part| mac.update(part));
+            ] {
+                mac.update(part);
+            }
             let expected = mac.sign();
             offered.iter().any(|offered| {
                 constant_time::verify_slices_are_equal(offered, expected.as_ref()).is_ok()

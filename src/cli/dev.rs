@@ -37,7 +37,8 @@ impl Dev {
     pub fn run(self) -> anyhow::Result<()> {
         let broker = MockBroker::start()?;
         let address = broker.address();
-        let (broker, ports) = (Arc::new(Mutex::new(broker)), [self.port, self.admin_port]);
+        let broker = Arc::new(Mutex::new(broker));
+        let ports = [self.port, self.admin_port];
         let adjust: Box<Adjust> = Box::new(move |config| adapt(config, &mut broker.lock(), ports));
         let setup = match &self.config {
             Some(path) => Setup::load(path, &adjust)?,
@@ -66,7 +67,8 @@ impl Dev {
             None => (None, Some(adjust)),
         };
         App { setup, source }.run(|events, admin| {
-            let (events, admin) = (format!("{}://{events}", schemes.0), format!("{}://{admin}", schemes.1));
+let events = format!("{}://{events}", schemes.0);
+let admin = format!("{}://{admin}", schemes.1);
             print(format!(
                 "Keyway is running on an in-memory broker. Nothing is kept.\n\n  {}\n\n\
                  Topics:       {topics}\nAPI page:     {events}/docs/\nStatus page:  {admin}/\nKafka broker: {address}\n",
@@ -100,11 +102,9 @@ fn adapt(config: &mut Config, broker: &mut MockBroker, ports: [Option<u16>; 2]) 
         );
         broker.ensure_topic(name, count);
     }
-    config
-        .topics
-        .values()
-        .flat_map(|topic| topic.side_topics())
-        .for_each(|(_, name)| broker.ensure_topic(name, 1));
+    for (_, name) in config.topics.values().flat_map(|topic| topic.side_topics()) {
+        broker.ensure_topic(name, 1);
+    }
 }
 
 /// A command that works, with `{url}` for the gateway's address.

@@ -108,7 +108,9 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        let (body, key, memory) = (Size(16 << 20), Size(64 << 10), Size(256 << 20));
+        let body = Size(16 << 20);
+        let key = Size(64 << 10);
+        let memory = Size(256 << 20);
         Self {
             body,
             events: 100_000,

@@ -120,7 +120,8 @@ impl Reader<'_> {
     }
 
     fn map(&mut self, depth: usize) -> Result<Value, Problem> {
-        let (mut entries, mut merged) = (Vec::<(String, Node)>::new(), Vec::new());
+        let mut entries = Vec::<(String, Node)>::new();
+        let mut merged = Vec::new();
         while let Some(name) = self.node(depth)? {
             let (Value::Text { text, .. }, Some(Node { value, .. })) =
                 (name.value, self.node(depth)?)

@@ -87,7 +87,8 @@ fn limits(Config { limits, kafka, .. }: &Config, errors: &mut ConfigErrors) {
         }
     }
     if limits.memory.0 / 2 < limits.body.0 {
-        let (memory, body) = (String::from(limits.memory), String::from(limits.body));
+        let memory = String::from(limits.memory);
+        let body = String::from(limits.body);
         let collision =
             format!("`limits.memory` ({memory}) must be at least twice `limits.body` ({body})");
         errors.add(

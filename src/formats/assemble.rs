@@ -64,14 +64,13 @@ impl<'a> Assembler<'a> {
             ..Events::default()
         };
         for (header, name) in &decoder.copy_headers {
-            context
-                .headers
-                .get_all(header)
-                .iter()
-                .for_each(|value| events.push_header(name.as_bytes(), Some(value.as_bytes())));
+            for value in context.headers.get_all(header).iter() {
+                events.push_header(name.as_bytes(), Some(value.as_bytes()));
+            }
         }
-        trace::context(context.headers)
-            .for_each(|(name, value)| events.push_header(name.as_bytes(), Some(value)));
+        for (name, value) in trace::context(context.headers) {
+            events.push_header(name.as_bytes(), Some(value));
+        }
         let shared_headers = Span {
             start: 0,
             len: events.headers.len() as u32,
@@ -192,7 +191,8 @@ impl<'a> Assembler<'a> {
         fields: &Found,
         scratch: &mut Vec<u8>,
     ) -> Result<(), RequestError> {
-        let (decoder, context) = (self.decoder, self.context);
+        let decoder = self.decoder;
+        let context = self.context;
         if let Some(slot) = fields.twice() {
             reject!(
                 InvalidKey,
@@ -200,7 +200,9 @@ impl<'a> Assembler<'a> {
                 decoder.pointers.text(slot)
             );
         }
-        let (value, attributes, keying) = (draft.value, draft.attributes, &decoder.router.keying);
+        let value = draft.value;
+        let attributes = draft.attributes;
+        let keying = &decoder.router.keying;
         let subject = Subject {
             fields,
             value,
@@ -297,8 +299,9 @@ impl<'a> Assembler<'a> {
             return self.shared_headers;
         }
         let start = self.events.headers.len();
-        own.iter()
-            .for_each(|(name, value)| self.events.push_header(name, value.as_deref()));
+        for (name, value) in own.iter() {
+            self.events.push_header(name, value.as_deref());
+        }
         let has_own_trace = own
             .iter()
             .any(|(name, _)| name.eq_ignore_ascii_case(b"traceparent"));

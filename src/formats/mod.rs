@@ -118,7 +118,9 @@ impl Decoder {
 
         let mut print = Fingerprint::default();
         router.describe(&mut print);
-        cdc.iter().for_each(|cdc| cdc.describe(&mut print));
+        for cdc in cdc.iter() {
+            cdc.describe(&mut print);
+        }
         let fingerprint = print.finish();
         Self {
             router,
@@ -167,7 +169,8 @@ impl Decoder {
 
     /// The key and partition that Keyway would give a lone event, where they are certain.
     pub fn place(&self, key: Option<KeyText>, value: Option<&[u8]>) -> Option<(Vec<u8>, u32)> {
-        let (headers, limits) = (&HeaderMap::new(), &Limits::default());
+        let headers = &HeaderMap::new();
+        let limits = &Limits::default();
         let context = Context {
             form: Form::Records,
             headers,

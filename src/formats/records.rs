@@ -90,10 +90,8 @@ fn push(
                 .transpose(),
         },
     )?;
-    let (timestamp, partition) = (
-        number(timestamp, "timestamp")?,
-        number(partition, "partition")?,
-    );
+    let timestamp = number(timestamp, "timestamp")?;
+    let partition = number(partition, "partition")?;
     let draft = Draft {
         key,
         id,
@@ -135,7 +133,8 @@ pub fn each_record<'t>(
     out: &mut Assembler,
     mut read: impl FnMut(&mut Scanner<'t>, &mut Assembler) -> Result<(), RequestError>,
 ) -> Result<(), RequestError> {
-    let (mut scanner, mut seen) = (out.scanner(text), false);
+    let mut scanner = out.scanner(text);
+    let mut seen = false;
     scanner.members(|scanner, name| match &*name {
         b"records" if std::mem::replace(&mut seen, true) => {
             reject!(Malformed, "the member `records` is named twice")
@@ -229,10 +228,9 @@ pub fn header_list<'t, const N: usize>(
             reject!(Malformed, "header {index} must be an object")
         };
         let mut members = Ok([None; N]);
-        object
-            .0
-            .iter()
-            .for_each(|(name, raw)| note(&mut members, known, name, raw));
+        for (name, raw) in object.0.iter() {
+            note(&mut members, known, name, raw);
+        }
         let members = members
             .map_err(|error| error.within(format_args!("header {index}")))?
             .map(present);

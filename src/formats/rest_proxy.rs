@@ -64,7 +64,8 @@ pub(super) fn decode(
     path_partition: Option<u32>,
     out: &mut Assembler,
 ) -> Result<(), RequestError> {
-    let (mut fields, mut count) = (Found::default(), 0);
+    let mut fields = Found::default();
+    let mut count = 0;
     each_record(text, &SCHEMA_MEMBERS, out, |scanner, out| {
         count += 1;
         let (original, members) = read_members(scanner, &MEMBERS, out, &mut fields)?;

@@ -60,14 +60,13 @@ pub async fn observe(
     request: Request,
     next: Next,
 ) -> Response {
-    let (started, route, uri, id) = (
-        Instant::now(),
-        route(&request),
-        request.uri().clone(),
-        request.headers().get(REQUEST_ID).cloned(),
-    );
+    let started = Instant::now();
+    let route = route(&request);
+    let uri = request.uri().clone();
+    let id = request.headers().get(REQUEST_ID).cloned();
     let response = next.run(request).await;
-    let (status, seconds) = (response.status(), started.elapsed().as_secs_f64());
+    let status = response.status();
+    let seconds = started.elapsed().as_secs_f64();
     metrics
         .0
         .requests
@@ -79,11 +78,9 @@ pub async fn observe(
         .with_label_values(&[route])
         .observe(seconds);
     // The query and a refusal's detail can hold keys and values, which stay out of the log.
-    let (request_id, path, status) = (
-        id.as_ref().and_then(|id| id.to_str().ok()),
-        uri.path(),
-        status.as_u16(),
-    );
+    let request_id = id.as_ref().and_then(|id| id.to_str().ok());
+    let path = uri.path();
+    let status = status.as_u16();
     match response.extensions().get::<RequestError>() {
         Some(error) => {
             tracing::info!(

@@ -32,7 +32,8 @@ pub struct Problem<'a> {
 
 impl<'a> Problem<'a> {
     pub fn new(error: &'a RequestError, results: Option<Results<'a>>) -> Self {
-        let (code, status) = (error.code, status(error.code));
+        let code = error.code;
+        let status = status(error.code);
         let title = status.canonical_reason().unwrap_or_default();
         Self {
             title,

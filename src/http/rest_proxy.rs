@@ -42,7 +42,8 @@ impl From<RequestError> for Failure {
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let (code, status) = (self.0.code, problem::status(self.0.code).as_u16());
+        let code = self.0.code;
+        let status = problem::status(self.0.code).as_u16();
         let error_code = match code {
             ErrorCode::UnknownTopic | ErrorCode::Unauthenticated | ErrorCode::Forbidden => {
                 u32::from(status) * 100 + 1

@@ -72,7 +72,8 @@ impl Pointers {
                 .copied()
                 .find(|&child| self.0[child].name == name.as_bytes());
             node = known.unwrap_or_else(|| {
-                let (child, pointer) = (self.0.len(), format!("{}/{token}", self.0[node].pointer));
+                let child = self.0.len();
+                let pointer = format!("{}/{token}", self.0[node].pointer);
                 let index = name
                     .parse()
                     .ok()
@@ -185,25 +186,26 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded(1000))]
+            #![proptest_config(seeded(1000))]
 
-        #[test]
-        fn finds_what_serde_json_finds(document in documents(), paths in prop::collection::vec("(/(a|b|0|1|~1|\")){1,3}", 1..5)) {
-            let mut pointers = Pointers::default();
-            let slots: Vec<_> = paths.iter().map(|path| pointers.add(path).unwrap()).collect();
-            let (text, mut found) = (format!("{document:#}"), Found::default());
-            pointers.read_whole(text.as_bytes(), 512, &mut found).unwrap();
-            for (path, slot) in paths.iter().zip(slots) {
-                let ours = found.get(slot).map(|raw| serde_json::from_slice::<Value>(raw).unwrap());
-                prop_assert_eq!(ours.as_ref(), document.pointer(path));
+            #[test]
+            fn finds_what_serde_json_finds(document in documents(), paths in prop::collection::vec("(/(a|b|0|1|~1|\")){1,3}", 1..5)) {
+                let mut pointers = Pointers::default();
+                let slots: Vec<_> = paths.iter().map(|path| pointers.add(path).unwrap()).collect();
+    let text = format!("{document:#}");
+    let mut found = Found::default();
+                pointers.read_whole(text.as_bytes(), 512, &mut found).unwrap();
+                for (path, slot) in paths.iter().zip(slots) {
+                    let ours = found.get(slot).map(|raw| serde_json::from_slice::<Value>(raw).unwrap());
+                    prop_assert_eq!(ours.as_ref(), document.pointer(path));
+                }
+            }
+
+            #[test]
+            fn accepts_what_serde_json_accepts(document in documents(), seed: u64) {
+                let text = String::from_utf8_lossy(&damaged(document.to_string().as_bytes(), seed)).into_owned();
+                let ours = Pointers::default().read_whole(text.as_bytes(), 512, &mut Found::default());
+                prop_assert_eq!(ours.is_ok(), serde_json::from_str::<&RawValue>(&text).is_ok(), "{}", text);
             }
         }
-
-        #[test]
-        fn accepts_what_serde_json_accepts(document in documents(), seed: u64) {
-            let text = String::from_utf8_lossy(&damaged(document.to_string().as_bytes(), seed)).into_owned();
-            let ours = Pointers::default().read_whole(text.as_bytes(), 512, &mut Found::default());
-            prop_assert_eq!(ours.is_ok(), serde_json::from_str::<&RawValue>(&text).is_ok(), "{}", text);
-        }
-    }
 }

@@ -131,10 +131,8 @@ impl Census {
             .filter(|key| key.leaves().next().is_some())
             .collect();
         moved.sort_by_key(|key| (std::cmp::Reverse(key.events()), &key.key));
-        let (keys, events) = (
-            self.keys.len() as u64,
-            self.keys.values().map(KeyLoad::events).sum::<u64>(),
-        );
+        let keys = self.keys.len() as u64;
+        let events = self.keys.values().map(KeyLoad::events).sum::<u64>();
         let example = |key: &&KeyLoad| {
             let from = key.before.iter().map(|(partition, _)| *partition).collect();
             Some(Move {

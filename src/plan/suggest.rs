@@ -37,7 +37,8 @@ pub fn rules<'a>(
         .unwrap_or(0)
         .max(actual)
         .max(reach.last().map_or(1, |last| last + 1));
-    let (mut loads, mut movable) = (vec![0; count as usize], vec![Vec::new(); count as usize]);
+    let mut loads = vec![0; count as usize];
+    let mut movable = vec![Vec::new(); count as usize];
     for (key, (bytes, partition)) in keys.filter_map(|key| Some((key, key.after.as_ref()?))) {
         loads[*partition as usize] += key.events();
         movable[*partition as usize]

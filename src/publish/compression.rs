@@ -62,7 +62,8 @@ impl Compression {
                 format!("the body is not valid {name}: {error}"),
             )
         };
-        let (mut reader, mut body) = (reader.map_err(broken)?, Vec::new());
+        let mut reader = reader.map_err(broken)?;
+        let mut body = Vec::new();
         loop {
             permit.cover_body(body.len() + INFLATE_STEP)?;
             let read = reader

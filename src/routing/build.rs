@@ -97,7 +97,8 @@ impl Builder<'_> {
             ),
         ] {
             if is_set && !policies.contains(&routing.policy) {
-                let (policy, needed) = (config::word(routing.policy), config::word(policies[0]));
+                let policy = config::word(routing.policy);
+                let needed = config::word(policies[0]);
                 self.errors.add(
                     &setting,
                     format!("has no effect with `policy: {policy}`; remove it, or use `policy: {needed}`"),

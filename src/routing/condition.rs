@@ -215,7 +215,9 @@ impl Test {
             Test::Among(set) => {
                 let mut sorted: Vec<_> = set.iter().collect();
                 sorted.sort();
-                sorted.into_iter().for_each(|text| print.add("in", text));
+                for text in sorted {
+                    print.add("in", text);
+                }
             }
             Test::Prefix(prefix) => print.add("prefix", prefix),
             Test::Regex(regex) => print.add("regex", regex.as_str()),
@@ -303,7 +305,9 @@ impl Condition {
                     },
                     list.len().to_string(),
                 );
-                list.iter().for_each(|condition| condition.describe(print));
+                for condition in list.iter() {
+                    condition.describe(print);
+                }
             }
         }
     }

@@ -42,7 +42,8 @@ fn fnv1a(key: &[u8]) -> u32 {
 
 /// Jump consistent hashing, by Lamping and Veach.
 fn jump(mut state: u64, count: u32) -> u32 {
-    let (mut place, mut next) = (0, 0);
+    let mut place = 0;
+    let mut next = 0;
     while next < u64::from(count) {
         place = next;
         state = state

@@ -133,12 +133,12 @@ impl Keying {
     }
 
     pub(super) fn describe(&self, print: &mut Fingerprint) {
-        self.template
-            .iter()
-            .for_each(|template| print.add("key", template.to_string()));
-        self.pattern
-            .iter()
-            .for_each(|pattern| print.add("key_regex", pattern.as_str()));
+        for template in self.template.iter() {
+            print.add("key", template.to_string());
+        }
+        for pattern in self.pattern.iter() {
+            print.add("key_regex", pattern.as_str());
+        }
         print.add("key_encoding", config::word(self.encoding));
     }
 }

@@ -193,9 +193,9 @@ impl Router {
     pub fn describe(&self, print: &mut Fingerprint) {
         self.keying.describe(print);
         let list = |print: &mut Fingerprint, partitions: &[u32]| {
-            partitions
-                .iter()
-                .for_each(|partition| print.add("partition", partition.to_le_bytes()));
+            for partition in partitions.iter() {
+                print.add("partition", partition.to_le_bytes());
+            }
         };
         print.add(
             "spread",

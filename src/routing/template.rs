@@ -68,7 +68,8 @@ impl<'a> KeyText<'a> {
 
 impl Template {
     pub fn parse(mut rest: &str, pointers: &mut Pointers) -> Result<Self, String> {
-        let (mut parts, mut text) = (Vec::new(), String::new());
+        let mut parts = Vec::new();
+        let mut text = String::new();
         while let Some(brace) = rest.find(['{', '}']) {
             text.push_str(&rest[..brace]);
             rest = &rest[brace..];

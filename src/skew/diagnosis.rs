@@ -33,7 +33,8 @@ pub struct Evidence {
 }
 
 pub fn diagnose(by_events: &Evidence, by_bytes: &Evidence, shape: &Shape) -> Diagnosis {
-    let (count, events) = (by_events.partitions.len(), by_events.events);
+    let count = by_events.partitions.len();
+    let events = by_events.events;
     let calm = |code, detail| Diagnosis {
         code,
         detail,
@@ -75,9 +76,8 @@ fn explain(evidence: &Evidence, shape: &Shape) -> Diagnosis {
         .copied()
         .max_by(|a, b| a.1.total_cmp(&b.1))
         .unwrap_or_default();
-    let (fair, percent) = (1.0 / partitions.len() as f64, |share: f64| {
-        format!("{:.0}% of the {unit}", 100.0 * share)
-    });
+    let fair = 1.0 / partitions.len() as f64;
+    let percent = |share: f64| format!("{:.0}% of the {unit}", 100.0 * share);
     let there: Vec<_> = evidence
         .keys
         .iter()

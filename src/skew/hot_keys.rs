@@ -23,7 +23,8 @@ pub struct Shown {
 
 impl Shown {
     pub fn new(key: &[u8]) -> Self {
-        let (mut bytes, len) = ([0; SHOWN_BYTES], key.len().min(SHOWN_BYTES));
+        let mut bytes = [0; SHOWN_BYTES];
+        let len = key.len().min(SHOWN_BYTES);
         bytes[..len].copy_from_slice(&key[..len]);
         Self {
             bytes,
@@ -123,7 +124,8 @@ impl HotKeys {
             let mut all: Vec<_> = self.table.iter().map(most).collect();
             *all.select_nth_unstable(self.capacity - staying).1
         };
-        let (events, bytes) = (cutoff(Entry::most_events), cutoff(Entry::most_bytes));
+        let events = cutoff(Entry::most_events);
+        let bytes = cutoff(Entry::most_bytes);
         // Emptying the table and putting a few back is cheaper than removing most of its entries.
         let mut kept = Vec::with_capacity(2 * staying);
         for entry in self.table.drain() {
@@ -157,7 +159,9 @@ impl HotKeys {
     /// The sum of several tables. A table that lacks a key may have missed up to its floor.
     pub fn merge<'a>(tables: impl Iterator<Item = &'a Self> + Clone) -> Vec<(Entry, &'a Shown)> {
         let mut floors = Load::default();
-        tables.clone().for_each(|keys| floors += keys.floor);
+        for keys in tables.clone() {
+            floors += keys.floor;
+        }
         let mut merged = HashMap::new();
         for (keys, entry) in
             tables.flat_map(|keys| keys.table.iter().map(move |entry| (keys, entry)))

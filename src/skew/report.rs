@@ -95,24 +95,20 @@ pub(super) fn share(part: u64, total: u64) -> f64 {
 
 impl Window {
     pub fn report(&self, second: u64, shape: &Shape) -> Report {
-        let (mut loads, mut rules, mut total) = (
-            vec![Load::default(); shape.partitions as usize],
-            Vec::new(),
-            Load::default(),
-        );
+        let mut loads = vec![Load::default(); shape.partitions as usize];
+        let mut rules = Vec::new();
+        let mut total = Load::default();
         for slice in self.live(second) {
-            slice
-                .partitions
-                .iter()
-                .enumerate()
-                .for_each(|(index, &load)| add_at(&mut loads, index, load));
-            slice
-                .rules
-                .iter()
-                .enumerate()
-                .for_each(|(index, &load)| add_at(&mut rules, index, load));
+            for (index, &load) in slice.partitions.iter().enumerate() {
+                add_at(&mut loads, index, load);
+            }
+            for (index, &load) in slice.rules.iter().enumerate() {
+                add_at(&mut rules, index, load);
+            }
         }
-        loads.iter().for_each(|&load| total += load);
+        for &load in loads.iter() {
+            total += load;
+        }
         let reach: hashbrown::HashSet<_> = shape.reach_by_rule.iter().flatten().collect();
         let listed = |(partition, load): (u32, &Load)| PartitionLoad {
             partition,
@@ -162,10 +158,8 @@ impl Window {
                 keys: hot.collect(),
             }
         };
-        let (by_events, by_bytes) = (
-            evidence("events", |load| load.events),
-            evidence("bytes", |load| load.bytes),
-        );
+        let by_events = evidence("events", |load| load.events);
+        let by_bytes = evidence("bytes", |load| load.bytes);
         Report {
             window_seconds: SLICES as u64 * SLICE_SECONDS,
             events: total.events,

@@ -14,7 +14,8 @@ fn twelve() -> Shape<'static> {
 
 /// A minute of `count` hashed events, whose key and size `next` draws.
 fn minute(count: u64, mut next: impl FnMut(&mut fastrand::Rng) -> (String, u32)) -> Window {
-    let (mut window, mut rng) = (Window::default(), fastrand::Rng::with_seed(1));
+    let mut window = Window::default();
+    let mut rng = fastrand::Rng::with_seed(1);
     for index in 0..count {
         let (key, bytes) = next(&mut rng);
         let sample = Sample {

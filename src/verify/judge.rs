@@ -86,10 +86,9 @@ pub fn judge(history: &History, log: &[Landed], deadline: Duration) -> Verdict {
         }));
     }
     verdict.read_log(history, log, &mut entries);
-    history
-        .exchanges
-        .iter()
-        .for_each(|exchange| verdict.read_exchange(exchange, &entries, deadline));
+    for exchange in history.exchanges.iter() {
+        verdict.read_exchange(exchange, &entries, deadline);
+    }
     verdict.passed = verdict.written > 0 && verdict.anomalies.values().all(|&count| count == 0);
     verdict
 }
@@ -108,7 +107,8 @@ impl Verdict {
 
     fn read_log(&mut self, history: &History, log: &[Landed], entries: &mut Entries) {
         // For each key and partition the highest number so far, and the same within each request.
-        let (mut highest, mut highest_in_request) = (HashMap::new(), HashMap::new());
+        let mut highest = HashMap::new();
+        let mut highest_in_request = HashMap::new();
         for &Landed {
             key,
             number,
@@ -117,10 +117,8 @@ impl Verdict {
             is_intact,
         } in log
         {
-            let (id, place) = (
-                (key, number),
-                format_args!("at offset {offset} of partition {partition}"),
-            );
+            let id = (key, number);
+            let place = format_args!("at offset {offset} of partition {partition}");
             let Some(entry) = entries.get_mut(&id) else {
                 self.find(Altered, id, format_args!("was never sent, but is {place}"));
                 continue;
@@ -292,10 +290,9 @@ mod tests {
     }
 
     fn forget_first_request(history: &mut History) {
-        history.exchanges[0]
-            .events
-            .iter_mut()
-            .for_each(|sent| sent.told = Told::Unknown);
+        for sent in history.exchanges[0].events.iter_mut() {
+            sent.told = Told::Unknown;
+        }
     }
 
     #[test]

@@ -74,10 +74,8 @@ impl Payloads {
         partition: u32,
         offset: i64,
     ) -> Option<Landed> {
-        let (stored_key, text) = (
-            String::from_utf8_lossy(stored_key),
-            String::from_utf8_lossy(value),
-        );
+        let stored_key = String::from_utf8_lossy(stored_key);
+        let text = String::from_utf8_lossy(value);
         let stored_key = stored_key.trim_matches('"');
         let numbers = text.split_once(&self.run).and_then(|(_, rest)| {
             let mut numbers = rest.split('/').skip(1).map(str::parse::<u32>);

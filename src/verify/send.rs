@@ -124,7 +124,8 @@ impl<'a> Run<'a> {
 
     /// Each key's partition, on which all gateways must agree.
     async fn homes(&self) -> anyhow::Result<Vec<u32>> {
-        let (keys, mut first) = (Vec::from_iter(0..self.load.senders * self.load.keys), None);
+        let keys = Vec::from_iter(0..self.load.senders * self.load.keys);
+        let mut first = None;
         for url in &self.urls {
             let mut homes = Vec::new();
             for keys in keys.chunks(DRY_RUN_KEYS.min(self.load.batch as usize)) {
@@ -165,7 +166,8 @@ impl<'a> Run<'a> {
     /// One sender with keys of its own, one request at a time.
     async fn send_in_order(&self, sender: u32) -> Vec<Exchange> {
         let mut rng = fastrand::Rng::with_seed(self.load.seed << 16 | u64::from(sender));
-        let (mut next, mut exchanges) = (vec![0; self.load.keys as usize], Vec::new());
+        let mut next = vec![0; self.load.keys as usize];
+        let mut exchanges = Vec::new();
         while let count @ 1.. = self.allow(rng.u32(self.load.batch.div_ceil(2)..=self.load.batch)) {
             let event = |_| {
                 let own = rng.usize(..next.len());
@@ -182,10 +184,13 @@ impl<'a> Run<'a> {
 
     /// In each round, a key's next numbers are dealt out among all senders, which then race.
     async fn send_shuffled(&self) -> Vec<Exchange> {
-        let (mut rng, senders) = (fastrand::Rng::with_seed(self.load.seed), self.load.senders);
-        let (mut next, mut exchanges) = (vec![0; (senders * self.load.keys) as usize], Vec::new());
+        let mut rng = fastrand::Rng::with_seed(self.load.seed);
+        let senders = self.load.senders;
+        let mut next = vec![0; (senders * self.load.keys) as usize];
+        let mut exchanges = Vec::new();
         while let count @ 1.. = self.allow(senders * self.load.batch) {
-            let (mut hands, mut key) = (vec![Vec::new(); senders as usize], 0);
+            let mut hands = vec![Vec::new(); senders as usize];
+            let mut key = 0;
             for dealt in 0..count {
                 if dealt % senders == 0 {
                     key = rng.usize(..next.len());
@@ -214,19 +219,15 @@ impl<'a> Run<'a> {
                 told: Told::NotWritten,
             })
             .collect();
-        let (mut exchange, began) = (
-            Exchange {
-                events,
-                ..Exchange::default()
-            },
-            Instant::now(),
-        );
+        let mut exchange = Exchange {
+            events,
+            ..Exchange::default()
+        };
+        let began = Instant::now();
         let mut wanted = if self.resend { rng.u32(1..=3) } else { 1 };
         while wanted > 0 && began.elapsed() < RETRY_FOR {
-            let (url, attempted) = (
-                format!("{}/records", self.urls[rng.usize(..self.urls.len())]),
-                Instant::now(),
-            );
+            let url = format!("{}/records", self.urls[rng.usize(..self.urls.len())]);
+            let attempted = Instant::now();
             let hangs_up = rng.u8(..100) < self.load.hang_up;
             let patience = if hangs_up {
                 Duration::from_micros(rng.u64(..5000))

@@ -170,7 +170,8 @@ async fn a_bad_jwt_gets_401_on_every_route() {
     let [key, other] = [(); 2].map(|()| Ed25519KeyPair::generate().unwrap());
     let gateway = Gateway::new(None, &jwt_settings("jwks_file: keys.json"));
     gateway.write("keys.json", key_set(&key, "1").to_string());
-    let (gateway, header) = (gateway.started().await, json!({"alg": "EdDSA", "kid": "1"}));
+    let gateway = gateway.started().await;
+    let header = json!({"alg": "EdDSA", "kid": "1"});
     write(
         &gateway,
         "orders",

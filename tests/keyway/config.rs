@@ -70,10 +70,9 @@ topics:
             "{}",
             ran.err
         );
-        ran.err
-            .lines()
-            .zip(expected)
-            .for_each(|(line, expected)| assert_contains(line, expected));
+        for (line, expected) in ran.err.lines().zip(expected) {
+            assert_contains(line, expected);
+        }
     }
 }
 
@@ -137,12 +136,10 @@ fn secrets_are_never_shown() {
              kafka: {{brokers: [127.0.0.1:1], properties: {{sasl.password: hunter2, sasl.username: \"${{file:secret}}\"}}}}"
         )
     };
-    let (good, bad) = (
-        check(&file(""), &[("secret", "hunter3\n")]),
-        check(
-            &file(", format: \"${file:secret}\""),
-            &[("secret", "hunter3\n")],
-        ),
+    let good = check(&file(""), &[("secret", "hunter3\n")]);
+    let bad = check(
+        &file(", format: \"${file:secret}\""),
+        &[("secret", "hunter3\n")],
     );
     assert_eq!((good.code, bad.code), (0, 2));
     assert_contains(&good.out, r#""sasl.password": "[redacted]""#);

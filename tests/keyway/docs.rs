@@ -33,9 +33,9 @@ fn page(name: &str) -> String {
 #[test]
 fn every_configuration_is_good() {
     let folder = tempfile::tempdir().unwrap();
-    ["server", "ca"]
-        .into_iter()
-        .for_each(|name| drop(pki::certificate(folder.path(), name)));
+    for name in ["server", "ca"] {
+        drop(pki::certificate(folder.path(), name));
+    }
     fs::write(folder.path().join("keys.csv"), "m-9.1,4").unwrap();
     let mut files: Vec<_> = pages()
         .iter()
@@ -120,8 +120,8 @@ fn every_link_code_and_metric_is_where_the_manual_says() {
     ] {
         let names = captures(pattern, &page(source));
         assert!(names.len() > 20);
-        names
-            .iter()
-            .for_each(|name| assert_contains(&page(manual), &format!("`{name}`")));
+        for name in names.iter() {
+            assert_contains(&page(manual), &format!("`{name}`"));
+        }
     }
 }

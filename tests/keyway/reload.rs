@@ -140,10 +140,8 @@ async fn a_new_routing_waits_for_requests_that_began_under_the_old_one() {
     .await;
     assert_eq!(partition(&gateway).await, 10);
 
-    let (mut answer, done) = (
-        String::new(),
-        r#"keyway_config_reloads_total{result="success"}"#,
-    );
+    let mut answer = String::new();
+    let done = r#"keyway_config_reloads_total{result="success"}"#;
     upload.write_all(b"x").await.unwrap();
     upload.read_to_string(&mut answer).await.unwrap();
     assert_contains(&answer, r#""status":"written","partition":10"#);
@@ -164,9 +162,9 @@ async fn a_secret_or_lookup_table_swapped_as_kubernetes_does_is_picked_up() {
         ),
     );
     swap(&gateway, "..1", "first\n", "k,1");
-    ["token", "keys.csv"]
-        .into_iter()
-        .for_each(|name| symlink(format!("..data/{name}"), gateway.path(name)).unwrap());
+    for name in ["token", "keys.csv"] {
+        symlink(format!("..data/{name}"), gateway.path(name)).unwrap();
+    }
     let gateway = gateway.started().await;
     let route = async |token| {
         Reply::of(

@@ -156,7 +156,8 @@ fn the_settings_page_is_the_programs_schema() {
     let mut page =
         "# Settings\n\nMade from the program's own schema by `UPDATE=1 cargo test repository`.\n"
             .to_owned();
-    let (mut sections, mut next) = (vec![("Top level", &schema)], 0);
+    let mut sections = vec![("Top level", &schema)];
+    let mut next = 0;
     while let Some(&(title, section)) = sections.get(next) {
         page += &format!(
             "\n## {title}\n\n| Setting | Takes | Default | Meaning |\n|---|---|---|---|\n"

@@ -37,7 +37,8 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
             .flatten()),
     };
     // Rows are not collected, so that a message with too many is refused before it takes memory.
-    let (data, mut old) = (list("data")?, list("old")?);
+    let data = list("data")?;
+    let mut old = list("old")?;
     let is_single = match data.clone().take(2).count() {
         0 => return Ok(Change::Nothing),
         count => count == 1,

@@ -59,10 +59,8 @@ fn rewrite(message: &Object, operation: Operation, row: Row) -> Vec<u8> {
 }
 
 fn old_key_values(message: &Object, image: &[u8]) -> Option<Vec<u8>> {
-    let (image, columns) = (
-        Object::parse(image)?,
-        column_names(message.get("primary_key_columns")?)?,
-    );
+    let image = Object::parse(image)?;
+    let columns = column_names(message.get("primary_key_columns")?)?;
     let values: Option<Vec<_>> = columns.iter().map(|column| image.raw(column)).collect();
     Some([b"[", &values?.join(&b',')[..], b"]"].concat())
 }

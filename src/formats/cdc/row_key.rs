@@ -42,7 +42,9 @@ impl<'t> TableName<'t> {
     /// A statement that names no table at all is keyed by a lone dot, which no table can be.
     pub fn key(&self) -> Vec<u8> {
         let mut key = Vec::with_capacity(64);
-        self.0.iter().for_each(|part| append(&mut key, part));
+        for part in self.0.iter() {
+            append(&mut key, part);
+        }
         if key.is_empty() { b".".to_vec() } else { key }
     }
 

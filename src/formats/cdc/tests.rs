@@ -161,7 +161,8 @@ type Table = BTreeMap<u64, u64>;
 /// Random changes to a table of `id` and `v`: for each, the row before and after.
 fn changes(rng: &mut fastrand::Rng, table: &mut Table) -> Vec<[Option<(u64, u64)>; 2]> {
     let mut change = |version| {
-        let (id, other) = (rng.u64(..12), rng.u64(..12));
+        let id = rng.u64(..12);
+        let other = rng.u64(..12);
         let before = table.remove_entry(&id);
         let new_id = if before.is_some() && !table.contains_key(&other) && rng.bool() {
             other
@@ -210,11 +211,13 @@ proptest! {
 
     #[test]
     fn any_stream_replays_to_its_table_one_partition_after_another(seed: u64) {
-        let (mut rng, mut source) = (fastrand::Rng::with_seed(seed), Table::new());
+let mut rng = fastrand::Rng::with_seed(seed);
+let mut source = Table::new();
         let changes = changes(&mut rng, &mut source);
         for format in ["canal", "debezium", "maxwell"] {
             let events = send(&topic(format, COLUMNS), messages(format, &changes).to_string()).unwrap();
-            let (mut order, mut target) = (Vec::from_iter(0..12), Table::new());
+let mut order = Vec::from_iter(0..12);
+let mut target = Table::new();
             rng.shuffle(&mut order);
             for event in order.into_iter().flat_map(|partition| events.list.iter().filter(move |event| event.partition == partition)) {
                 let record: Value = serde_json::from_slice(events.value(event).unwrap()).unwrap();

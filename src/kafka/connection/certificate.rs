@@ -41,7 +41,8 @@ unsafe extern "C" {
 unsafe extern "C" fn on_certificate_wanted(handle: *mut SSL, _: *mut c_void) -> c_int {
     // SAFETY: OpenSSL passes a live session, which owns the list. Nothing is borrowed when the certificate is cleared.
     unsafe {
-        let (session, named) = (SslRef::from_ptr(handle), SSL_get_client_CA_list(handle));
+        let session = SslRef::from_ptr(handle);
+        let named = SSL_get_client_CA_list(handle);
         if let Some(named) = (!named.is_null())
             .then(|| StackRef::<X509Name>::from_ptr(named))
             .filter(|named| !named.is_empty())

@@ -129,11 +129,9 @@ impl Setup<'_> {
             })?;
         } else if self.given.text("ssl.ca.pem").is_none() {
             let system = openssl_probe::probe();
-            system
-                .cert_file
-                .iter()
-                .chain(&system.cert_dir)
-                .for_each(|path| drop(load_authorities(&mut self.context, path)));
+            for path in system.cert_file.iter().chain(&system.cert_dir) {
+                drop(load_authorities(&mut self.context, path));
+            }
         }
         self.apply("ssl.ca.pem", |context, pem| {
             let mut authorities = X509::stack_from_pem(pem.as_bytes())?.into_iter();
@@ -199,11 +197,9 @@ mod tests {
     use super::*;
 
     fn self_signed(name: &str) -> anyhow::Result<(X509, PKey<Private>)> {
-        let (key, mut subject, mut draft) = (
-            PKey::ec_gen("prime256v1")?,
-            X509Name::builder()?,
-            X509::builder()?,
-        );
+        let key = PKey::ec_gen("prime256v1")?;
+        let mut subject = X509Name::builder()?;
+        let mut draft = X509::builder()?;
         subject.append_entry_by_text("CN", name)?;
         let subject = subject.build();
         draft.set_version(2)?;
@@ -229,10 +225,8 @@ mod tests {
         let mut acceptor = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls())?;
         acceptor.set_certificate(&own)?;
         acceptor.set_private_key(&key)?;
-        let (acceptor, listener) = (
-            acceptor.build(),
-            tokio::net::TcpListener::bind("127.0.0.1:0").await?,
-        );
+        let acceptor = acceptor.build();
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
         for (trusted, host, property, is_accepted) in [
             (Some(&own), "broker.test.", None, true),
             (Some(&own), "10.0.0.1", None, true),
@@ -264,10 +258,8 @@ mod tests {
             if let Some(authority) = trusted {
                 settings.set("ssl.ca.pem", String::from_utf8(authority.to_pem()?)?);
             }
-            let (tls, client) = (
-                Tls::new(&Properties::new(&settings)?)?,
-                TcpStream::connect(listener.local_addr()?).await?,
-            );
+            let tls = Tls::new(&Properties::new(&settings)?)?;
+            let client = TcpStream::connect(listener.local_addr()?).await?;
             let mut server =
                 SslStream::new(Ssl::new(acceptor.context())?, listener.accept().await?.0)?;
             let (secured, _) =

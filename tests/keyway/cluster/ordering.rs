@@ -59,7 +59,8 @@ async fn send_and_read_back(
         .into_iter()
         .flatten()
         .collect();
-    let (records, mut last) = (cluster.read(&topic), HashMap::new());
+    let records = cluster.read(&topic);
+    let mut last = HashMap::new();
     assert_eq!((records.len(), told.len()), (EVENTS, EVENTS));
     for record in records {
         let ((key, n), value) = &told[&[record.partition().into(), record.offset()]];
@@ -196,7 +197,8 @@ async fn headers_timestamps_and_tombstones_arrive_unchanged_and_metrics_are_clea
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_hundred_reloads_under_load_fail_no_request() {
     let cluster = Cluster::shared().await;
-    let (topic, other) = (cluster.topic(12).await, cluster.topic(1).await);
+    let topic = cluster.topic(12).await;
+    let other = cluster.topic(1).await;
     let settings = |round: usize| {
         let extra = if round.is_multiple_of(2) {
             String::new()

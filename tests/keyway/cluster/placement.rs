@@ -43,11 +43,11 @@ fn write_with_librdkafka(cluster: &Cluster, topic: &str, keys: &[String], partit
         .set("enable.idempotence", "true")
         .create()
         .unwrap();
-    keys.iter().for_each(|key| {
+    for key in keys.iter() {
         producer
             .send(BaseRecord::to(topic).key(key).payload("v"))
-            .unwrap()
-    });
+            .unwrap();
+    }
     producer.flush(Duration::from_secs(60)).unwrap();
 }
 
@@ -74,13 +74,15 @@ fn plan(cluster: &Cluster, topic: &str, settings: &str, options: &str) -> (i32, 
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn ten_thousand_keys_land_where_java_and_librdkafka_put_them() {
-    let (cluster, keys) = (Cluster::shared().await, keys());
+    let cluster = Cluster::shared().await;
+    let keys = keys();
     for (hash, partitioner) in [
         ("murmur2", None),
         ("crc32", Some("consistent_random")),
         ("fnv1a", Some("fnv1a")),
     ] {
-        let (theirs, ours) = (cluster.topic(12).await, cluster.topic(12).await);
+        let theirs = cluster.topic(12).await;
+        let ours = cluster.topic(12).await;
         match partitioner {
             Some(partitioner) => write_with_librdkafka(&cluster, &theirs, &keys, partitioner),
             None => write_with_java(&cluster, &theirs, &keys),
@@ -129,14 +131,12 @@ async fn ten_thousand_keys_land_where_java_and_librdkafka_put_them() {
 #[ignore = "needs real Kafka: scripts/test"]
 async fn plan_finds_quoted_keys_an_old_count_split_keys_and_lag() {
     let cluster = Cluster::shared().await;
-    let (topic, quoted) = (
-        cluster.topic(6).await,
-        keys()
-            .iter()
-            .take(1000)
-            .map(|key| format!("\"{key}\""))
-            .collect::<Vec<_>>(),
-    );
+    let topic = cluster.topic(6).await;
+    let quoted = keys()
+        .iter()
+        .take(1000)
+        .map(|key| format!("\"{key}\""))
+        .collect::<Vec<_>>();
     write_with_librdkafka(&cluster, &topic, &quoted, "murmur2");
     cluster.grow(&topic, 8).await;
     eventually("the topic has grown", async || {

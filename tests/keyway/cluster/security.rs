@@ -159,7 +159,8 @@ async fn a_wrong_password_or_authority_is_named_and_a_mended_one_is_picked_up() 
 #[ignore = "needs real Kafka: scripts/test"]
 async fn an_oauth_token_is_renewed_without_traffic() {
     let cluster = Cluster::shared().await;
-    let (topic, issued) = (cluster.topic(1).await, Arc::new(AtomicU32::new(0)));
+    let topic = cluster.topic(1).await;
+    let issued = Arc::new(AtomicU32::new(0));
     let counted = issued.clone();
     let url = json_server(move |authorization| {
         if authorization != format!("Basic {}", STANDARD.encode("gateway:test-secret")) {

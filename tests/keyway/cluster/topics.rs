@@ -11,7 +11,8 @@ use crate::support::{
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_partition_that_kafka_lacks_is_refused_at_start_and_at_reload() {
     let cluster = Cluster::shared().await;
-    let (topic, other) = (cluster.topic(3).await, cluster.topic(3).await);
+    let topic = cluster.topic(3).await;
+    let other = cluster.topic(3).await;
     let pinned = |topic: &str, partition| {
         format!("\n  {topic}: {{routing: {{policy: pinned, partition: {partition}}}}}")
     };
@@ -77,7 +78,8 @@ async fn growth_moves_no_key_and_shows_as_drift() {
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_missing_or_denied_topic_says_why_and_heals_while_others_are_served() {
     let cluster = Cluster::shared().await;
-    let (good, fickle) = (cluster.topic(1).await, Cluster::fresh_name());
+    let good = cluster.topic(1).await;
+    let fickle = Cluster::fresh_name();
     let gateway = cluster
         .gateway(&format!(
             "topics: {{{good}: {{partitions: 1}}, {fickle}: {{partitions: 1}}}}"
@@ -124,7 +126,8 @@ async fn a_missing_or_denied_topic_says_why_and_heals_while_others_are_served() 
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn what_the_broker_would_refuse_is_refused_first() {
-    let (cluster, topic) = (Cluster::shared().await, Cluster::fresh_name());
+    let cluster = Cluster::shared().await;
+    let topic = Cluster::fresh_name();
     cluster
         .create(
             NewTopic::new(&topic, 1, TopicReplication::Fixed(3))

@@ -56,7 +56,8 @@ fn log(cluster: &Cluster, topic: &str) -> Vec<String> {
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_slow_partition_holds_up_only_its_own_events_even_if_the_caller_hangs_up() {
     let cluster = Cluster::alone().await;
-    let (topic, proxy) = (cluster.topic(3).await, Proxy::start(&cluster, 1));
+    let topic = cluster.topic(3).await;
+    let proxy = Proxy::start(&cluster, 1);
     let gateway = cluster
         .proxied_gateway(&settings(&topic, "abandon_after: 5m"))
         .await;
@@ -130,7 +131,8 @@ async fn a_slow_partition_holds_up_only_its_own_events_even_if_the_caller_hangs_
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_refused_batch_fails_its_key_only_and_an_abandoned_one_is_never_retried() {
     let cluster = Cluster::alone().await;
-    let (topic, proxy) = (cluster.topic(3).await, Proxy::start(&cluster, 1));
+    let topic = cluster.topic(3).await;
+    let proxy = Proxy::start(&cluster, 1);
     let gateway = cluster
         .proxied_gateway(&settings(&topic, "abandon_after: 4s"))
         .await;
@@ -178,7 +180,8 @@ async fn a_refused_batch_fails_its_key_only_and_an_abandoned_one_is_never_retrie
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_refusal_is_believed_only_of_the_only_copy_and_a_stale_copy_is_shut_out() {
     let cluster = Cluster::alone().await;
-    let (topic, proxy) = (cluster.topic(3).await, Proxy::start(&cluster, 1));
+    let topic = cluster.topic(3).await;
+    let proxy = Proxy::start(&cluster, 1);
     let gateway = cluster.proxied_gateway(&settings(&topic, "")).await;
     let send = async |tag, script: &[Fate]| {
         proxy.plan.lock().script = script.to_vec();
@@ -230,7 +233,8 @@ async fn a_refusal_is_believed_only_of_the_only_copy_and_a_stale_copy_is_shut_ou
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_request_over_many_partitions_costs_one_produce_request_a_broker() {
     let cluster = Cluster::alone().await;
-    let (topic, proxy) = (cluster.topic(12).await, Proxy::start(&cluster, 1));
+    let topic = cluster.topic(12).await;
+    let proxy = Proxy::start(&cluster, 1);
     let settings = format!("topics: {{{topic}: {{partitions: 12, allow_partition: true}}}}");
     let gateway = cluster.proxied_gateway(&settings).await;
     let all = Vec::from_iter(0..12);
@@ -248,7 +252,8 @@ async fn a_request_over_many_partitions_costs_one_produce_request_a_broker() {
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_frozen_follower_fails_no_partition_that_only_shares_its_leader() {
-    let (cluster, topic) = (Cluster::alone().await, Cluster::fresh_name());
+    let cluster = Cluster::alone().await;
+    let topic = Cluster::fresh_name();
     cluster
         .create(NewTopic::new(
             &topic,
@@ -272,7 +277,8 @@ async fn a_frozen_follower_fails_no_partition_that_only_shares_its_leader() {
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_partition_without_a_leader_fails_alone_and_a_frozen_cluster_lets_the_gateway_stop() {
-    let (cluster, topic) = (Cluster::alone().await, Cluster::fresh_name());
+    let cluster = Cluster::alone().await;
+    let topic = Cluster::fresh_name();
     cluster
         .create(NewTopic::new(
             &topic,
@@ -305,9 +311,9 @@ async fn a_partition_without_a_leader_fails_alone_and_a_frozen_cluster_lets_the_
         (503, &json!(50003))
     );
 
-    ["pause 1", "pause 3"]
-        .into_iter()
-        .for_each(|fault| cluster.fault(fault));
+    for fault in ["pause 1", "pause 3"] {
+        cluster.fault(fault);
+    }
     assert_eq!(
         Reply::of(request(&gateway, &topic, "frozen", &[0]))
             .await

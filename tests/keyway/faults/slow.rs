@@ -50,13 +50,14 @@ async fn five_hundred_callers_on_frozen_kafka() {
                 "topics: {{{topic}: {{partitions: 12, key: \"{{/k}}\"}}}}"
             ))
             .await;
-        let (route, packed) = (
-            format!("{topic}/events"),
-            bytes::Bytes::from(zstd::encode_all(body.as_bytes(), 1).unwrap()),
-        );
+        let route = format!("{topic}/events");
+        let packed = bytes::Bytes::from(zstd::encode_all(body.as_bytes(), 1).unwrap());
         gateway.post(&route, &body).await.ok();
-        (1..=3).for_each(|broker| cluster.fault(&format!("pause {broker}")));
-        let (body, started) = (bytes::Bytes::from(body), Instant::now());
+        for broker in 1..=3 {
+            cluster.fault(&format!("pause {broker}"));
+        }
+        let body = bytes::Bytes::from(body);
+        let started = Instant::now();
         let call = async |caller: usize| {
             let request = match caller % 3 {
                 0 => gateway.request(&route, body.clone()),
@@ -76,21 +77,19 @@ async fn five_hundred_callers_on_frozen_kafka() {
         };
         let (waits, probe) = tokio::join!(join_all((0..500).map(call)), gateway.admin("/healthz"));
         assert_eq!(probe.status, 200);
-        (1..=3).for_each(|broker| cluster.fault(&format!("resume {broker}")));
-        let (thawed, all_partitions) = (
-            Instant::now(),
-            (0..100)
-                .map(|key| format!("{{\"k\":{key}}}"))
-                .collect::<String>(),
-        );
+        for broker in 1..=3 {
+            cluster.fault(&format!("resume {broker}"));
+        }
+        let thawed = Instant::now();
+        let all_partitions = (0..100)
+            .map(|key| format!("{{\"k\":{key}}}"))
+            .collect::<String>();
         eventually("service resumes", async || {
             gateway.post(&route, &all_partitions).await.status == 200
         })
         .await;
-        let (slowest, peak) = (
-            waits.into_iter().max().unwrap(),
-            gateway.process_status("VmHWM") as f64 / MIB,
-        );
+        let slowest = waits.into_iter().max().unwrap();
+        let peak = gateway.process_status("VmHWM") as f64 / MIB;
         println!(
             "frozen Kafka, {name}: peak {peak:.0} MiB, slowest answer {slowest:.1?}, resumed after {:.1?}",
             thawed.elapsed()
@@ -109,12 +108,14 @@ async fn five_hundred_callers_on_frozen_kafka() {
 #[ignore = "slow: scripts/faults"]
 async fn one_partition_stalled_for_a_minute() {
     let cluster = Cluster::alone().await;
-    let (topic, proxy) = (cluster.topic(12).await, Proxy::start(&cluster, 1));
+    let topic = cluster.topic(12).await;
+    let proxy = Proxy::start(&cluster, 1);
     let settings = format!("topics: {{{topic}: {{partitions: 12, allow_partition: true}}}}");
     let gateway = cluster.proxied_gateway(&settings).await;
     let send = async |partition: usize, seconds: u64| {
         let body = serde_json::json!({"records": vec![serde_json::json!({"partition": partition, "value_text": "x".repeat(200)}); 20]}).to_string();
-        let (started, mut answers) = (Instant::now(), Vec::new());
+        let started = Instant::now();
+        let mut answers = Vec::new();
         while started.elapsed() < Duration::from_secs(seconds) {
             let sent = Instant::now();
             answers.push((
@@ -134,10 +135,8 @@ async fn one_partition_stalled_for_a_minute() {
     let mut healthy = answers.concat();
     assert!(healthy.iter().all(|(status, _)| *status == 200));
     healthy.sort();
-    let (counted, batches) = (
-        gateway.metric("keyway_waves_total").await,
-        proxy.plan.lock().batches.len(),
-    );
+    let counted = gateway.metric("keyway_waves_total").await;
+    let batches = proxy.plan.lock().batches.len();
     println!(
         "stalled partition: p99 {:.1?} of {} other requests; {batches} batches",
         healthy[healthy.len() * 99 / 100].1,
@@ -176,12 +175,10 @@ async fn fifty_thousand_short_connections() {
             let request = format!(
                 "POST /v1/topics/{path}/events?key={number} HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: 1\r\n\r\nx"
             );
-            let (mut stream, mut answer) = (
-                tokio::net::TcpStream::connect(("127.0.0.1", gateway.port))
-                    .await
-                    .unwrap(),
-                String::new(),
-            );
+            let mut stream = tokio::net::TcpStream::connect(("127.0.0.1", gateway.port))
+                .await
+                .unwrap();
+            let mut answer = String::new();
             stream
                 .write_all(request.as_bytes())
                 .await

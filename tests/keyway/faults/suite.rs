@@ -69,9 +69,12 @@ impl Suite {
     }
 
     async fn real_faults(&mut self) -> u64 {
-        let (mut gateways, options) = (self.replicas(0).await, self.options("--large-bytes 20000"));
+        let mut gateways = self.replicas(0).await;
+        let options = self.options("--large-bytes 20000");
         let verify = Verify::until_stopped(&self.cluster, &gateways, &self.topic, &options).await;
-        let (cluster, topic, calm) = (&self.cluster, &self.topic, self.by_length(0.0, 5.0));
+        let cluster = &self.cluster;
+        let topic = &self.topic;
+        let calm = self.by_length(0.0, 5.0);
         let recover = async |gateways: &[Gateway]| {
             cluster.heal().await;
             writes_flow(gateways).await;
@@ -85,8 +88,9 @@ impl Suite {
             ("pause", 2, 8.0),
         ] {
             let first = self.rng.usize(..3);
-            (first..first + count)
-                .for_each(|broker| cluster.fault(&format!("{fault} {}", broker % 3 + 1)));
+            for broker in first..first + count {
+                cluster.fault(&format!("{fault} {}", broker % 3 + 1));
+            }
             pause(seconds).await;
             recover(&gateways).await;
         }
@@ -148,7 +152,8 @@ impl Suite {
 
     async fn proxy_faults(&mut self) -> u64 {
         let proxy = Proxy::start(&self.cluster, self.rng.u64(..));
-        let (gateways, options) = (self.replicas(20).await, self.options("--senders 32"));
+        let gateways = self.replicas(20).await;
+        let options = self.options("--senders 32");
         let verify = Verify::until_stopped(&self.cluster, &gateways, &self.topic, &options).await;
         for (spoiled, refused) in [(100, 0), (20, 2), (100, 10), (0, 0)] {
             {
@@ -163,10 +168,8 @@ impl Suite {
             .await;
             writes_flow(&gateways).await;
         }
-        let (verdict, faults) = (
-            verify.stop().await.passed("proxy faults"),
-            proxy.plan.lock().faults,
-        );
+        let verdict = verify.stop().await.passed("proxy faults");
+        let faults = proxy.plan.lock().faults;
         let replaced = gateways[0]
             .metric("keyway_producer_replacements_total")
             .await
@@ -180,7 +183,8 @@ impl Suite {
 
     /// The deleted topic takes its records with it, so only what is written afterwards can be judged.
     async fn topic_made_again(&mut self) -> u64 {
-        let (gateways, options) = (self.replicas(0).await, self.options(""));
+        let gateways = self.replicas(0).await;
+        let options = self.options("");
         let doomed = Verify::until_stopped(&self.cluster, &gateways, &self.topic, &options).await;
         self.cluster.delete(&self.topic).await;
         let post = async |gateway: &Gateway| {

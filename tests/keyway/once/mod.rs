@@ -54,7 +54,9 @@ async fn an_id_from_any_source_is_written_once() {
             )
             .await
         };
-        let (first, repeat, other) = (send("1").await, send("1").await, send("2").await);
+        let first = send("1").await;
+        let repeat = send("1").await;
+        let other = send("2").await;
         assert_eq!(
             (
                 first.status,

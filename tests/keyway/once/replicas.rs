@@ -32,7 +32,8 @@ impl Fleet {
 
     pub async fn start_with(promises: &str, count: usize, binary: Option<OsString>) -> Self {
         let cluster = Cluster::alone().await;
-        let (topic, mut replicas) = (cluster.topic(12).await, Vec::new());
+        let topic = cluster.topic(12).await;
+        let mut replicas = Vec::new();
         for _ in 0..count {
             let peers = format!(
                 "peers: {{listen: 127.0.0.1:{}, secret: sixteen-characters}}",
@@ -130,10 +131,8 @@ async fn a_graceful_stop_fails_no_request_and_ids_outlive_every_replica() {
     let records: Vec<_> = (0..50)
         .map(|key| json!({"key": key, "id": "x", "value": 1}))
         .collect();
-    let (route, body) = (
-        format!("{}/records", fleet.topic),
-        json!({"records": records}),
-    );
+    let route = format!("{}/records", fleet.topic);
+    let body = json!({"records": records});
     let racing = join_all(
         fleet
             .replicas
@@ -198,10 +197,8 @@ async fn a_graceful_stop_fails_no_request_and_ids_outlive_every_replica() {
 #[ignore = "needs real Kafka: scripts/test"]
 async fn timestamps_shuffled_within_the_wait_come_out_sorted() {
     let fleet = Fleet::start("order_by: {field: /time, wait: 3s, unknown_key: accept}").await;
-    let (route, mut times) = (
-        format!("{}/events?key=k", fleet.topic),
-        Vec::from_iter((0..48).map(|n| format!("2026-01-01T00:00:{n:02}.5Z"))),
-    );
+    let route = format!("{}/events?key=k", fleet.topic);
+    let mut times = Vec::from_iter((0..48).map(|n| format!("2026-01-01T00:00:{n:02}.5Z")));
     let sorted: Vec<_> = times
         .iter()
         .map(|time| json!({"time": time}).to_string())
@@ -235,7 +232,8 @@ async fn timestamps_shuffled_within_the_wait_come_out_sorted() {
 #[ignore = "needs real Kafka: scripts/test"]
 async fn an_owner_behind_a_lying_proxy_writes_each_event_once() {
     let cluster = Cluster::alone().await;
-    let (topic, proxy) = (cluster.topic(12).await, Proxy::start(&cluster, 1));
+    let topic = cluster.topic(12).await;
+    let proxy = Proxy::start(&cluster, 1);
     let settings = format!("topics: {{{topic}: {{partitions: 12, {ONCE}}}}}");
     let gateways = [cluster.proxied_gateway(&settings).await];
     let verify = Verify::until_stopped(&cluster, &gateways, &topic, "--senders 8 --batch 20").await;

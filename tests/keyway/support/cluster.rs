@@ -260,12 +260,13 @@ impl Cluster {
             .partitions()
             .len();
         let mut all = TopicPartitionList::new();
-        (0..open).for_each(|partition| {
+        for partition in 0..open {
             all.add_partition_offset(topic, partition as i32, Offset::Beginning)
-                .unwrap()
-        });
+                .unwrap();
+        }
         consumer.assign(&all).unwrap();
-        let (mut records, started) = (Vec::new(), Instant::now());
+        let mut records = Vec::new();
+        let started = Instant::now();
         while open > 0 {
             assert!(
                 started.elapsed() < 24 * TIMEOUT,
@@ -329,9 +330,9 @@ impl Drop for Cluster {
     /// A test that fails halfway must not leave brokers frozen for the next one.
     fn drop(&mut self) {
         for broker in (1..=3).filter(|_| std::thread::panicking()) {
-            ["resume", "up"]
-                .into_iter()
-                .for_each(|repair| drop(self.script(&format!("{repair} {broker}")).output()));
+            for repair in ["resume", "up"] {
+                drop(self.script(&format!("{repair} {broker}")).output());
+            }
         }
     }
 }

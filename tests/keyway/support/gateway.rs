@@ -37,11 +37,9 @@ pub struct Reply {
 impl Reply {
     pub async fn of(request: reqwest::RequestBuilder) -> Self {
         let response = request.send().await.unwrap();
-        let (status, headers, text) = (
-            response.status().as_u16(),
-            response.headers().clone(),
-            response.text().await.unwrap(),
-        );
+        let status = response.status().as_u16();
+        let headers = response.headers().clone();
+        let text = response.text().await.unwrap();
         Self {
             status,
             headers,
@@ -98,13 +96,12 @@ pub fn client() -> reqwest::ClientBuilder {
 impl Gateway {
     /// Not started yet. Without `kafka` settings, it runs on the in-memory broker.
     pub fn new(kafka: Option<&str>, settings: &str) -> Self {
-        let (port, admin_port) = (free_port(), free_port());
+        let port = free_port();
+        let admin_port = free_port();
         let mut head = format!("listen: 127.0.0.1:{port}\nadmin_listen: 127.0.0.1:{admin_port}\n");
         head.extend(kafka.map(|kafka| format!("kafka: {{{kafka}}}\n")));
-        let (folder, command) = (
-            tempfile::tempdir().unwrap(),
-            if kafka.is_some() { "serve" } else { "dev" },
-        );
+        let folder = tempfile::tempdir().unwrap();
+        let command = if kafka.is_some() { "serve" } else { "dev" };
         let gateway = Self {
             port,
             admin_port,

@@ -51,9 +51,9 @@ pub fn succeed(command: &mut Command) -> String {
 /// Runs `keyway` in a fresh folder that holds `files`.
 pub fn keyway(arguments: &str, files: &[(&str, &str)]) -> Ran {
     let folder = tempfile::tempdir().unwrap();
-    files
-        .iter()
-        .for_each(|(name, content)| std::fs::write(folder.path().join(name), content).unwrap());
+    for (name, content) in files.iter() {
+        std::fs::write(folder.path().join(name), content).unwrap();
+    }
     run(binary().args(arguments.split(' ')).current_dir(&folder))
 }
 

@@ -167,11 +167,11 @@ async fn relay(
         let mut reaches_broker = fates
             .iter()
             .map(|(.., fate)| !matches!(fate, Fate::Answer(_)));
-        produce.request.topic_data.iter_mut().for_each(|topic| {
+        for topic in produce.request.topic_data.iter_mut() {
             topic
                 .partition_data
-                .retain(|_| reaches_broker.next().unwrap())
-        });
+                .retain(|_| reaches_broker.next().unwrap());
+        }
         let mut answer = produce.forward(&mut broker).await?;
         if befalls(Fate::WriteThen(None)) {
             return Ok(());
@@ -185,11 +185,11 @@ async fn relay(
                 .responses
                 .iter_mut()
                 .filter(|topic| topic.name == *name);
-            true_answers.for_each(|topic| {
+            for topic in true_answers {
                 topic
                     .partition_responses
-                    .retain(|part| part.index != partition)
-            });
+                    .retain(|part| part.index != partition);
+            }
             let lie = PartitionProduceResponse::default()
                 .with_index(partition)
                 .with_error_code(code)
@@ -278,7 +278,8 @@ struct Produce {
 impl Produce {
     fn decode(mut frame: Bytes) -> Option<Self> {
         let mut start = &frame[..];
-        let (api, version) = (start.get_i16(), start.get_i16());
+        let api = start.get_i16();
+        let version = start.get_i16();
         (api == ApiKey::Produce as i16).then(|| Self {
             header: RequestHeader::decode(&mut frame, ProduceRequest::header_version(version))
                 .unwrap(),
@@ -287,7 +288,8 @@ impl Produce {
     }
 
     async fn forward(&self, broker: &mut TcpStream) -> anyhow::Result<ProduceResponse> {
-        let (mut frame, version) = (Vec::new(), self.header.request_api_version);
+        let mut frame = Vec::new();
+        let version = self.header.request_api_version;
         self.header
             .encode(&mut frame, ProduceRequest::header_version(version))?;
         self.request.encode(&mut frame, version)?;
@@ -298,7 +300,8 @@ impl Produce {
     }
 
     fn encode_answer(&self, answer: &ProduceResponse) -> anyhow::Result<Vec<u8>> {
-        let (mut frame, version) = (Vec::new(), self.header.request_api_version);
+        let mut frame = Vec::new();
+        let version = self.header.request_api_version;
         let header = ResponseHeader::default().with_correlation_id(self.header.correlation_id);
         header.encode(&mut frame, ProduceResponse::header_version(version))?;
         answer.encode(&mut frame, version).map(|()| frame)

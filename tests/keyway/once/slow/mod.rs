@@ -38,11 +38,9 @@ async fn without_the_setting_the_same_run_has_duplicates() {
 #[ignore = "slow: scripts/faults"]
 async fn takeover_with_a_million_ids() {
     let mut fleet = Fleet::start(ONCE).await;
-    let (route, body) = (
-        format!("{}/records", fleet.topic),
-        json!({"records": Vec::from_iter((0..5000).map(|key| json!({"key": key, "value_text": "x".repeat(200)})))})
-            .to_string(),
-    );
+    let route = format!("{}/records", fleet.topic);
+    let body = json!({"records": Vec::from_iter((0..5000).map(|key| json!({"key": key, "value_text": "x".repeat(200)})))})
+            .to_string();
     let send = async |fleet: &Fleet, id: usize| {
         Reply::of(
             fleet.replicas[0]
