@@ -68,8 +68,8 @@ impl Limiter {
                 meter.retain_recent();
             }
             let over = || format!("the caller's rate of {limit} {unit} a second");
-            let verdict = meter.check_key_n(name, amount);
-            let verdict = verdict.map_err(|_| {
+            let checked = meter.check_key_n(name, amount);
+            let checked = checked.map_err(|_| {
                 RequestError::new(
                     never,
                     format!(
@@ -78,7 +78,7 @@ impl Limiter {
                     ),
                 )
             })?;
-            verdict.map_err(|later| RequestError {
+            checked.map_err(|later| RequestError {
                 retry_after: Some(
                     later
                         .wait_time_from(meter.clock().now())

@@ -9,7 +9,7 @@ use super::{Cluster, Usage, open_topic, print, progress};
 use crate::{
     fetch,
     kafka::{ClientSettings, Consumer},
-    verify::{self, Landed, Load, Run, Verdict},
+    verify::{self, Landed, Load, Report, Run},
 };
 
 /// How often reading the topic back is tried.
@@ -55,7 +55,7 @@ impl Verify {
         Ok(report.passed)
     }
 
-    async fn write_and_judge(&self) -> anyhow::Result<Verdict> {
+    async fn write_and_judge(&self) -> anyhow::Result<Report> {
         let settings = self.cluster.settings()?;
         let before = self.offsets(&settings).await?;
 

@@ -40,7 +40,7 @@ const ANOMALIES: [Anomaly; 10] = [
 ];
 
 #[derive(Default, Serialize)]
-pub struct Verdict {
+pub struct Report {
     pub passed: bool,
     pub requests: u64,
     pub failed_requests: u64,
@@ -67,10 +67,10 @@ struct Entry {
 
 type Entries = HashMap<(u32, u32), Entry>;
 
-pub fn judge(history: &History, log: &[Landed], deadline: Duration) -> Verdict {
-    let mut verdict = Verdict {
+pub fn judge(history: &History, log: &[Landed], deadline: Duration) -> Report {
+    let mut report = Report {
         anomalies: ANOMALIES.map(|anomaly| (anomaly, 0)).into(),
-        ..Verdict::default()
+        ..Report::default()
     };
     let mut entries = Entries::new();
     for (exchange, Exchange { events, .. }) in (0..).zip(&history.exchanges) {
@@ -85,15 +85,15 @@ pub fn judge(history: &History, log: &[Landed], deadline: Duration) -> Verdict {
             )
         }));
     }
-    verdict.read_log(history, log, &mut entries);
+    report.read_log(history, log, &mut entries);
     for exchange in history.exchanges.iter() {
-        verdict.read_exchange(exchange, &entries, deadline);
+        report.read_exchange(exchange, &entries, deadline);
     }
-    verdict.passed = verdict.written > 0 && verdict.anomalies.values().all(|&count| count == 0);
-    verdict
+    report.passed = report.written > 0 && report.anomalies.values().all(|&count| count == 0);
+    report
 }
 
-impl Verdict {
+impl Report {
     fn find(&mut self, anomaly: Anomaly, (key, number): (u32, u32), detail: std::fmt::Arguments) {
         let count = self.anomalies.entry(anomaly).or_default();
         *count += 1;
@@ -283,7 +283,7 @@ mod tests {
         )
     }
 
-    fn judged(spoil: impl FnOnce(&mut History, &mut Vec<Landed>)) -> Verdict {
+    fn judged(spoil: impl FnOnce(&mut History, &mut Vec<Landed>)) -> Report {
         let (mut history, mut log) = clean();
         spoil(&mut history, &mut log);
         judge(&history, &log, Duration::from_secs(10))
@@ -337,35 +337,35 @@ mod tests {
                 .all(|anomaly| bad.iter().any(|(covered, _)| covered == anomaly))
         );
         for (anomaly, spoil) in bad {
-            let verdict = judged(spoil);
-            let found: Vec<_> = verdict
+            let report = judged(spoil);
+            let found: Vec<_> = report
                 .anomalies
                 .iter()
                 .filter(|(_, count)| **count > 0)
                 .map(|(found, _)| *found)
                 .collect();
-            assert_eq!((verdict.passed, found), (false, vec![anomaly]));
-            assert!(verdict.examples[0].contains("of key 0"));
+            assert_eq!((report.passed, found), (false, vec![anomaly]));
+            assert!(report.examples[0].contains("of key 0"));
         }
     }
 
     #[test]
     fn a_stale_unknown_event_is_counted_and_passes() {
         assert!(judged(|_, _| {}).passed);
-        let verdict = judged(|history, log| {
+        let report = judged(|history, log| {
             forget_first_request(history);
             log.rotate_left(2);
         });
-        assert_eq!((verdict.passed, verdict.unknown_behind_later), (true, 2));
+        assert_eq!((report.passed, report.unknown_behind_later), (true, 2));
     }
 
     #[test]
     fn a_run_without_acknowledged_writes_fails() {
-        let verdict = judged(|history, log| {
+        let report = judged(|history, log| {
             history.exchanges.truncate(1);
             forget_first_request(history);
             log.clear();
         });
-        assert!(!verdict.passed && verdict.anomalies.values().all(|&count| count == 0));
+        assert!(!report.passed && report.anomalies.values().all(|&count| count == 0));
     }
 }

@@ -9,7 +9,7 @@ mod table;
 
 pub use self::{
     history::Landed,
-    judge::{Verdict, judge},
+    judge::{Report, judge},
     load::Load,
     send::Run,
 };

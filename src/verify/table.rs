@@ -1,8 +1,8 @@
 //! A verdict as text for a terminal.
 
-use super::Verdict;
+use super::Report;
 
-impl Verdict {
+impl Report {
     pub fn table(&self) -> String {
         let counts = [
             ("requests", self.requests),
@@ -23,7 +23,7 @@ impl Verdict {
             .map(|(name, count)| (name.to_owned(), count))
             .into_iter()
             .chain(anomalies);
-        let verdict = match (self.passed, self.written) {
+        let report = match (self.passed, self.written) {
             (true, _) => "Passed: every promise was kept.",
             (false, 0) => "Failed: no write was acknowledged, so nothing is shown.",
             (false, _) => "Failed.",
@@ -32,7 +32,7 @@ impl Verdict {
             .map(|(name, count)| format!("{name:<26}{count:>12}"))
             .chain(self.examples.iter().cloned());
         lines
-            .chain([verdict.to_owned()])
+            .chain([report.to_owned()])
             .map(|line| line + "\n")
             .collect()
     }

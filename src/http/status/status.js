@@ -96,8 +96,8 @@ function card({ name, policy, fingerprint, paused, unavailable, queued_bytes, on
   const state = unavailable ? "unavailable" : paused ? "paused" : code.replaceAll("_", " ");
   showBadge(find(".badge", made), state, unavailable || paused || isSkewed ? "bad" : code === "balanced" ? "good" : "");
   find(".name", made).textContent = name;
-  const facts = [policy, `skew ${skew.skew_ratio.toFixed(2)}`, `${size(queued_bytes)} queued`, `routing ${fingerprint}`];
-  find(".facts", made).textContent = facts.join(" · ");
+  const summary = [policy, `skew ${skew.skew_ratio.toFixed(2)}`, `${size(queued_bytes)} queued`, `routing ${fingerprint}`];
+  find(".facts", made).textContent = summary.join(" · ");
   const examples = skew.split_keys.examples.map((split) => `${split.key} (${split.partitions.join(" and ")})`);
   const splits = examples.length ? `Keys that reached two partitions: ${examples.join(", ")}` : "";
   find(".diagnosis", made).textContent = [unavailable, `${detail} ${advice}`, splits, once && describeOnce(once)].filter(Boolean).join("\n");

@@ -12,7 +12,7 @@ use crate::support::{
     cluster::Cluster,
     eventually,
     gateway::{Gateway, Reply},
-    proxy::{Fate, NOT_LEADER, OLD_EPOCH, OUT_OF_SEQUENCE, Proxy, TOO_LARGE},
+    proxy::{NOT_LEADER, OLD_EPOCH, OUT_OF_SEQUENCE, Proxy, TOO_LARGE, Treatment},
 };
 
 fn settings(topic: &str, more: &str) -> String {
@@ -139,7 +139,7 @@ async fn a_refused_batch_fails_its_key_only_and_an_abandoned_one_is_never_retrie
     let send = async |tag, partitions| Reply::of(request(&gateway, &topic, tag, partitions)).await;
 
     // The wave is halved, and its first event is refused again, with the second behind it.
-    proxy.plan.lock().script = vec![Fate::Answer(TOO_LARGE); 2];
+    proxy.plan.lock().script = vec![Treatment::Answer(TOO_LARGE); 2];
     let refused = send("refused", &[0, 0]).await;
     assert_eq!(
         (refused.status, refused.each("code")),
@@ -148,7 +148,7 @@ async fn a_refused_batch_fails_its_key_only_and_an_abandoned_one_is_never_retrie
     send("warm", &[0]).await.ok();
 
     // Two events leave together and are refused; each alone is fine.
-    proxy.plan.lock().script = vec![Fate::Answer(TOO_LARGE)];
+    proxy.plan.lock().script = vec![Treatment::Answer(TOO_LARGE)];
     send("again", &[0, 0]).await.ok();
 
     proxy.plan.lock().stalled = Some(1);
@@ -183,7 +183,7 @@ async fn a_refusal_is_believed_only_of_the_only_copy_and_a_stale_copy_is_shut_ou
     let topic = cluster.topic(3).await;
     let proxy = Proxy::start(&cluster, 1);
     let gateway = cluster.proxied_gateway(&settings(&topic, "")).await;
-    let send = async |tag, script: &[Fate]| {
+    let send = async |tag, script: &[Treatment]| {
         proxy.plan.lock().script = script.to_vec();
         Reply::of(request(&gateway, &topic, tag, &[0]))
             .await
@@ -192,19 +192,25 @@ async fn a_refusal_is_believed_only_of_the_only_copy_and_a_stale_copy_is_shut_ou
     assert_eq!(
         send(
             "repeated",
-            &[Fate::WriteThen(None), Fate::WriteThen(Some(NOT_LEADER))]
+            &[
+                Treatment::WriteThen(None),
+                Treatment::WriteThen(Some(NOT_LEADER))
+            ]
         )
         .await,
         json!(["written"])
     );
     assert_eq!(
-        send("renumbered", &[Fate::Answer(OUT_OF_SEQUENCE)]).await,
+        send("renumbered", &[Treatment::Answer(OUT_OF_SEQUENCE)]).await,
         json!(["written"])
     );
     assert_eq!(
         send(
             "doubted",
-            &[Fate::WriteThen(Some(NOT_LEADER)), Fate::Answer(TOO_LARGE)]
+            &[
+                Treatment::WriteThen(Some(NOT_LEADER)),
+                Treatment::Answer(TOO_LARGE)
+            ]
         )
         .await,
         json!(["unknown"])
@@ -212,7 +218,10 @@ async fn a_refusal_is_believed_only_of_the_only_copy_and_a_stale_copy_is_shut_ou
     assert_eq!(
         send(
             "stale",
-            &[Fate::Late(Duration::from_secs(4)), Fate::Answer(TOO_LARGE)]
+            &[
+                Treatment::Late(Duration::from_secs(4)),
+                Treatment::Answer(TOO_LARGE)
+            ]
         )
         .await,
         json!(["unknown"])

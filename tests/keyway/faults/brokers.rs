@@ -8,7 +8,7 @@ use crate::support::{
     cluster::Cluster,
     eventually,
     gateway::Gateway,
-    proxy::{Fate, Proxy},
+    proxy::{Proxy, Treatment},
 };
 
 fn old_record(id: &str) -> Value {
@@ -26,7 +26,7 @@ async fn an_old_event_whose_answer_is_lost_is_not_sent_again() {
     let gateway = cluster
         .proxied_gateway(&format!("topics: {{{topic}: {{partitions: 1}}}}"))
         .await;
-    proxy.plan.lock().script = vec![Fate::WriteThen(None)];
+    proxy.plan.lock().script = vec![Treatment::WriteThen(None)];
     let reply = gateway
         .post(&format!("{topic}/records"), old_record("a"))
         .await;
@@ -51,12 +51,12 @@ async fn an_owner_settles_an_old_event_in_doubt_from_the_log() {
         .await;
     let route = format!("{topic}/records");
     gateway.post(&route, old_record("warm")).await.ok();
-    for (id, fate) in [
-        ("stored", Fate::WriteThen(None)),
-        ("lost", Fate::Cut),
-        ("late", Fate::Late(std::time::Duration::from_secs(2))),
+    for (id, treatment) in [
+        ("stored", Treatment::WriteThen(None)),
+        ("lost", Treatment::Cut),
+        ("late", Treatment::Late(std::time::Duration::from_secs(2))),
     ] {
-        proxy.plan.lock().script = vec![fate];
+        proxy.plan.lock().script = vec![treatment];
         let reply = gateway.post(&route, old_record(id)).await;
         assert_eq!(
             (reply.status, reply.each("duplicate")),
@@ -141,7 +141,7 @@ async fn a_broker_with_stale_metadata_is_not_believed() {
     gateway.post(&route, "after").await.ok();
     // Each refused batch makes the gateway ask the next broker, so the stale one comes up again.
     for _ in 0..6 {
-        proxy.plan.lock().script = vec![Fate::Answer(crate::support::proxy::NOT_LEADER)];
+        proxy.plan.lock().script = vec![Treatment::Answer(crate::support::proxy::NOT_LEADER)];
         gateway.post(&route, "later").await.ok();
         crate::support::pause(0.25).await;
         assert_eq!(
@@ -167,14 +167,14 @@ async fn other_makers_error_codes_have_their_meaning() {
     let gateway = cluster
         .proxied_gateway(&format!("topics: {{{topic}: {{partitions: 1}}}}"))
         .await;
-    let send = async |value: &str, fate| {
-        proxy.plan.lock().script = vec![fate];
+    let send = async |value: &str, treatment| {
+        proxy.plan.lock().script = vec![treatment];
         gateway.post(&format!("{topic}/events?key=k"), value).await
     };
-    send("mapping", Fate::Answer(INVALID_PRODUCER_ID_MAPPING))
+    send("mapping", Treatment::Answer(INVALID_PRODUCER_ID_MAPPING))
         .await
         .ok();
-    send("unknown", Fate::Answer(UNKNOWN_PRODUCER_ID))
+    send("unknown", Treatment::Answer(UNKNOWN_PRODUCER_ID))
         .await
         .ok();
     let producer_ids: std::collections::HashSet<_> = proxy
@@ -186,12 +186,12 @@ async fn other_makers_error_codes_have_their_meaning() {
         .collect();
     assert_eq!(producer_ids.len(), 3);
     assert_eq!(
-        send("format", Fate::Answer(UNSUPPORTED_FORMAT))
+        send("format", Treatment::Answer(UNSUPPORTED_FORMAT))
             .await
             .each("code"),
         json!(["broker_refused"])
     );
-    let repeated = send("repeated", Fate::WriteThen(Some(DUPLICATE_SEQUENCE)))
+    let repeated = send("repeated", Treatment::WriteThen(Some(DUPLICATE_SEQUENCE)))
         .await
         .ok();
     assert_eq!(

@@ -234,6 +234,6 @@ async fn soak_for_ten_minutes() {
             "{samples:?}"
         );
     }
-    verify.verdict().await.passed("soak");
+    verify.report().await.passed("soak");
     cluster.delete(&topic).await;
 }

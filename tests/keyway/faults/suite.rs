@@ -116,15 +116,15 @@ impl Suite {
             gateways[replica].start().await;
             recover(&gateways).await;
         }
-        let verdict = verify.stop().await.passed("real faults");
+        let report = verify.stop().await.passed("real faults");
         assert!(
-            verdict.count("unknown") > 0 && verdict.count("not_written") > 0,
+            report.count("unknown") > 0 && report.count("not_written") > 0,
             "the faults did not bite"
         );
         for gateway in gateways {
             gateway.finish().await;
         }
-        verdict.count("sent")
+        report.count("sent")
     }
 
     /// Gives every partition another preferred leader, and elects it.
@@ -168,7 +168,7 @@ impl Suite {
             .await;
             writes_flow(&gateways).await;
         }
-        let verdict = verify.stop().await.passed("proxy faults");
+        let report = verify.stop().await.passed("proxy faults");
         let faults = proxy.plan.lock().faults;
         let replaced = gateways[0]
             .metric("keyway_producer_replacements_total")
@@ -178,7 +178,7 @@ impl Suite {
                 .await;
         println!("proxy faults: {faults} batches spoiled, {replaced} new epochs");
         assert!(faults > 20 && replaced > 0.0, "the faults did not bite");
-        verdict.count("sent")
+        report.count("sent")
     }
 
     /// The deleted topic takes its records with it, so only what is written afterwards can be judged.
@@ -203,7 +203,7 @@ impl Suite {
         drop(doomed);
         let options = format!("{options} --events {}", self.by_length(20_000.0, 200_000.0));
         Verify::start(&self.cluster, &urls(&gateways), &self.topic, &options)
-            .verdict()
+            .report()
             .await
             .passed("topic made again")
             .count("sent")

@@ -11,21 +11,21 @@ use crate::support::{
     eventually, free_port,
     gateway::{Gateway, Reply},
     pause,
-    proxy::{Fate, Proxy, TOO_LARGE},
-    verify::{Verdict, Verify, urls, writes_flow},
+    proxy::{Proxy, TOO_LARGE, Treatment},
+    verify::{Report, Verify, urls, writes_flow},
 };
 
 pub const ONCE: &str = "delivery: exactly_once";
 const COUNTED: &str = "delivery: exactly_once, order_by: {field: /at/version, contiguous: true, wait: 2s, unknown_key: reject}";
 
-pub struct Fleet {
+pub struct Replicas {
     pub cluster: Cluster,
     pub topic: String,
     pub replicas: Vec<Gateway>,
     has_owners: bool,
 }
 
-impl Fleet {
+impl Replicas {
     pub async fn start(promises: &str) -> Self {
         Self::start_with(promises, 3, None).await
     }
@@ -46,14 +46,14 @@ impl Fleet {
             replica.binary = binary.clone();
             replicas.push(replica.started().await);
         }
-        let fleet = Self {
+        let deployment = Self {
             cluster,
             topic,
             replicas,
             has_owners: !promises.is_empty(),
         };
-        fleet.settled(0..count).await;
-        fleet
+        deployment.settled(0..count).await;
+        deployment
     }
 
     /// Waits until these replicas share the partitions evenly, and have rebuilt them.
@@ -69,7 +69,7 @@ impl Fleet {
 
     /// Removes, kills, freezes and brings back replicas, while `verify` writes.
     /// With `at_least`, also kills brokers, and goes on until that many events are in the log.
-    pub async fn under_faults(mut self, options: &str, at_least: i64) -> Verdict {
+    pub async fn under_faults(mut self, options: &str, at_least: i64) -> Report {
         let verify = Verify::until_stopped(
             &self.cluster,
             &self.replicas,
@@ -107,34 +107,34 @@ impl Fleet {
             }
             writes_flow(&self.replicas).await;
         }
-        let verdict = verify.stop().await;
+        let report = verify.stop().await;
         self.cluster.delete(&self.topic).await;
-        verdict
+        report
     }
 }
 
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn shuffled_and_repeated_versions_are_written_once_and_in_order_across_takeovers() {
-    let verdict = Fleet::start(COUNTED)
+    let report = Replicas::start(COUNTED)
         .await
         .under_faults("--senders 8 --batch 50", 0)
         .await
         .passed("sequence");
-    assert_eq!(verdict.count("written"), verdict.count("sent"));
+    assert_eq!(report.count("written"), report.count("sent"));
 }
 
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn a_graceful_stop_fails_no_request_and_ids_outlive_every_replica() {
-    let mut fleet = Fleet::start(ONCE).await;
+    let mut deployment = Replicas::start(ONCE).await;
     let records: Vec<_> = (0..50)
         .map(|key| json!({"key": key, "id": "x", "value": 1}))
         .collect();
-    let route = format!("{}/records", fleet.topic);
+    let route = format!("{}/records", deployment.topic);
     let body = json!({"records": records});
     let racing = join_all(
-        fleet
+        deployment
             .replicas
             .iter()
             .map(|replica| replica.post(&route, &body)),
@@ -145,18 +145,18 @@ async fn a_graceful_stop_fails_no_request_and_ids_outlive_every_replica() {
             .iter()
             .all(|reply| reply.status == 200 && reply.each("offset") == racing[0].each("offset"))
     );
-    assert_eq!(fleet.cluster.read(&fleet.topic).len(), 50);
+    assert_eq!(deployment.cluster.read(&deployment.topic).len(), 50);
 
     let verify = Verify::until_stopped(
-        &fleet.cluster,
-        &fleet.replicas[..2],
-        &fleet.topic,
+        &deployment.cluster,
+        &deployment.replicas[..2],
+        &deployment.topic,
         "--senders 4",
     )
     .await;
-    assert_eq!(fleet.replicas[2].stop("TERM").await, Some(0));
-    fleet.settled(0..2).await;
-    writes_flow(&fleet.replicas[..2]).await;
+    assert_eq!(deployment.replicas[2].stop("TERM").await, Some(0));
+    deployment.settled(0..2).await;
+    writes_flow(&deployment.replicas[..2]).await;
     assert_eq!(
         verify
             .stop()
@@ -166,17 +166,17 @@ async fn a_graceful_stop_fails_no_request_and_ids_outlive_every_replica() {
         0
     );
 
-    fleet.replicas[0].stop("KILL").await;
-    fleet.replicas[1].stop("KILL").await;
-    fleet.replicas[2].start().await;
-    fleet.settled(2..3).await;
-    let repeat = fleet.replicas[2].post(&route, &body).await;
+    deployment.replicas[0].stop("KILL").await;
+    deployment.replicas[1].stop("KILL").await;
+    deployment.replicas[2].start().await;
+    deployment.settled(2..3).await;
+    let repeat = deployment.replicas[2].post(&route, &body).await;
     assert_eq!(
         (repeat.each("duplicate"), repeat.each("offset")),
         (json!(vec![true; 50]), racing[0].each("offset"))
     );
 
-    let settings = std::fs::read_to_string(fleet.replicas[2].path("keyway.yaml")).unwrap();
+    let settings = std::fs::read_to_string(deployment.replicas[2].path("keyway.yaml")).unwrap();
     let peers = settings
         .split("peers: {listen: ")
         .nth(1)
@@ -184,9 +184,9 @@ async fn a_graceful_stop_fails_no_request_and_ids_outlive_every_replica() {
         .split(',')
         .next()
         .unwrap();
-    let forged = fleet.replicas[2]
+    let forged = deployment.replicas[2]
         .client
-        .post(format!("http://{peers}/v1/forward/{}", fleet.topic))
+        .post(format!("http://{peers}/v1/forward/{}", deployment.topic))
         .header("keyway-peer", "00 00");
     Reply::of(forged.body("x"))
         .await
@@ -196,8 +196,9 @@ async fn a_graceful_stop_fails_no_request_and_ids_outlive_every_replica() {
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn timestamps_shuffled_within_the_wait_come_out_sorted() {
-    let fleet = Fleet::start("order_by: {field: /time, wait: 3s, unknown_key: accept}").await;
-    let route = format!("{}/events?key=k", fleet.topic);
+    let deployment =
+        Replicas::start("order_by: {field: /time, wait: 3s, unknown_key: accept}").await;
+    let route = format!("{}/events?key=k", deployment.topic);
     let mut times = Vec::from_iter((0..48).map(|n| format!("2026-01-01T00:00:{n:02}.5Z")));
     let sorted: Vec<_> = times
         .iter()
@@ -206,10 +207,10 @@ async fn timestamps_shuffled_within_the_wait_come_out_sorted() {
     fastrand::Rng::with_seed(1).shuffle(&mut times);
     let sent = times
         .iter()
-        .zip(fleet.replicas.iter().cycle())
+        .zip(deployment.replicas.iter().cycle())
         .map(|(time, replica)| replica.post(&route, json!({"time": time})));
     assert!(join_all(sent).await.iter().all(|reply| reply.status == 200));
-    let stored = fleet.cluster.read(&fleet.topic);
+    let stored = deployment.cluster.read(&deployment.topic);
     assert_eq!(
         stored
             .iter()
@@ -218,12 +219,12 @@ async fn timestamps_shuffled_within_the_wait_come_out_sorted() {
         sorted
     );
     Verify::start(
-        &fleet.cluster,
-        &urls(&fleet.replicas),
-        &fleet.topic,
+        &deployment.cluster,
+        &urls(&deployment.replicas),
+        &deployment.topic,
         "--events 1600",
     )
-    .verdict()
+    .report()
     .await
     .passed("sorted");
 }
@@ -243,8 +244,8 @@ async fn an_owner_behind_a_lying_proxy_writes_each_event_once() {
     })
     .await;
     proxy.plan.lock().script = vec![
-        Fate::Answer(TOO_LARGE),
-        Fate::Late(Duration::from_millis(400)),
+        Treatment::Answer(TOO_LARGE),
+        Treatment::Late(Duration::from_millis(400)),
     ];
     eventually("the refusal is out", async || {
         proxy.plan.lock().script.is_empty()
@@ -252,7 +253,7 @@ async fn an_owner_behind_a_lying_proxy_writes_each_event_once() {
     .await;
     proxy.plan.lock().spoiled = 0;
     writes_flow(&gateways).await;
-    let verdict = verify.stop().await.passed("exactly once behind the proxy");
-    assert_eq!(verdict.count("written"), verdict.count("sent"));
+    let report = verify.stop().await.passed("exactly once behind the proxy");
+    assert_eq!(report.count("written"), report.count("sent"));
     cluster.delete(&topic).await;
 }

@@ -51,7 +51,7 @@ pub struct Plan {
     stale_metadata: HashMap<Bytes, Bytes>,
     pub largest_request: usize,
     /// What becomes of the next batches.
-    pub script: Vec<Fate>,
+    pub script: Vec<Treatment>,
     /// Each batch seen, by producer, partition and first sequence number. A retry adds none.
     pub batches: HashSet<(i64, i16, i32, i32)>,
     pub requests: u64,
@@ -62,7 +62,7 @@ pub struct Plan {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Fate {
+pub enum Treatment {
     Pass,
     Cut,
     /// The connection is cut, and the broker gets the whole request this much later.
@@ -144,10 +144,10 @@ async fn relay(
             continue;
         };
         let fates = plan.lock().decide(&produce.request, frame.len());
-        if let Some(Fate::Late(delay)) = fates
+        if let Some(Treatment::Late(delay)) = fates
             .iter()
-            .map(|(.., fate)| fate)
-            .find(|fate| matches!(fate, Fate::Late(_)))
+            .map(|(.., treatment)| treatment)
+            .find(|treatment| matches!(treatment, Treatment::Late(_)))
         {
             drop(client);
             tokio::time::sleep(*delay).await;
@@ -160,24 +160,24 @@ async fn relay(
             plan.lock().late_errors.extend(errors);
             return Ok(());
         }
-        let befalls = |wanted| fates.iter().any(|(.., fate)| *fate == wanted);
-        if befalls(Fate::Cut) {
+        let befalls = |wanted| fates.iter().any(|(.., treatment)| *treatment == wanted);
+        if befalls(Treatment::Cut) {
             return Ok(());
         }
         let mut reaches_broker = fates
             .iter()
-            .map(|(.., fate)| !matches!(fate, Fate::Answer(_)));
+            .map(|(.., treatment)| !matches!(treatment, Treatment::Answer(_)));
         for topic in produce.request.topic_data.iter_mut() {
             topic
                 .partition_data
                 .retain(|_| reaches_broker.next().unwrap());
         }
         let mut answer = produce.forward(&mut broker).await?;
-        if befalls(Fate::WriteThen(None)) {
+        if befalls(Treatment::WriteThen(None)) {
             return Ok(());
         }
-        for (topic, partition, fate) in fates {
-            let (Fate::Answer(code) | Fate::WriteThen(Some(code))) = fate else {
+        for (topic, partition, treatment) in fates {
+            let (Treatment::Answer(code) | Treatment::WriteThen(Some(code))) = treatment else {
                 continue;
             };
             let name = &produce.request.topic_data[topic].name;
@@ -206,7 +206,7 @@ async fn relay(
 
 impl Plan {
     /// Each batch's place among the request's topics, its partition and its fate.
-    fn decide(&mut self, request: &ProduceRequest, size: usize) -> Vec<(usize, i32, Fate)> {
+    fn decide(&mut self, request: &ProduceRequest, size: usize) -> Vec<(usize, i32, Treatment)> {
         self.requests += 1;
         self.largest_request = self.largest_request.max(size);
         let topics = request.topic_data.iter().enumerate();
@@ -224,13 +224,13 @@ impl Plan {
             let is_too_large = self
                 .max_batch_bytes
                 .is_some_and(|most| batch.records.as_ref().unwrap().len() > most);
-            let fate = if is_too_large {
-                Fate::Answer(TOO_LARGE)
+            let treatment = if is_too_large {
+                Treatment::Answer(TOO_LARGE)
             } else {
                 self.draw(batch.index)
             };
-            self.faults += u64::from(fate != Fate::Pass);
-            (place, batch.index, fate)
+            self.faults += u64::from(treatment != Treatment::Pass);
+            (place, batch.index, treatment)
         };
         batches.map(decide).collect()
     }
@@ -249,23 +249,23 @@ impl Plan {
         [&answer[..4], first].concat().into()
     }
 
-    fn draw(&mut self, partition: i32) -> Fate {
+    fn draw(&mut self, partition: i32) -> Treatment {
         let rng = self.rng.as_mut().unwrap();
         let draw = rng.u32(..1000);
         match rng.u8(..7) {
             _ if !self.script.is_empty() => self.script.remove(0),
-            _ if self.stalled == Some(partition) => Fate::Answer(TOO_FEW_REPLICAS),
+            _ if self.stalled == Some(partition) => Treatment::Answer(TOO_FEW_REPLICAS),
             kind if draw < self.refused => {
-                Fate::Answer(if kind < 3 { TOO_LARGE } else { INVALID_RECORD })
+                Treatment::Answer(if kind < 3 { TOO_LARGE } else { INVALID_RECORD })
             }
-            _ if draw >= self.refused + self.spoiled => Fate::Pass,
-            0 => Fate::Cut,
-            1 => Fate::WriteThen(None),
-            2 => Fate::WriteThen(Some(NOT_LEADER)),
-            3 => Fate::WriteThen(Some(TIMED_OUT)),
-            4 => Fate::Answer(NOT_LEADER),
-            5 => Fate::Late(Duration::from_millis(rng.u64(..500))),
-            _ => Fate::Answer(TOO_FEW_REPLICAS),
+            _ if draw >= self.refused + self.spoiled => Treatment::Pass,
+            0 => Treatment::Cut,
+            1 => Treatment::WriteThen(None),
+            2 => Treatment::WriteThen(Some(NOT_LEADER)),
+            3 => Treatment::WriteThen(Some(TIMED_OUT)),
+            4 => Treatment::Answer(NOT_LEADER),
+            5 => Treatment::Late(Duration::from_millis(rng.u64(..500))),
+            _ => Treatment::Answer(TOO_FEW_REPLICAS),
         }
     }
 }

@@ -11,7 +11,7 @@ use super::{binary, cluster::Cluster, eventually, gateway::Gateway, signal};
 
 pub struct Verify(Child);
 
-pub struct Verdict(pub Value);
+pub struct Report(pub Value);
 
 impl Verify {
     pub fn start(cluster: &Cluster, urls: &[String], topic: &str, options: &str) -> Self {
@@ -52,22 +52,22 @@ impl Verify {
         verify
     }
 
-    pub async fn stop(self) -> Verdict {
+    pub async fn stop(self) -> Report {
         signal(&self.0, "INT");
-        self.verdict().await
+        self.report().await
     }
 
-    pub async fn verdict(mut self) -> Verdict {
+    pub async fn report(mut self) -> Report {
         let mut stdout = self.0.stdout.take().unwrap();
         let read = tokio::task::spawn_blocking(move || {
             let mut text = String::new();
             stdout.read_to_string(&mut text).map(|_| text)
         });
-        let mut verdict: Value =
+        let mut report: Value =
             serde_json::from_str(&read.await.unwrap().unwrap()).expect("verify gave no verdict");
-        assert_eq!(self.0.wait().unwrap().success(), verdict["passed"] == true);
-        verdict["written_by_second"].take();
-        Verdict(verdict)
+        assert_eq!(self.0.wait().unwrap().success(), report["passed"] == true);
+        report["written_by_second"].take();
+        Report(report)
     }
 }
 
@@ -78,7 +78,7 @@ impl Drop for Verify {
     }
 }
 
-impl Verdict {
+impl Report {
     #[track_caller]
     pub fn passed(self, what: &str) -> Self {
         println!("{what}: {}", self.0);

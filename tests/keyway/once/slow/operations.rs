@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::once::{
-    replicas::{Fleet, ONCE},
+    replicas::{ONCE, Replicas},
     topics::send,
 };
 use crate::support::{
@@ -96,29 +96,40 @@ async fn three_hundred_idle_topics_are_owned_without_threads() {
 #[ignore = "slow: scripts/faults"]
 async fn an_owner_frozen_for_forty_seconds_writes_nothing_twice_even_of_last_year() {
     for dating in ["", "--backdate 1year"] {
-        let fleet = Fleet::start(ONCE).await;
-        fleet.cluster.set(&fleet.topic, "retention.ms", "-1").await;
-        for replica in &fleet.replicas {
+        let deployment = Replicas::start(ONCE).await;
+        deployment
+            .cluster
+            .set(&deployment.topic, "retention.ms", "-1")
+            .await;
+        for replica in &deployment.replicas {
             let knows = async || {
-                replica.get(&format!("/topics/{}", fleet.topic)).await.json["configs"]["retention.ms"]
+                replica
+                    .get(&format!("/topics/{}", deployment.topic))
+                    .await
+                    .json["configs"]["retention.ms"]
                     == "-1"
             };
             eventually("the retention is known", knows).await;
         }
         let options = format!("--isolation read_uncommitted --deadline 60s --senders 8 {dating}");
-        let verify =
-            Verify::until_stopped(&fleet.cluster, &fleet.replicas, &fleet.topic, &options).await;
-        fleet.replicas[0].signal("STOP");
+        let verify = Verify::until_stopped(
+            &deployment.cluster,
+            &deployment.replicas,
+            &deployment.topic,
+            &options,
+        )
+        .await;
+        deployment.replicas[0].signal("STOP");
         pause(40.0).await;
-        fleet.replicas[0].signal("CONT");
-        fleet.settled(0..3).await;
-        writes_flow(&fleet.replicas).await;
+        deployment.replicas[0].signal("CONT");
+        deployment.settled(0..3).await;
+        writes_flow(&deployment.replicas).await;
         let report = verify
             .stop()
             .await
             .passed(&format!("frozen owner {dating}"));
         assert_eq!(report.count("written"), report.count("sent"));
-        fleet.cluster.delete(&fleet.topic).await;
+        deployment.cluster.delete(&deployment.topic).await;
     }
 }
 
@@ -128,11 +139,11 @@ async fn an_owner_frozen_for_forty_seconds_writes_nothing_twice_even_of_last_yea
 async fn a_rolling_upgrade_and_its_rollback_write_each_id_once() {
     let released = std::env::var_os("KEYWAY_RELEASED_BINARY")
         .expect("this test needs the released build: run scripts/upgrade");
-    let mut fleet = Fleet::start_with(ONCE, 2, Some(released.clone())).await;
+    let mut deployment = Replicas::start_with(ONCE, 2, Some(released.clone())).await;
     let verify = Verify::until_stopped(
-        &fleet.cluster,
-        &fleet.replicas,
-        &fleet.topic,
+        &deployment.cluster,
+        &deployment.replicas,
+        &deployment.topic,
         "--deadline 30s --senders 8",
     )
     .await;
@@ -143,16 +154,16 @@ async fn a_rolling_upgrade_and_its_rollback_write_each_id_once() {
         (Some(released), "KILL"),
     ] {
         for replica in 0..2 {
-            fleet.replicas[replica].stop(signal).await;
-            fleet.replicas[replica].binary = binary.clone();
-            fleet.replicas[replica].start().await;
-            fleet.settled(0..2).await;
-            writes_flow(&fleet.replicas).await;
+            deployment.replicas[replica].stop(signal).await;
+            deployment.replicas[replica].binary = binary.clone();
+            deployment.replicas[replica].start().await;
+            deployment.settled(0..2).await;
+            writes_flow(&deployment.replicas).await;
             // Both releases serve side by side for a while, forwarding to each other.
             pause(2.0).await;
         }
     }
     let report = verify.stop().await.passed("upgrade and rollback");
     assert_eq!(report.count("written"), report.count("sent"));
-    fleet.cluster.delete(&fleet.topic).await;
+    deployment.cluster.delete(&deployment.topic).await;
 }
