@@ -65,7 +65,7 @@ groups:
         annotations:
           summary: Callers of {{ $labels.topic }} are told unknown.
           runbook_url: docs/runbook.md#unknown-outcomes
-      # A stuck lane's age falls back each time that its requests give up, hence the window.
+      # A stuck partition's age falls back each time that its requests give up, hence the window.
       - alert: KeywayStuckLane
         expr: max by (namespace, job, topic, partition) (max_over_time(keyway_lane_oldest_seconds[1m])) > 5
         for: 2m
@@ -94,3 +94,31 @@ groups:
         annotations:
           summary: The configuration on disk is not the one in force.
           runbook_url: docs/runbook.md#reload-failed
+      - alert: KeywayWindowFull
+        expr: max by (namespace, job, topic) (keyway_window_bytes / keyway_window_limit_bytes) > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The window of {{ $labels.topic }} has nearly used up window_memory.
+          runbook_url: docs/runbook.md#window-full
+      - alert: KeywayOwnersUnfenced
+        expr: max by (namespace, job) (keyway_owners_unfenced) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The brokers do not fence former owners.
+          runbook_url: docs/runbook.md#owners-unfenced
+      - alert: KeywayExpiredEvents
+        expr: sum by (namespace, job, topic) (rate(keyway_expired_events_total[5m])) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Events of {{ $labels.topic }} are older than its retention.
+          runbook_url: docs/runbook.md#expired-events
+      - alert: KeywayThrottled
+        expr: max by (namespace, job) (rate(keyway_kafka_throttled_seconds_total[5m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A Kafka quota slows the gateway.
+          runbook_url: docs/runbook.md#throttled

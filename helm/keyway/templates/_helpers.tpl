@@ -44,7 +44,7 @@ labels: {{- mustMerge (include "keyway.labels" $root | fromYaml) (index . 2) | t
 {{- div (add 999 (mul (regexFind "^[0-9]+" . | int64) (get (dict "ms" 1 "s" 1000 "m" 60000) (regexFind "[a-z]+$" .)))) 1000 -}}
 {{- end }}
 
-{{/* The budget and 128 MiB for the program. A window counts twice, since it grows by doubling and can take over a peer's. */}}
+{{/* The budget and 128 MiB for the program. A window counts twice, since taking over a peer's partitions can take it past `window_memory`. */}}
 {{- define "keyway.memory" -}}
 {{- $bytes := add (include "keyway.bytes" .Values.config.limits.memory) 134217728 -}}
 {{- range .Values.config.topics -}}

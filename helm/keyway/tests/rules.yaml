@@ -214,3 +214,65 @@ tests:
               runbook_url: docs/runbook.md#reload-failed
       - {alertname: KeywayReloadFailed, eval_time: 70m}
       - {alertname: KeywayReloadFailed, eval_time: 100m}
+  - name: KeywayWindowFull
+    interval: 1m
+    input_series:
+      - series: keyway_window_bytes{topic="t"}
+        values: 50x20 95x29 50x29
+      - series: keyway_window_limit_bytes{topic="t"}
+        values: 100x80
+    alert_rule_test:
+      - {alertname: KeywayWindowFull, eval_time: 19m}
+      - alertname: KeywayWindowFull
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: The window of t has nearly used up window_memory.
+              runbook_url: docs/runbook.md#window-full
+      - {alertname: KeywayWindowFull, eval_time: 70m}
+  - name: KeywayOwnersUnfenced
+    interval: 1m
+    input_series:
+      - series: keyway_owners_unfenced
+        values: 0x20 1x29 0x29
+    alert_rule_test:
+      - {alertname: KeywayOwnersUnfenced, eval_time: 19m}
+      - alertname: KeywayOwnersUnfenced
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The brokers do not fence former owners.
+              runbook_url: docs/runbook.md#owners-unfenced
+      - {alertname: KeywayOwnersUnfenced, eval_time: 70m}
+  - name: KeywayExpiredEvents
+    interval: 1m
+    input_series:
+      - series: keyway_expired_events_total{topic="t"}
+        values: 0+0x20 5+5x29 150+0x29
+    alert_rule_test:
+      - {alertname: KeywayExpiredEvents, eval_time: 19m}
+      - alertname: KeywayExpiredEvents
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: Events of t are older than its retention.
+              runbook_url: docs/runbook.md#expired-events
+      - {alertname: KeywayExpiredEvents, eval_time: 70m}
+  - name: KeywayThrottled
+    interval: 1m
+    input_series:
+      - series: keyway_kafka_throttled_seconds_total
+        values: 0+0x20 30+30x29 900+0x29
+    alert_rule_test:
+      - {alertname: KeywayThrottled, eval_time: 19m}
+      - alertname: KeywayThrottled
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A Kafka quota slows the gateway.
+              runbook_url: docs/runbook.md#throttled
+      - {alertname: KeywayThrottled, eval_time: 70m}

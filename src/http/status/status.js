@@ -11,7 +11,7 @@
  * }} Skew
  * @typedef {{
  *   owned_partitions: number[], duplicates: number, held_events: number, late_events: number,
- *   window_bytes: number, last_rebuild_seconds: number, error: ?string,
+ *   window_bytes: number, window_memory: number, last_rebuild_seconds: number, error: ?string,
  * }} Once
  * @typedef {{
  *   name: string, policy: string, fingerprint: string, paused: boolean, unavailable?: string,
@@ -84,7 +84,7 @@ function drawCharts(card, { partitions, events, history }, isSkewed) {
 /** @type {(once: Once) => string} */
 function describeOnce(once) {
   const counts = `${once.duplicates} duplicates, ${once.held_events} held, ${once.late_events} late`;
-  const window = `${size(once.window_bytes)} of window, last rebuilt in ${once.last_rebuild_seconds.toFixed(1)} s`;
+  const window = `${size(once.window_bytes)} of ${size(once.window_memory)} window_memory, last rebuilt in ${once.last_rebuild_seconds.toFixed(1)} s`;
   return `Owns partitions [${once.owned_partitions.join(", ")}]; ${counts}; ${window}. ${once.error ?? ""}`;
 }
 
@@ -93,8 +93,9 @@ function card({ name, policy, fingerprint, paused, unavailable, queued_bytes, on
   const made = document.importNode(/** @type {HTMLTemplateElement} */ (find("#card")).content, true);
   const { code, detail, advice } = skew.diagnosis;
   const isSkewed = advice !== "";
-  const state = unavailable ? "unavailable" : paused ? "paused" : code.replaceAll("_", " ");
-  showBadge(find(".badge", made), state, unavailable || paused || isSkewed ? "bad" : code === "balanced" ? "good" : "");
+  const isFull = once !== null && once.window_bytes > 0.9 * once.window_memory;
+  const state = unavailable ? "unavailable" : paused ? "paused" : isFull ? "window full" : code.replaceAll("_", " ");
+  showBadge(find(".badge", made), state, unavailable || paused || isFull || isSkewed ? "bad" : code === "balanced" ? "good" : "");
   find(".name", made).textContent = name;
   const summary = [policy, `skew ${skew.skew_ratio.toFixed(2)}`, `${size(queued_bytes)} queued`, `routing ${fingerprint}`];
   find(".facts", made).textContent = summary.join(" · ");
