@@ -9,6 +9,7 @@ mod cli;
 mod cluster;
 mod config;
 mod fetch;
+mod fleet;
 mod formats;
 mod gateway;
 mod http;

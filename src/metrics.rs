@@ -1,5 +1,6 @@
 //! Every metric's name, help and labels. Keys and unconfigured topic names are never labels.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use prometheus::{
@@ -81,6 +82,12 @@ metrics! {
     IntCounterVec requests "keyway_http_requests_total" [route, status] "Requests answered on the events port.";
     HistogramVec request_seconds "keyway_http_request_duration_seconds" [route] "Time from a request's headers to its answer.";
     GaugeVec connections "keyway_http_connections" [] "Open connections on the events port.";
+    GaugeVec isolated "keyway_partition_isolated" [topic, partition] "1 if a rule has given the partition to one key, last 60 s.";
+    GaugeVec move_unsettled "keyway_move_unsettled" [topic] "1 while the file's routing is not the one in force, or a move is under way.";
+    GaugeVec move_pending "keyway_move_pending_partitions" [topic] "Partitions whose keys a move has yet to switch.";
+    IntCounterVec held_requests "keyway_move_held_requests_total" [topic] "Requests that were kept back because one of their keys was being moved.";
+    GaugeVec fleet_replicas "keyway_fleet_replicas" [] "Replicas that the fleet topic shows as live.";
+    GaugeVec fleet_lease "keyway_fleet_lease" [] "1 while this replica holds its lease in the fleet.";
     GaugeVec kafka_up "keyway_kafka_up" [] "1 if the last question to Kafka was answered.";
     IntCounterVec replacements "keyway_producer_replacements_total" [] "Times that a partition took a new producer epoch after a failed batch, or the gateway dropped its producer id because the cluster may have changed.";
     IntCounterVec reloads "keyway_config_reloads_total" [result] "Reloads of the configuration.";
@@ -97,6 +104,27 @@ impl Metrics {
         for code in ErrorCode::ALL.iter().filter(|code| code.can_reject()) {
             self.rejected.with_label_values(&[topic, code.as_str()]);
         }
+    }
+
+    /// How many of the topic's requests were rejected with each code, and how many of its events failed.
+    pub fn errors(&self, topic: &str) -> BTreeMap<&'static str, u64> {
+        let mut errors = BTreeMap::new();
+        for code in ErrorCode::ALL.iter().filter(|code| code.can_reject()) {
+            errors.insert(
+                code.as_str(),
+                self.rejected
+                    .with_label_values(&[topic, code.as_str()])
+                    .get(),
+            );
+        }
+        for status in ["not_written", "unknown"] {
+            errors.insert(
+                status,
+                self.events.with_label_values(&[topic, status]).get(),
+            );
+        }
+        errors.retain(|_, count| *count > 0);
+        errors
     }
 
     pub fn render(&self) -> String {

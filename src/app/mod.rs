@@ -107,7 +107,14 @@ async fn stop(gateway: &Arc<Gateway>, events: Server, peers: Option<Server>) {
         }
     });
     match drained.await {
-        Ok(()) => tracing::info!("stopped with nothing undecided"),
+        Ok(()) => {
+            if let Some(fleet) = &gateway.fleet {
+                timeout_at(requests_end + EXIT_MARGIN, fleet.leave())
+                    .await
+                    .ok();
+            }
+            tracing::info!("stopped with nothing undecided");
+        }
         Err(_) => tracing::warn!(
             "stopped with events that Kafka has not decided; none of them was answered `written`"
         ),

@@ -11,7 +11,7 @@ use crate::{
     gateway::{Setup, long_fingerprint},
     kafka::{
         Address, BrokerConnection, Client, GroupOffsets, KafkaError, PartitionLog, ResponseError,
-        TopicConfigs, TopicDescription, TopicLimits,
+        TopicConfigs, TopicDescription, TopicError, TopicLimits,
         fencing::{self, Fence, FenceSupport},
         init_producer_id,
     },
@@ -76,6 +76,20 @@ fn describe(setup: &Setup) {
             config::word(decoder.router.policy),
             decoder.fingerprint
         ));
+    }
+    for (name, decoder) in &setup.decoders {
+        let reach = decoder.router.reach(0);
+        let unused: Vec<_> = (0..decoder.router.partitions.unwrap_or(0))
+            .filter(|partition| !reach.contains(partition))
+            .collect();
+        if decoder.router.policy == config::Policy::Rules && !unused.is_empty() {
+            note(
+                name,
+                format_args!(
+                    "partitions {unused:?} get no key, since neither a rule nor `otherwise` lists them"
+                ),
+            );
+        }
     }
     let mut owned_topics = 0;
     for (name, topic) in &config.topics {
@@ -159,6 +173,7 @@ impl ClusterCheck<'_> {
                 self.check_ownership(&name, &description).await;
             }
         }
+        self.check_fleet_topic().await?;
         let has_plain_topics = names.iter().any(|name| {
             !self
                 .setup
@@ -173,6 +188,45 @@ impl ClusterCheck<'_> {
                     &At::top("kafka"),
                     format!("cannot write to broker {id} at {broker}: {error}"),
                 );
+            }
+        }
+        Ok(())
+    }
+
+    async fn check_fleet_topic(&mut self) -> Result<(), KafkaError> {
+        let Some(fleet) = &self.setup.config.fleet else {
+            return Ok(());
+        };
+        let at = At::top("fleet").to("topic");
+        let names = [fleet.topic.clone()];
+        match self
+            .client
+            .metadata(Some(&names))
+            .await?
+            .topics
+            .remove(&fleet.topic)
+        {
+            None | Some(Err(TopicError::Missing)) => note(
+                &fleet.topic,
+                "it does not exist yet, so the gateway needs the right to create it",
+            ),
+            Some(description) => {
+                let description = self
+                    .errors
+                    .ok(&at, description.and_then(TopicDescription::require_write));
+                if description.is_some_and(|description| !description.may_read()) {
+                    self.errors
+                        .add(&at, "the gateway's Kafka user lacks the Read right on it");
+                }
+                for configs in self
+                    .client
+                    .topic_configs(&names)
+                    .await
+                    .unwrap_or_default()
+                    .values()
+                {
+                    self.errors.ok(&at, crate::fleet::check_configs(configs));
+                }
             }
         }
         Ok(())

@@ -100,7 +100,18 @@ fn adapt(config: &mut Config, broker: &mut MockBroker, ports: [Option<u16>; 2]) 
         let count = topic.partitions.unwrap_or(
             DEFAULT_PARTITIONS.max(topic.routing.partition.unwrap_or(0).saturating_add(1)),
         );
-        broker.ensure_topic(name, count);
+        // The in-memory broker cannot add partitions later, so a topic with `moves` gets some to grow into.
+        broker.ensure_topic(
+            name,
+            if topic.moves.is_some() {
+                count.saturating_mul(2)
+            } else {
+                count
+            },
+        );
+    }
+    if let Some(fleet) = &config.fleet {
+        broker.ensure_topic(&fleet.topic, 1);
     }
     for (_, name) in config.topics.values().flat_map(|topic| topic.side_topics()) {
         broker.ensure_topic(name, 1);

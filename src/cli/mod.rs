@@ -1,10 +1,13 @@
 //! The commands.
 
 mod check;
+mod credentials;
 mod dev;
+mod follow_move;
 mod init;
 mod plan;
 mod verify;
+mod verify_group;
 
 use std::{
     io::Write,
@@ -15,6 +18,7 @@ use std::{
 use anyhow::Context;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
+use self::credentials::Credentials;
 use crate::{
     app::App,
     config::{self, ConfigErrors},
@@ -44,12 +48,14 @@ enum Command {
     },
     /// Run the gateway on an in-memory broker that keeps nothing
     Dev(dev::Dev),
-    /// Report every fault in a configuration file, then compare it with the cluster
+    /// Report every error in a configuration file, then compare it with the cluster
     Check(check::Check),
     /// Print a starting configuration for a cluster's topics
     Init(init::Init),
     /// Show which keys a routing would move
     Plan(plan::Plan),
+    /// Follow a live move of keys until it has settled
+    Move(follow_move::FollowMove),
     /// Check the promises on a running deployment, by writing to a scratch topic
     Verify(verify::Verify),
     /// Print the API document
@@ -138,6 +144,7 @@ impl Command {
             Self::Check(check) => return block_on(check.run()),
             Self::Init(init) => block_on(init.run())?,
             Self::Plan(plan) => return block_on(plan.run()),
+            Self::Move(follow) => return block_on(follow.run()),
             Self::Verify(verify) => return block_on(verify.run()),
             Self::Openapi { spec } => print(openapi::render(spec)),
             Self::Schema => print(format!("{:#}\n", config::schema())),

@@ -189,7 +189,13 @@ impl Plan {
         );
         let mut census = Census::default();
         let read = reader.read(&ranges, |partition, record| {
-            census.add_record(decoder, partition, record.key, record.value);
+            census.add_record(
+                decoder,
+                partition,
+                record.key,
+                record.value,
+                record.timestamp,
+            );
             bar.inc(1);
         });
         read.await

@@ -1,13 +1,14 @@
 //! `keyway verify`
 
-use std::{collections::BTreeMap, ops::Range, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use anyhow::Context;
-use http::{HeaderMap, HeaderValue, header::AUTHORIZATION};
 
-use super::{Cluster, Usage, open_topic, print, progress};
+use super::{
+    Cluster, Credentials, open_topic, print, progress,
+    verify_group::{GroupOptions, Processing},
+};
 use crate::{
-    fetch,
     kafka::{ClientSettings, Consumer},
     verify::{self, Landed, Load, Report, Run},
 };
@@ -25,12 +26,8 @@ pub struct Verify {
     topic: String,
     #[command(flatten)]
     cluster: Cluster,
-    /// A token for the gateways
-    #[arg(long, env = "KEYWAY_TOKEN", hide_env_values = true)]
-    token: Option<String>,
-    /// A PEM file with the authority of the gateways' certificates
-    #[arg(long, value_name = "FILE")]
-    ca: Option<PathBuf>,
+    #[command(flatten)]
+    credentials: Credentials,
     #[command(flatten)]
     load: Load,
     /// How long to wait before reading, so that unknown events can land
@@ -39,6 +36,8 @@ pub struct Verify {
     /// How the topic is read back
     #[arg(long, default_value = "read_committed", value_parser = ["read_committed", "read_uncommitted"])]
     isolation: String,
+    #[command(flatten)]
+    consumers: GroupOptions,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -73,13 +72,26 @@ impl Verify {
             progress(self.load.events, "writing"),
         )
         .await?;
+        let processing = match &self.consumers.group {
+            Some(group) => Some(
+                Processing::start(
+                    &settings,
+                    group,
+                    &self.topic,
+                    &self.consumers,
+                    &before,
+                    run.payloads.clone(),
+                )
+                .await?,
+            ),
+            None => None,
+        };
         let interrupt = async {
             tokio::signal::ctrl_c().await.ok();
             run.interrupted.set(true);
             std::future::pending().await
         };
-        let history =
-            tokio::select! { history = run.send() => history?, never = interrupt => never };
+        let history = tokio::select! { history = run.send(processing.is_some()) => history?, never = interrupt => never };
         tokio::time::sleep(*self.settle).await;
 
         let mut ranges = self.offsets_patiently(&settings).await?;
@@ -106,7 +118,14 @@ impl Verify {
         });
         read.await
             .with_context(|| format!("cannot read `{}` back", self.topic))?;
+        let processed = match processing {
+            Some(processing) => Some(processing.finish(&log).await?),
+            None => None,
+        };
         let mut report = verify::judge(&history, &log, *self.load.deadline);
+        if let Some(processed) = processed {
+            report.judge_processing(&history, &log, &processed);
+        }
         if report.written == 0 {
             report.examples.extend(run.last_problem.take());
         }
@@ -140,21 +159,7 @@ impl Verify {
             .iter()
             .find(|url| url.scheme() == "https")
             .unwrap_or(&self.urls[0]);
-        let mut client = fetch::client_for(
-            strictest.as_str(),
-            *self.load.deadline + Duration::from_secs(2),
-        );
-        if let Some(token) = &self.token {
-            let mut value = HeaderValue::try_from(format!("Bearer {token}"))
-                .map_err(|_| Usage("the token cannot go in a header".into()))?;
-            value.set_sensitive(true);
-            client = client.default_headers(HeaderMap::from_iter([(AUTHORIZATION, value)]));
-        }
-        if let Some(path) = &self.ca {
-            let pem =
-                std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-            client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(&pem)?);
-        }
-        Ok(client.build()?)
+        self.credentials
+            .client(strictest, *self.load.deadline + Duration::from_secs(2))
     }
 }

@@ -6,6 +6,7 @@
 
 mod directory;
 mod fence_probe;
+mod inheritance;
 mod offset_metadata;
 mod owned_topic;
 mod owner_group;

@@ -31,7 +31,7 @@ const BACKOFF: Backoff = Backoff {
 const LOOKS_FOR_MARKER: usize = 3;
 
 #[derive(Debug, thiserror::Error)]
-enum RecoveryError {
+pub(super) enum RecoveryError {
     #[error("{}", explain(.0))]
     Kafka(#[from] KafkaError),
     #[error("{0}")]

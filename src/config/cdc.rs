@@ -10,7 +10,7 @@ use super::choice::choice;
 choice!(CdcKey: Row, Table);
 choice!(UnknownTable: Reject, Table);
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Cdc {
     /// `row` keys by `database.table.primary-key`, and `table` by `database.table`.
@@ -37,7 +37,7 @@ pub enum Ddl {
     Topic(String),
 }
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Table {
     /// The key columns, or `[]` for a table without any.

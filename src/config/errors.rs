@@ -5,6 +5,7 @@ use std::{
     fmt::{self, Display},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 /// The path of a setting, such as `topics.orders.key`.
@@ -64,6 +65,10 @@ pub struct ConfigErrors {
     pub(super) dropped: Vec<At>,
     /// Every file whose change calls for a reload.
     pub inputs: Vec<Input>,
+    /// The content of each lookup table, by its path as the file writes it.
+    tables: HashMap<PathBuf, Arc<[u8]>>,
+    /// Set for settings that come from Kafka, which must never make the gateway read a local file.
+    has_all_tables: bool,
 }
 
 impl ConfigErrors {
@@ -71,6 +76,16 @@ impl ConfigErrors {
         Self {
             file: file.to_owned(),
             inputs: vec![Input::new(file)],
+            ..Self::default()
+        }
+    }
+
+    /// For settings that come with their lookup tables.
+    pub fn with_tables(origin: &str, tables: HashMap<PathBuf, Arc<[u8]>>) -> Self {
+        Self {
+            file: origin.into(),
+            tables,
+            has_all_tables: true,
             ..Self::default()
         }
     }
@@ -135,6 +150,22 @@ impl ConfigErrors {
     /// Paths in settings are relative to the configuration file.
     pub fn resolve(&self, path: &Path) -> PathBuf {
         self.file.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    pub fn read_table(&mut self, at: &At, path: &Path) -> Option<Arc<[u8]>> {
+        if !self.has_all_tables && !self.tables.contains_key(path) {
+            let content = self.read(at, path)?;
+            self.tables.insert(path.to_owned(), content.into());
+        }
+        self.ok(
+            at,
+            self.tables.get(path).cloned().ok_or("the table is missing"),
+        )
+    }
+
+    /// A lookup table that has been read.
+    pub fn table(&self, path: &Path) -> Option<&[u8]> {
+        self.tables.get(path).map(|content| &**content)
     }
 
     /// Reads a file that a setting names.

@@ -9,7 +9,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Auth, Literal, Secret, Size, Time, Topic};
+use super::{Auth, Fleet, Literal, Secret, Size, Time, Topic};
 
 /// The configuration file of a Keyway gateway.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -49,6 +49,8 @@ pub struct Config {
     pub kafka: Kafka,
     /// How replicas reach each other, for topics with `exactly_once` or `order_by`. One replica needs none.
     pub peers: Option<Peers>,
+    /// Lets replicas agree on each topic's routing through Kafka, which `moves` needs. A change needs a restart.
+    pub fleet: Option<Fleet>,
     /// The topics that are served, by their name in Kafka. The gateway creates none.
     pub topics: BTreeMap<String, Topic>,
 }
@@ -84,6 +86,7 @@ impl Default for Config {
             webhook_origins: Vec::new(),
             kafka: Kafka::default(),
             peers: None,
+            fleet: None,
             topics: BTreeMap::new(),
         }
     }

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Literal, choice::choice};
 
 choice!(Policy: Hash, Pinned, RoundRobin, Rules);
 choice!(Hash: Murmur2, Crc32, Fnv1a, Jump);
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Routing {
     /// `round_robin` gives up order.
@@ -25,7 +25,7 @@ pub struct Routing {
     pub otherwise: Option<Otherwise>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Rule {
     /// The rule's name in dry runs and metrics; `rule-1`, `rule-2` and so on when unset.
@@ -40,7 +40,7 @@ pub struct Rule {
     pub partitions: Option<Vec<u32>>,
 }
 
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Otherwise {
     Reject,
@@ -51,7 +51,7 @@ pub enum Otherwise {
 /// Declares a struct that has the six tests after its own fields. `flatten` would lose misspelt names.
 macro_rules! with_tests {
     ($name:ident { $($fields:tt)* }) => {
-        #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+        #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
         #[serde(deny_unknown_fields, default)]
         pub struct $name {
             $($fields)*
@@ -112,7 +112,7 @@ impl Condition {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Range {
     /// The lowest number that matches.

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cdc, Ddl, Literal, Routing, Size, Time, choice::choice};
+use super::{Cdc, Ddl, Literal, Moves, Routing, Size, Time, choice::choice};
 
 choice!(KeyEncoding: Text, Json, Int, Long, Uuid);
 choice!(Keyless: Reject, RoundRobin);
@@ -32,7 +32,9 @@ pub struct Topic {
     pub allow_partition: bool,
     /// Lets rules test what is no part of the key. Gives up one partition a key.
     pub allow_split_keys: bool,
-    /// Answers 503 to writes. A reload changes routing only while the topic is paused and drained.
+    /// Carries out a change of `partitions` or `routing` by itself, with no pause and in order. Needs `fleet`.
+    pub moves: Option<Moves>,
+    /// Answers 503 to writes. Without `moves`, a reload changes routing only while the topic is paused and drained.
     pub paused: bool,
     /// Start, reload and `check` fail unless the routing has this fingerprint. Its long form also guards `delivery`, `id`, `order_by` and `window`.
     pub fingerprint: Option<Literal>,

@@ -8,6 +8,7 @@ pub fn validate(config: &Config, errors: &mut ConfigErrors) {
     listeners(config, errors);
     limits(config, errors);
     times(config, errors);
+    fleet(config, errors);
     if config.topics.is_empty() && !errors.is_incomplete(&At::top("topics")) {
         errors.add(
             &At::top("topics"),
@@ -21,6 +22,38 @@ pub fn validate(config: &Config, errors: &mut ConfigErrors) {
             if side == name {
                 errors.add(&At::topic(name).to(setting), "this must name another topic");
             }
+        }
+    }
+}
+
+fn fleet(config: &Config, errors: &mut ConfigErrors) {
+    let at = At::top("fleet");
+    if let Some(fleet) = &config.fleet {
+        topic_name(&fleet.topic, &at.to("topic"), errors);
+        if config.topic_names().contains(&fleet.topic) {
+            errors.add(
+                &at.to("topic"),
+                "this topic also takes events; the fleet needs one of its own",
+            );
+        }
+        if !(1..=300).contains(&fleet.lease.0.as_secs()) {
+            errors.add(&at.to("lease"), "must be between 1s and 5m");
+        }
+    }
+    for (name, topic) in &config.topics {
+        let Some(moves) = &topic.moves else {
+            continue;
+        };
+        let moves_at = At::topic(name).to("moves");
+        if config.fleet.is_none() && !errors.is_incomplete(&at) {
+            errors.add(
+                &moves_at,
+                "this needs the replicas to agree; add `fleet: {topic: keyway.fleet}` to the file",
+            );
+        }
+        at_least_100ms(moves.hold, &moves_at.to("hold"), errors);
+        if moves.groups.iter().any(|group| group.trim().is_empty()) {
+            errors.add(&moves_at.to("groups"), "a group's name is empty");
         }
     }
 }

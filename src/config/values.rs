@@ -106,7 +106,7 @@ impl From<Size> for String {
 }
 
 /// Text that YAML may also spell as a number or a boolean. It is taken as written.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Literal(pub String);
 text_schema!(Literal, "scalar", { "type": ["string", "number", "boolean"] });
 

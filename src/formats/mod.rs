@@ -75,6 +75,8 @@ impl Admission for AdmitAll {}
 pub struct Decoder {
     pub router: Router,
     pub fingerprint: String,
+    /// Covers how keys are made, but not where they go.
+    pub key_fingerprint: String,
     pointers: Pointers,
     split: Split,
     cdc: Option<cdc::Changes>,
@@ -118,13 +120,17 @@ impl Decoder {
 
         let mut print = Fingerprint::default();
         router.describe(&mut print);
-        for cdc in cdc.iter() {
+        let mut key_print = Fingerprint::default();
+        router.keying.describe(&mut key_print);
+        if let Some(cdc) = &cdc {
             cdc.describe(&mut print);
+            cdc.describe(&mut key_print);
         }
         let fingerprint = print.finish();
         Self {
             router,
             fingerprint,
+            key_fingerprint: key_print.finish(),
             pointers,
             cdc,
             identity,

@@ -3,7 +3,9 @@
 use prometheus::GaugeVec;
 
 use super::Gateway;
-use crate::{config, metrics::UNLABELLED, producer::core::TopicStatus, topics::ServedTopic};
+use crate::{
+    config, fleet::MoveState, metrics::UNLABELLED, producer::core::TopicStatus, topics::ServedTopic,
+};
 
 impl Gateway {
     pub async fn render_metrics(&self) -> String {
@@ -19,7 +21,36 @@ impl Gateway {
         set(&metrics.unfenced, self.registry.owners.is_unfenced().into());
         metrics.routing.reset();
         for (served, status) in snapshot.topics.values().zip(&statuses) {
-            self.set_topic_gauges(served, status);
+            self.set_topic_gauges(&snapshot.in_force(served), status);
+            let is_available = snapshot.unavailable(served).is_none();
+            metrics
+                .available
+                .with_label_values(&[served.topic().name()])
+                .set(is_available.into());
+        }
+        if let Some(fleet) = &self.fleet {
+            set(
+                &metrics.fleet_replicas,
+                fleet.status().replicas.len() as f64,
+            );
+            set(&metrics.fleet_lease, fleet.has_lease().into());
+            for name in snapshot.topics.keys() {
+                if let Some(status) = fleet.move_status(name) {
+                    let pending = status
+                        .partitions
+                        .iter()
+                        .filter(|source| source.state != "switched")
+                        .count();
+                    metrics
+                        .move_unsettled
+                        .with_label_values(&[name])
+                        .set((status.state != MoveState::Settled).into());
+                    metrics
+                        .move_pending
+                        .with_label_values(&[name])
+                        .set(pending as f64);
+                }
+            }
         }
         metrics.render()
     }
@@ -30,7 +61,7 @@ impl Gateway {
         let name = topic.name();
         let router = &served.decoder.router;
         let state = topic.state();
-        let skew = served.skew(self.second());
+        let skew = served.skew(self.second(), &[]);
         let drift = match (state.partition_count(), router.partitions) {
             (Some(actual), Some(configured)) => f64::from(actual) - f64::from(configured),
             _ => 0.0,
@@ -46,10 +77,7 @@ impl Gateway {
             skew.partitions.iter().filter(|load| load.reachable).count() as f64,
         );
         set(&metrics.drift, drift);
-        set(
-            &metrics.available,
-            served.check_available(&state).is_ok().into(),
-        );
+
         set(&metrics.paused, topic.is_paused().into());
         set(&metrics.queued_bytes, topic.queued_bytes() as f64);
         if let Some(settings) = served.owner_settings() {
@@ -77,6 +105,14 @@ impl Gateway {
                 .oldest_event_seconds
                 .with_label_values(&labels)
                 .set(oldest.map_or(0.0, |arrived| arrived.elapsed().as_secs_f64()));
+            let is_isolated = skew
+                .partitions
+                .get(partition as usize)
+                .is_some_and(|load| load.isolated);
+            metrics
+                .isolated
+                .with_label_values(&labels)
+                .set(is_isolated.into());
             // A partition that gets nothing must show as 0, or skew would look better than it is.
             metrics.partition_events.with_label_values(&labels);
             metrics.partition_bytes.with_label_values(&labels);

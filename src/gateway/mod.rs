@@ -11,41 +11,72 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Instant,
 };
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
-use self::reload::Placement;
+use self::reload::Guarded;
 pub use self::{
     reload::ReloadError,
     setup::{Adjust, Setup, long_fingerprint},
 };
 use crate::{
+    fleet::{Fleet, Gate},
     kafka::{Client, KafkaError},
     metrics::Metrics,
+    model::RequestError,
     producer::core::TopicStatus,
-    topics::{Registry, ServedTopics},
+    topics::{Registry, ServedTopic, ServedTopics},
 };
 
 /// One configuration, ready to serve. A reload swaps in another.
 pub struct Snapshot {
     pub setup: Setup,
+    /// Under the file's routing.
     pub topics: ServedTopics,
+    /// One for each topic in a fleet, and otherwise none.
+    pub gates: BTreeMap<String, Arc<Gate>>,
+}
+
+impl Snapshot {
+    /// The topic under the routing in force, which in a fleet need not be the file's.
+    pub fn in_force(&self, served: &Arc<ServedTopic>) -> Arc<ServedTopic> {
+        let gate = self.gates.get(served.topic().name());
+        gate.and_then(|gate| gate.served())
+            .unwrap_or_else(|| served.clone())
+    }
+
+    fn new(setup: Setup, topics: ServedTopics, fleet: Option<&Arc<Fleet>>) -> Self {
+        let gates = fleet.map(|fleet| fleet.configure(&setup.config, &setup.errors, &topics));
+        Self {
+            setup,
+            topics,
+            gates: gates.unwrap_or_default(),
+        }
+    }
+
+    /// Why the topic cannot take events, if it cannot.
+    pub fn unavailable(&self, served: &Arc<ServedTopic>) -> Option<RequestError> {
+        let gate_error = || self.gates.get(served.topic().name())?.error();
+        self.in_force(served)
+            .check_available(&served.topic().state())
+            .err()
+            .or_else(gate_error)
+    }
 }
 
 pub struct Gateway {
     pub registry: Arc<Registry>,
     pub metrics: Arc<Metrics>,
+    pub fleet: Option<Arc<Fleet>>,
     current: ArcSwap<Snapshot>,
     /// How each topic was last served, even if it has since been removed.
-    placements: Mutex<BTreeMap<String, Placement>>,
+    guarded: Mutex<BTreeMap<String, Guarded>>,
     is_serving: AtomicBool,
     is_stopping: AtomicBool,
     /// Why the file on disk is not the one in force.
     reload_error: Mutex<Option<String>>,
-    started: Instant,
 }
 
 impl Gateway {
@@ -58,15 +89,19 @@ impl Gateway {
         metrics.start_rejections("");
         let registry = Registry::start(&setup.config, Client::new(&setup.kafka)?, metrics.clone());
         let topics = registry.apply(&setup.config, &setup.decoders).await;
+        let fleet = match &setup.config.fleet {
+            Some(settings) => Some(Fleet::start(settings, registry.clone()).await),
+            None => None,
+        };
         let gateway = Self {
             registry,
             metrics,
-            current: ArcSwap::from_pointee(Snapshot { setup, topics }),
-            placements: Mutex::default(),
+            current: ArcSwap::from_pointee(Snapshot::new(setup, topics, fleet.as_ref())),
+            fleet,
+            guarded: Mutex::default(),
             is_serving: false.into(),
             is_stopping: false.into(),
             reload_error: Mutex::default(),
-            started: Instant::now(),
         };
         gateway.on_new_snapshot();
         Ok(Arc::new(gateway))
@@ -81,9 +116,9 @@ impl Gateway {
         let snapshot = self.snapshot();
         snapshot.setup.warn_of_ambiguities();
         for (name, served) in &snapshot.topics {
-            self.placements
+            self.guarded
                 .lock()
-                .insert(name.clone(), Placement::of(&snapshot.setup, name));
+                .insert(name.clone(), Guarded::of(&snapshot.setup, name));
             served
                 .topic()
                 .set_paused(snapshot.setup.config.topics[name].paused);
@@ -107,7 +142,7 @@ impl Gateway {
 
     /// The clock of the skew windows.
     pub fn second(&self) -> u64 {
-        self.started.elapsed().as_secs()
+        self.registry.second()
     }
 
     pub fn mark_serving(&self) {
@@ -136,6 +171,12 @@ impl Gateway {
             Some("stopping")
         } else if !self.registry.metadata.cluster().was_ever_up {
             Some("waiting for Kafka's first answer")
+        } else if self
+            .fleet
+            .as_ref()
+            .is_some_and(|fleet| !fleet.has_caught_up())
+        {
+            Some("waiting for the fleet topic")
         } else if !self.is_serving.load(Relaxed) {
             Some("starting")
         } else {

@@ -25,15 +25,19 @@ pub enum ReloadError {
 }
 
 /// What decides where a topic's keys go and who writes them. Changing either can reorder a key.
-pub struct Placement {
+pub struct Guarded {
     fingerprint: String,
+    key_fingerprint: String,
+    has_moves: bool,
     owner_settings: Option<OwnerSettings>,
 }
 
-impl Placement {
+impl Guarded {
     pub fn of(setup: &Setup, topic: &str) -> Self {
         Self {
             fingerprint: setup.decoders[topic].fingerprint.clone(),
+            key_fingerprint: setup.decoders[topic].key_fingerprint.clone(),
+            has_moves: setup.config.topics[topic].moves.is_some(),
             owner_settings: OwnerSettings::of(&setup.config.topics[topic]),
         }
     }
@@ -43,7 +47,9 @@ impl Placement {
             (Some(own), Some(other)) => own.is_compatible(other),
             (own, other) => own.is_none() && other.is_none(),
         };
-        self.fingerprint == other.fingerprint && has_same_owners
+        // The fleet goes on with the routing in force until it has moved the keys.
+        let can_move = other.has_moves && self.key_fingerprint == other.key_fingerprint;
+        (self.fingerprint == other.fingerprint || can_move) && has_same_owners
     }
 }
 
@@ -59,7 +65,10 @@ impl Gateway {
         let mut misfits = 0;
         for (name, served) in &snapshot.topics {
             let state = served.topic().state();
-            if let Some(actual) = state.partition_count() {
+            // The routing in force may fit where the file's does not, and a move waits for missing partitions.
+            if let Some(actual) = state.partition_count()
+                && snapshot.setup.config.topics[name].moves.is_none()
+            {
                 misfits += usize::from(!snapshot.setup.compare(
                     name,
                     actual,
@@ -84,7 +93,7 @@ impl Gateway {
         let old = self.snapshot();
         let mut errors = setup.errors.clone();
         refuse_restart_settings(&old.setup.config, &setup.config, &mut errors);
-        let changed = self.changed_placements(&setup);
+        let changed = self.guarded_changes(&setup);
         for name in &changed {
             // A topic that was removed and comes back otherwise is guarded too. It may only have been missing from
             // a file that was half written.
@@ -151,12 +160,12 @@ impl Gateway {
         Ok(())
     }
 
-    fn changed_placements(&self, setup: &Setup) -> Vec<String> {
-        let placements = self.placements.lock();
+    fn guarded_changes(&self, setup: &Setup) -> Vec<String> {
+        let guarded = self.guarded.lock();
         let has_changed = |name: &&String| {
-            placements
+            guarded
                 .get(*name)
-                .is_some_and(|last| !last.is_compatible(&Placement::of(setup, name)))
+                .is_some_and(|last| !last.is_compatible(&Guarded::of(setup, name)))
         };
         setup.decoders.keys().filter(has_changed).cloned().collect()
     }
@@ -182,7 +191,8 @@ impl Gateway {
                 served.topic().set_paused(true);
             }
         }
-        self.current.store(Arc::new(Snapshot { setup, topics }));
+        self.current
+            .store(Arc::new(Snapshot::new(setup, topics, self.fleet.as_ref())));
         self.on_new_snapshot();
     }
 }
@@ -216,6 +226,7 @@ fn refuse_restart_settings(old: &Config, new: &Config, errors: &mut ConfigErrors
             old.admin_listen != new.admin_listen,
         ),
         (At::top("peers"), old.peers != new.peers),
+        (At::top("fleet"), old.fleet != new.fleet),
         (At::top("log"), old.log != new.log),
         (
             At::top("cors_origins"),

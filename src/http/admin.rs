@@ -9,14 +9,13 @@ use axum::{
 use http::{HeaderMap, StatusCode, header};
 use serde_json::{Value, json};
 
-use super::{Shared, answer, params::Params, topics, write};
+use super::{Shared, admin_fleet, answer, params::Params, topics, write};
 use crate::{
     cluster::FENCE_WARNING,
     formats::Form,
     model::RequestError,
     producer::core::TopicStatus,
     publish::{Access, Options},
-    skew,
     topics::ServedTopic,
 };
 
@@ -40,7 +39,9 @@ pub fn router(gateway: Shared) -> Router {
             asset("text/css", include_str!("status/status.css")),
         )
         .route("/v1/status", get(status))
-        .route("/v1/topics/{topic}/skew", get(skew))
+        .route("/v1/topics/{topic}/skew", get(admin_fleet::skew))
+        .route("/v1/topics/{topic}/move", get(admin_fleet::move_status))
+        .route("/v1/fleet", get(admin_fleet::replicas))
         .route("/v1/topics/{topic}/route", post(route));
     super::with_problems(routes).with_state(gateway)
 }
@@ -71,20 +72,6 @@ async fn page(
     ))
 }
 
-async fn skew(
-    State(gateway): State<Shared>,
-    Params(topic): Params<String>,
-    headers: HeaderMap,
-) -> Result<Json<skew::Report>, RequestError> {
-    let snapshot = gateway.snapshot();
-    Access::admin(&snapshot, &headers).await?;
-    Ok(Json(
-        Access::unrestricted()
-            .topic(&snapshot, &topic)?
-            .skew(gateway.second()),
-    ))
-}
-
 async fn route(
     State(gateway): State<Shared>,
     Params(topic): Params<String>,
@@ -109,16 +96,23 @@ async fn status(
     let registry = &gateway.registry;
     let cluster = registry.metadata.cluster();
     let last_error = registry.metadata.client().health().last_error();
+    let fleet = gateway.fleet.as_ref();
     let mut topics = Vec::new();
     for (served, status) in snapshot
         .topics
         .values()
         .zip(gateway.topic_statuses(&snapshot).await)
     {
-        let mut topic = json!(topics::Topic::from(&**served));
+        let mut topic = json!(topics::Topic::new(&snapshot, served));
         topic["queued_bytes"] = served.topic().queued_bytes().into();
         topic["once"] = owner_status(&gateway, served, &status).into();
-        topic["skew"] = json!(served.skew(gateway.second()));
+        let name = served.topic().name();
+        let others = fleet
+            .map(|fleet| fleet.other_replicas_loads(name))
+            .unwrap_or_default();
+        topic["skew"] = json!(snapshot.in_force(served).skew(gateway.second(), &others));
+        topic["move"] = json!(fleet.and_then(|fleet| fleet.move_status(name)));
+        topic["errors"] = json!(gateway.metrics.errors(name));
         topics.push(topic);
     }
     Ok(Json(json!({
@@ -131,6 +125,7 @@ async fn status(
             "last_error": last_error.map(|(at, error)| json!({"at": at.to_string(), "error": error})),
         },
         "memory": {"used": registry.budget.used(), "limit": registry.budget.limit()},
+        "fleet": fleet.map(|fleet| fleet.status()),
         "topics": topics,
     })))
 }

@@ -2,6 +2,7 @@
 
 mod activity;
 mod admin;
+mod admin_fleet;
 mod answer;
 mod body;
 mod connection;

@@ -1,12 +1,16 @@
 //! The routes that describe topics.
 
+use std::sync::Arc;
+
 use axum::{Json, extract::State};
 use http::HeaderMap;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::{Shared, params::Params};
-use crate::{config::word, model::RequestError, publish::Access, topics::ServedTopic};
+use crate::{
+    config::word, gateway::Snapshot, model::RequestError, publish::Access, topics::ServedTopic,
+};
 
 /// How a topic is routed.
 #[derive(Serialize, ToSchema)]
@@ -28,9 +32,13 @@ pub struct Topic {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<i32>, nullable = false, example = 12)]
     actual_partitions: Option<u32>,
-    /// The same wherever keys are placed the same way.
+    /// Of the routing in force. It is the same wherever keys are placed the same way.
     #[schema(example = "6f1c0b7a52d9e348")]
     fingerprint: String,
+    /// In a fleet, that of the routing in this replica's file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    wanted_fingerprint: Option<String>,
     /// `ordered`, or `exactly_once` where a repeated id is recognised.
     #[schema(example = "ordered")]
     delivery: String,
@@ -57,8 +65,9 @@ pub struct TopicList {
     topics: Vec<Topic>,
 }
 
-impl From<&ServedTopic> for Topic {
-    fn from(served: &ServedTopic) -> Self {
+impl Topic {
+    pub fn new(snapshot: &Snapshot, wanted: &Arc<ServedTopic>) -> Self {
+        let served = snapshot.in_force(wanted);
         let topic = served.topic();
         let decoder = &served.decoder;
         let state = topic.state();
@@ -78,11 +87,14 @@ impl From<&ServedTopic> for Topic {
             configured_partitions: decoder.router.partitions,
             actual_partitions: state.partition_count(),
             fingerprint: decoder.fingerprint.clone(),
+            wanted_fingerprint: snapshot
+                .setup
+                .config
+                .fleet
+                .as_ref()
+                .map(|_| wanted.decoder.fingerprint.clone()),
             paused: topic.is_paused(),
-            unavailable: served
-                .check_available(&state)
-                .err()
-                .map(|error| error.detail),
+            unavailable: snapshot.unavailable(wanted).map(|error| error.detail),
         }
     }
 }
@@ -96,7 +108,10 @@ pub async fn list_topics(
     let snapshot = gateway.snapshot();
     let access = Access::of(&snapshot, &headers).await?;
     Ok(Json(TopicList {
-        topics: access.topics(&snapshot).map(Topic::from).collect(),
+        topics: access
+            .topics(&snapshot)
+            .map(|served| Topic::new(&snapshot, served))
+            .collect(),
     }))
 }
 
@@ -115,5 +130,5 @@ pub async fn get_topic(
     let served = Access::of(&snapshot, &headers)
         .await?
         .topic(&snapshot, &topic)?;
-    Ok(Json(Topic::from(&**served)))
+    Ok(Json(Topic::new(&snapshot, served)))
 }

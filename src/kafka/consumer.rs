@@ -67,6 +67,44 @@ impl Consumer {
         })
     }
 
+    /// A member with librdkafka's default offset reset, which commits only what it has processed.
+    pub(super) fn in_group(
+        settings: &ClientSettings,
+        group: &str,
+        topic: &str,
+        commit_interval: Duration,
+    ) -> Result<Self, KafkaError> {
+        let mut config = settings.for_librdkafka();
+        config
+            .set("group.id", group)
+            .set("enable.auto.offset.store", "false")
+            .set(
+                "auto.commit.interval.ms",
+                commit_interval.as_millis().to_string(),
+            )
+            .set("topic.metadata.refresh.interval.ms", "2000");
+        let consumer: BaseConsumer = config.create().map_err(without_values)?;
+        consumer.subscribe(&[topic]).map_err(without_values)?;
+        Ok(Self {
+            consumer,
+            tokens: settings.tokens(),
+            token_expires_ms: 0,
+        })
+    }
+
+    pub(super) async fn process_next(
+        &mut self,
+        process: impl FnOnce(ConsumedRecord),
+    ) -> Result<(), KafkaError> {
+        self.renew_token().await?;
+        if let Some(Ok(message)) = self.consumer.poll(POLL) {
+            process((&message).into());
+            // This fails if the partition has just been revoked. Its next reader then repeats the record.
+            self.consumer.store_offset_from_message(&message).ok();
+        }
+        Ok(())
+    }
+
     /// Visits every record in the given ranges of offsets. It blocks the thread while it waits.
     pub async fn read(
         &mut self,

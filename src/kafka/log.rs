@@ -97,6 +97,23 @@ impl PartitionLog {
         Ok(offsets.remove(0)?)
     }
 
+    /// Whether a consumer would be given any record from these offsets, where markers take up some.
+    pub async fn has_record_in(&self, offsets: Range<i64>) -> Result<bool, KafkaError> {
+        let mut reader = self.read_from(offsets.start);
+        while reader.position() < offsets.end {
+            let before = reader.position();
+            let batches = reader.fetch().await?;
+            let has_record = batches
+                .iter()
+                .any(|batch| !batch.is_marker() && batch.base_offset < offsets.end);
+            // A reader that does not advance waits at an open transaction, whose records may yet count.
+            if has_record || reader.position() == before {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     pub fn read_from(&self, offset: i64) -> LogReader {
         LogReader {
             log: self.clone(),

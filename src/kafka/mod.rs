@@ -10,6 +10,7 @@ mod connection;
 mod consumer;
 mod consumer_group;
 mod coordinator;
+mod create_topic;
 mod error;
 pub mod fencing;
 mod group;
@@ -21,6 +22,7 @@ mod metadata_cache;
 mod mock;
 mod oauth;
 mod offsets;
+mod processing_group;
 mod produce;
 mod producer_id;
 mod properties;
@@ -35,14 +37,17 @@ pub use self::{
     client::Client,
     connection::{Backoff, BrokerConnection},
     consumer::Consumer,
-    consumer_group::{ASSIGNMENT_SETTLES_IN, ConsumerGroup},
+    consumer_group::{ASSIGNMENT_SETTLES_IN, ConsumerGroup, GroupProgress},
     error::KafkaError,
     group::{Assignment, Generation, GroupMember, Subscription},
     log::PartitionLog,
-    metadata::{Address, PartitionDescription, TopicConfigs, TopicDescription, TopicId},
+    metadata::{
+        Address, PartitionDescription, TopicConfigs, TopicDescription, TopicError, TopicId,
+    },
     metadata_cache::{CachedTopic, MetadataCache, TopicState},
     mock::MockBroker,
     offsets::{CommittedOffset, GroupOffsets, OffsetCommit},
+    processing_group::ProcessingGroup,
     produce::{PartitionBatch, PartitionResponse, Produce, ProduceResult},
     producer_id::{BaseSequence, ClusterIdentity, ProducerIdAndEpoch, init_producer_id},
     record_batch::{BatchRecords, StoredBatch},

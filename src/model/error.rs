@@ -86,6 +86,8 @@ codes! {
     DeadlineExceeded "deadline_exceeded" Unavailable "`request_timeout` passed",
     DeliveryInterrupted "delivery_interrupted" Unavailable "the producer failed or gave up before Kafka's answer was certain",
     EarlierEventFailed "earlier_event_failed" Unavailable "an earlier event of the same key and request is not known to be written",
+    Moving "moving" Unavailable "a key is being moved, and consumers have not finished its old partition",
+    FleetUnavailable "fleet_unavailable" Unavailable "the replica cannot be sure of the routing in force",
 }
 
 impl ErrorCode {

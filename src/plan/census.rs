@@ -23,6 +23,7 @@ impl Census {
         partition: u32,
         key: Option<&[u8]>,
         value: Option<&[u8]>,
+        timestamp: i64,
     ) {
         self.is_from_topic = true;
         let place = || {
@@ -40,6 +41,7 @@ impl Census {
         };
         let load = self.load(key);
         load.add(partition, 1);
+        load.newest = load.newest.max(Some((timestamp, partition)));
         if load.after.is_none() {
             load.after = place();
         }
@@ -78,6 +80,7 @@ impl Census {
         self.keys.entry(key).or_insert_with_key(|key| KeyLoad {
             key: key.clone(),
             before: Vec::new(),
+            newest: None,
             after: None,
         })
     }

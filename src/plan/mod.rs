@@ -20,6 +20,8 @@ pub struct KeyLoad {
     pub key: Vec<u8>,
     /// For each partition that has the key today, its events there.
     pub before: Vec<(u32, u64)>,
+    /// The timestamp and partition of its newest record, where the keys come from a topic.
+    pub newest: Option<(i64, u32)>,
     /// The key's bytes and partition under the new routing, where they can be known.
     pub after: Option<(Vec<u8>, u32)>,
 }
@@ -89,8 +91,14 @@ impl KeyLoad {
         self.before.iter().map(|(_, events)| events).sum()
     }
 
+    /// A key that an earlier move has taken to its place stays, wherever its older records are.
     fn leaves(&self) -> impl Iterator<Item = u32> {
-        let to = self.after.as_ref().map(|(_, partition)| *partition);
+        let home = self.newest.map(|(_, partition)| partition);
+        let to = self
+            .after
+            .as_ref()
+            .map(|(_, partition)| *partition)
+            .filter(|&to| Some(to) != home);
         self.before
             .iter()
             .map(|(partition, _)| *partition)

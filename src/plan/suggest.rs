@@ -54,8 +54,11 @@ pub fn rules<'a>(
         ) else {
             break;
         };
+        // A key that is more than a partition's fair load would swamp whichever keys it joined.
+        let may_go = |&index: &usize| loads[to] == 0 || movable[from][index].0 as f64 <= mean;
         let peak_after = |events: u64| (loads[from] - events).max(loads[to] + events);
         let best = (0..movable[from].len())
+            .filter(may_go)
             .min_by_key(|&index| (peak_after(movable[from][index].0), movable[from][index].1));
         let helps = |&index: &usize| {
             loads[from] as f64 - peak_after(movable[from][index].0) as f64 >= WORTHWHILE * mean

@@ -25,6 +25,8 @@ use crate::{
 pub struct Admitted {
     pub events: Arc<Events>,
     pub permit: Permit,
+    /// In a fleet, the routing that placed the events. A move waits until nobody holds an earlier one.
+    pub _placement: Option<Arc<dyn Send + Sync>>,
 }
 
 /// Starts a recovery in the background. It is called on the producer's task, so it must not wait.

@@ -71,13 +71,13 @@ impl Access {
         Ok(served)
     }
 
-    pub fn topics<'a>(&self, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a ServedTopic> {
-        let may_use = |served: &&ServedTopic| {
+    pub fn topics<'a>(&self, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a Arc<ServedTopic>> {
+        let may_use = |served: &&Arc<ServedTopic>| {
             self.caller
                 .as_ref()
                 .is_none_or(|caller| caller.may_use(served.topic().name()))
         };
-        snapshot.topics.values().map(Arc::as_ref).filter(may_use)
+        snapshot.topics.values().filter(may_use)
     }
 
     /// Counts a request against the caller's rate.

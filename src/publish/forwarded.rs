@@ -1,12 +1,12 @@
 //! Events that another replica has routed and checked, and that join the write path at the producer.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use super::Body;
 use crate::{
     cluster::{Forwarded, PeerRequest},
     gateway::Gateway,
-    model::{RequestError, reject},
+    model::{Attempt, RequestError, reject},
     producer::{Admitted, core::PartitionOverloaded},
 };
 
@@ -39,11 +39,20 @@ pub async fn receive_forwarded(
         reject!(Unauthenticated, "the message is not a replica's")
     };
     permit.cover_events(&events)?;
+    // The sender has routed them. The gate sees to it that this owner has the ids of keys that have moved.
+    let mut placement = None;
+    if let Some(gate) = snapshot.gates.get(topic) {
+        match gate.enter(Instant::now(), |_| false).await {
+            Ok(ticket) => placement = Some(ticket.placement()),
+            Err(_) => return Ok(request.reply(&vec![Attempt::NotTaken; events.list.len()])),
+        }
+    }
 
     let indexes = (0..events.list.len() as u32).collect();
     let admitted = Arc::new(Admitted {
         events: Arc::new(events),
         permit,
+        _placement: placement,
     });
     match gateway
         .registry

@@ -7,6 +7,7 @@ mod check;
 mod compression;
 mod dispatch;
 mod forwarded;
+mod route;
 
 use std::{
     sync::Arc,
@@ -17,17 +18,21 @@ use bytes::Bytes;
 use http::HeaderMap;
 
 pub use self::{access::Access, forwarded::receive_forwarded};
-use self::{check::WhileDecoding, compression::Compression};
+use self::{check::WhileDecoding, compression::Compression, route::Routed};
 use crate::{
     auth,
     budget::Permit,
-    formats::{Context, Form},
+    fleet::Ticket,
+    formats::{Context, Decoder, Form},
     gateway::Gateway,
     model::{ErrorCode, Outcome, RequestError, reject},
     producer::Admitted,
     tasks,
     topics::ServedTopic,
 };
+
+/// A request that is kept back gives up this long before its deadline, so that one that is let go can be written.
+const TIME_TO_WRITE_AFTER_HOLD: Duration = Duration::from_millis(500);
 
 /// A request's body, which has not been read yet.
 pub trait Body {
@@ -72,6 +77,7 @@ pub struct Published {
 struct Accepted {
     served: Arc<ServedTopic>,
     admitted: Arc<Admitted>,
+    ticket: Option<Ticket>,
     /// `None` in a dry run.
     deadline: Option<Instant>,
 }
@@ -144,8 +150,12 @@ async fn accept(
     }
     let content = compression.undo(sent, config.limits.body.0, &mut permit)?;
 
-    let events = {
-        let admission = WhileDecoding::new(&served, &mut permit);
+    // A slow upload must leave Kafka some time, or it could never succeed.
+    let timeout = config.request_timeout.0;
+    let deadline = (arrived + timeout).max(Instant::now() + timeout / 10);
+
+    let decode = |served: &ServedTopic, decoder: &Decoder| {
+        let admission = WhileDecoding::new(served, &mut permit);
         let context = Context {
             form: options.form,
             headers,
@@ -154,22 +164,28 @@ async fn accept(
             writable: admission.writable(),
             admission: &admission,
         };
-        served.decoder.decode(&content, &context)?
+        decoder.decode(&content, &context)
     };
+    let gate = snapshot.gates.get(request.topic);
+    let hold_until = deadline - TIME_TO_WRITE_AFTER_HOLD.min(timeout / 10);
+    let Routed {
+        served,
+        events,
+        ticket,
+    } = route::route(served, gate, hold_until, options.is_dry_run, decode).await?;
     check::against_kafka(&served, &events, options.is_dry_run)?;
     permit.cover_events(&events)?;
     access.spend(events.list.len(), content.len())?;
 
-    // A slow upload must leave Kafka some time, or it could never succeed.
-    let timeout = config.request_timeout.0;
-    let deadline = (arrived + timeout).max(Instant::now() + timeout / 10);
     let admitted = Arc::new(Admitted {
         events: Arc::new(events),
         permit,
+        _placement: ticket.as_ref().map(Ticket::placement),
     });
     Ok(Accepted {
         served,
         admitted,
+        ticket,
         deadline: (!options.is_dry_run).then_some(deadline),
     })
 }
@@ -179,6 +195,7 @@ async fn write(
     Accepted {
         served,
         admitted,
+        ticket,
         deadline,
     }: Accepted,
 ) -> Result<Published, RequestError> {
@@ -195,7 +212,16 @@ async fn write(
     tasks::run_to_completion(async move {
         let started = Instant::now();
         served.observe(&admitted.events, gateway.second());
-        let outcomes = dispatch::dispatch(&gateway.registry, &served, &admitted, deadline).await?;
+        let mut outcomes =
+            dispatch::dispatch(&gateway.registry, &served, &admitted, deadline).await?;
+        if ticket.is_some_and(|ticket| !ticket.is_valid()) {
+            for outcome in outcomes
+                .iter_mut()
+                .filter(|outcome| outcome.failure().is_none())
+            {
+                *outcome = Outcome::Unknown(ErrorCode::FleetUnavailable);
+            }
+        }
         served.topic().count_outcomes(&outcomes, started.elapsed());
         let hint = hint(&gateway, &served, &outcomes);
         Ok(Published {

@@ -189,7 +189,7 @@ impl Builder<'_> {
 
     fn lookup(&mut self, path: &Path, at: &At, keying: &Keying) -> Option<HashMap<Vec<u8>, u32>> {
         let file = path.display();
-        let read = table::read(&self.errors.read(at, path)?, Column::Partition);
+        let read = table::read(&self.errors.read_table(at, path)?, Column::Partition);
         let read = self
             .errors
             .ok(at, read.map_err(|why| format!("{file}: {why}")))?;

@@ -132,7 +132,7 @@ impl Keying {
         }
     }
 
-    pub(super) fn describe(&self, print: &mut Fingerprint) {
+    pub fn describe(&self, print: &mut Fingerprint) {
         for template in self.template.iter() {
             print.add("key", template.to_string());
         }

@@ -180,6 +180,14 @@ impl Router {
         rules.chain([fallback]).map(sorted_set).collect()
     }
 
+    /// The partitions that keys are hashed over if no rule takes them, in the order written.
+    pub fn fallback_partitions(&self) -> Option<&[u32]> {
+        match &self.fallback {
+            Some(Spread::Over(partitions)) => Some(partitions),
+            _ => None,
+        }
+    }
+
     /// How many partitions the topic must have for this routing.
     pub fn needed_partitions(&self) -> u32 {
         self.highest.as_ref().map_or(0, |(highest, _)| highest + 1)

@@ -25,8 +25,9 @@ pub struct Evidence {
     /// Known only while the keys are few.
     pub distinct_keys: Option<usize>,
     pub ratio: f64,
-    /// The reachable partitions.
+    /// The reachable partitions that keys share, and those that one key has to itself.
     pub partitions: Vec<(u32, f64)>,
+    pub isolated: Vec<u32>,
     pub rules: Vec<f64>,
     /// Heaviest first.
     pub keys: Vec<HotKey>,
@@ -40,10 +41,25 @@ pub fn diagnose(by_events: &Evidence, by_bytes: &Evidence, shape: &Shape) -> Dia
         detail,
         advice: "",
     };
+    let is_skewed = |evidence: &Evidence| evidence.ratio >= SKEWED;
+    let is_enough = events >= EVENTS_TO_JUDGE * count.max(1) as u64;
+    let is_rest_even = !is_enough || !(is_skewed(by_events) || is_skewed(by_bytes));
+    if let Some(key) = by_events.keys.first()
+        && by_events.isolated.contains(&key.partition)
+        && is_rest_even
+    {
+        let detail = format!(
+            "The key {:?} sends {:.0}% of the events, and has partition {} to itself.",
+            key.key,
+            100.0 * key.share,
+            key.partition
+        );
+        return calm("balanced", detail);
+    }
     if count == 1 {
         return calm("balanced", "The policy reaches one partition only.".into());
     }
-    if events < EVENTS_TO_JUDGE * count.max(1) as u64 {
+    if !is_enough {
         return calm(
             "too_little_traffic",
             format!("{events} events in the last minute are too few to judge {count} partitions."),
@@ -51,7 +67,7 @@ pub fn diagnose(by_events: &Evidence, by_bytes: &Evidence, shape: &Shape) -> Dia
     }
     match [by_events, by_bytes]
         .into_iter()
-        .find(|evidence| evidence.ratio >= SKEWED)
+        .find(|evidence| is_skewed(evidence))
     {
         Some(evidence) => explain(evidence, shape),
         None => calm(
@@ -76,7 +92,7 @@ fn explain(evidence: &Evidence, shape: &Shape) -> Diagnosis {
         .copied()
         .max_by(|a, b| a.1.total_cmp(&b.1))
         .unwrap_or_default();
-    let fair = 1.0 / partitions.len() as f64;
+    let fair = partitions.iter().map(|(_, share)| share).sum::<f64>() / partitions.len() as f64;
     let percent = |share: f64| format!("{:.0}% of the {unit}", 100.0 * share);
     let there: Vec<_> = evidence
         .keys
@@ -117,7 +133,7 @@ fn explain(evidence: &Evidence, shape: &Shape) -> Diagnosis {
     });
     if let Some(((share, name), reach)) = overloaded.next() {
         let detail = format!(
-            "The rule `{name}` sends {} to {} of {} partitions.",
+            "The rule {name:?} sends {} to {} of {} partitions.",
             percent(*share),
             reach.len(),
             partitions.len()
@@ -139,7 +155,7 @@ fn explain(evidence: &Evidence, shape: &Shape) -> Diagnosis {
         return diagnosis(
             "too_few_keys",
             detail,
-            "Choose a finer key, or place these with a rule table from `keyway plan --suggest`.",
+            "Choose a finer key, or place these with rules.",
         );
     }
     if there.is_empty() && *distinct_keys == Some(0) {
@@ -167,9 +183,5 @@ fn explain(evidence: &Evidence, shape: &Shape) -> Diagnosis {
         "Several keys{among} collide on partition {busiest}, which has {}.",
         percent(load)
     );
-    diagnosis(
-        "colliding_keys",
-        detail,
-        "Move some of them with a rule table from `keyway plan --suggest`.",
-    )
+    diagnosis("colliding_keys", detail, "Move some of them with rules.")
 }

@@ -152,6 +152,10 @@ impl HotKeys {
         self.floor = Load::default();
     }
 
+    pub fn floor(&self) -> Load {
+        self.floor
+    }
+
     pub fn is_exact(&self) -> bool {
         self.floor == Load::default()
     }

@@ -2,15 +2,23 @@
 
 mod diagnosis;
 mod hot_keys;
+mod remedy;
 mod report;
 mod splits;
+mod summary;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
 
-pub use self::report::{Report, Shape, ratio};
+use serde::{Deserialize, Serialize};
+
 use self::{hot_keys::HotKeys, splits::Splits};
+pub use self::{
+    remedy::PresentRouting,
+    report::{Report, Shape, ratio},
+    summary::Summary,
+};
 use crate::model::Via;
 
 /// What the keys of all topics may take together. With many topics, each tracks fewer keys.
@@ -20,7 +28,7 @@ const SLICES: usize = 6;
 /// Ten minutes of slices, for the status page.
 const HISTORY: usize = 60;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Load {
     events: u64,
     bytes: u64,

@@ -1,16 +1,19 @@
 //! A window's contents as the skew route shows them.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use serde::Serialize;
 
 use super::{
-    HISTORY, Load, SLICE_SECONDS, SLICES, Window, add_at,
+    HISTORY, Load, SLICE_SECONDS, SLICES, Summary, Window,
     diagnosis::{self, Diagnosis, Evidence},
-    hot_keys::HotKeys,
+    remedy::{PresentRouting, remedy},
+    summary::KeyLoad,
 };
 
 const TOP: usize = 10;
+/// From this share of a partition's events, a key has it to itself.
+const ISOLATED_SHARE: f64 = 0.95;
 
 /// What the topic's routing allows.
 pub struct Shape<'a> {
@@ -21,6 +24,10 @@ pub struct Shape<'a> {
     pub rule_names: &'a [String],
     /// A stored key as people read it.
     pub show_key: &'a dyn Fn(&[u8]) -> Vec<u8>,
+    /// The partitions of the keys that no rule takes, in the order that they are hashed over.
+    pub otherwise: Option<&'a [u32]>,
+    /// `None` where rules cannot place keys.
+    pub routing: Option<PresentRouting>,
 }
 
 #[derive(Serialize)]
@@ -35,7 +42,14 @@ pub struct Report {
     pub hot_keys: Vec<HotKey>,
     pub hot_keys_by_bytes: Vec<HotKey>,
     pub split_keys: SplitKeys,
+    /// Always this replica's.
     pub history: Vec<Moment>,
+    /// The busiest partition over the mean, among those that one key does not have to itself.
+    pub shared_skew_ratio: f64,
+    /// Settings for the topic that would help.
+    pub remedy: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lag_error: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -44,6 +58,11 @@ pub struct PartitionLoad {
     pub events: u64,
     pub bytes: u64,
     pub reachable: bool,
+    /// Whether one key has it to itself.
+    pub isolated: bool,
+    /// By consumer group, in the fleet's report.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lag: Option<BTreeMap<String, u64>>,
 }
 
 #[derive(Clone, Serialize)]
@@ -94,78 +113,26 @@ pub(super) fn share(part: u64, total: u64) -> f64 {
 }
 
 impl Window {
-    pub fn report(&self, second: u64, shape: &Shape) -> Report {
-        let mut loads = vec![Load::default(); shape.partitions as usize];
-        let mut rules = Vec::new();
-        let mut total = Load::default();
-        for slice in self.live(second) {
-            for (index, &load) in slice.partitions.iter().enumerate() {
-                add_at(&mut loads, index, load);
-            }
-            for (index, &load) in slice.rules.iter().enumerate() {
-                add_at(&mut rules, index, load);
-            }
+    /// `others` are other replicas' summaries of the same topic.
+    pub fn report(&self, second: u64, shape: &Shape, others: &[Summary]) -> Report {
+        let mut summary = self.summary(second, shape.show_key);
+        for other in others {
+            summary.add(other);
         }
-        for &load in loads.iter() {
-            total += load;
-        }
-        let reach: hashbrown::HashSet<_> = shape.reach_by_rule.iter().flatten().collect();
-        let listed = |(partition, load): (u32, &Load)| PartitionLoad {
-            partition,
-            events: load.events,
-            bytes: load.bytes,
-            reachable: load.events > 0 || reach.contains(&partition),
-        };
-        let partitions: Vec<_> = (0..).zip(&loads).map(listed).collect();
-        let reachable: Vec<_> = partitions
-            .iter()
-            .filter(|load| load.reachable)
-            .map(|load| load.partition)
-            .collect();
-
-        let mut keys = HotKeys::merge(self.live(second).map(|slice| &slice.keys));
-        let distinct_keys = self
-            .live(second)
-            .all(|slice| slice.keys.is_exact())
-            .then_some(keys.len());
-        let mut evidence = |unit, measure: fn(&Load) -> u64| {
-            keys.sort_unstable_by_key(|(entry, _)| Reverse(measure(&entry.counted)));
-            let hot = keys.iter().take(TOP).map(|(entry, name)| {
-                let [share, error] = [entry.counted, entry.missed]
-                    .map(|load| share(measure(&load), measure(&total)));
-                HotKey {
-                    key: name.text(shape.show_key),
-                    partition: entry.partition,
-                    share,
-                    error,
-                }
-            });
-            let shares = |load: &Load| share(measure(load), measure(&total));
-            Evidence {
-                unit,
-                events: total.events,
-                distinct_keys,
-                ratio: ratio(
-                    reachable
-                        .iter()
-                        .map(|&partition| measure(&loads[partition as usize])),
-                ),
-                partitions: reachable
-                    .iter()
-                    .map(|&partition| (partition, shares(&loads[partition as usize])))
-                    .collect(),
-                rules: rules.iter().map(shares).collect(),
-                keys: hot.collect(),
-            }
-        };
-        let by_events = evidence("events", |load| load.events);
-        let by_bytes = evidence("bytes", |load| load.bytes);
-        Report {
+        let count = summary.partitions.len().max(shape.partitions as usize);
+        summary.partitions.resize(count, Load::default());
+        let partitions = list_partitions(&summary, shape);
+        let total = summary.total();
+        let by_events = evidence(&summary, &partitions, "events", |load| load.events);
+        let by_bytes = evidence(&summary, &partitions, "bytes", |load| load.bytes);
+        let reachable = partitions.iter().filter(|load| load.reachable);
+        let mut report = Report {
             window_seconds: SLICES as u64 * SLICE_SECONDS,
             events: total.events,
             bytes: total.bytes,
-            skew_ratio: by_events.ratio,
-            byte_skew_ratio: by_bytes.ratio,
+            skew_ratio: ratio(reachable.clone().map(|load| load.events)),
+            byte_skew_ratio: ratio(reachable.clone().map(|load| load.bytes)),
+            shared_skew_ratio: by_events.ratio,
             diagnosis: diagnosis::diagnose(&by_events, &by_bytes, shape),
             hot_keys: by_events.keys,
             hot_keys_by_bytes: by_bytes.keys,
@@ -173,9 +140,13 @@ impl Window {
                 events: self.splits.count,
                 examples: self.splits.examples.iter().cloned().collect(),
             },
-            history: self.moments(second / SLICE_SECONDS, reachable.len() as u64),
+            history: self.moments(second / SLICE_SECONDS, reachable.count() as u64),
             partitions,
-        }
+            remedy: None,
+            lag_error: None,
+        };
+        report.remedy = remedy(&report, shape);
+        report
     }
 
     /// The slices that have ended, oldest first.
@@ -200,5 +171,66 @@ impl Window {
         (now.saturating_sub(HISTORY as u64)..now)
             .map(moment)
             .collect()
+    }
+}
+
+fn list_partitions(summary: &Summary, shape: &Shape) -> Vec<PartitionLoad> {
+    let reach: hashbrown::HashSet<_> = shape.reach_by_rule.iter().flatten().collect();
+    let mut partitions = Vec::new();
+    for (partition, load) in (0..).zip(&summary.partitions) {
+        // A hot key can make the others of a hashed partition look like nothing, so a rule must have set it apart.
+        let is_set_apart = !shape.rule_names.is_empty()
+            && !shape.otherwise.unwrap_or_default().contains(&partition);
+        let has_all = |key: &KeyLoad| {
+            key.partition == partition && share(key.counted.events, load.events) >= ISOLATED_SHARE
+        };
+        partitions.push(PartitionLoad {
+            partition,
+            events: load.events,
+            bytes: load.bytes,
+            reachable: load.events > 0 || reach.contains(&partition),
+            isolated: is_set_apart && summary.keys.iter().any(has_all),
+            lag: None,
+        });
+    }
+    partitions
+}
+
+/// No routing can do more for a key than give it a partition, so such a one is left out of the ratio.
+fn evidence(
+    summary: &Summary,
+    partitions: &[PartitionLoad],
+    unit: &'static str,
+    measure: fn(&Load) -> u64,
+) -> Evidence {
+    let total = summary.total();
+    let share_of = |load: &Load| share(measure(load), measure(&total));
+    let mut keys: Vec<_> = summary.keys.iter().collect();
+    keys.sort_unstable_by_key(|key| Reverse(measure(&key.counted)));
+    let hot_key = |key: &KeyLoad| HotKey {
+        key: key.key.clone(),
+        partition: key.partition,
+        share: share_of(&key.counted),
+        error: share_of(&key.missed),
+    };
+    let shared = partitions
+        .iter()
+        .zip(&summary.partitions)
+        .filter(|(listed, _)| listed.reachable && !listed.isolated);
+    Evidence {
+        unit,
+        events: shared.clone().map(|(_, load)| load.events).sum(),
+        distinct_keys: summary.distinct_keys,
+        ratio: ratio(shared.clone().map(|(_, load)| measure(load))),
+        partitions: shared
+            .map(|(listed, load)| (listed.partition, share_of(load)))
+            .collect(),
+        isolated: partitions
+            .iter()
+            .filter(|listed| listed.isolated)
+            .map(|listed| listed.partition)
+            .collect(),
+        rules: summary.rules.iter().map(share_of).collect(),
+        keys: keys.into_iter().take(TOP).map(hot_key).collect(),
     }
 }

@@ -9,6 +9,8 @@ fn twelve() -> Shape<'static> {
         reach_by_rule: vec![(0..12).collect()],
         rule_names: &[],
         show_key: &<[u8]>::to_vec,
+        otherwise: None,
+        routing: None,
     }
 }
 
@@ -42,7 +44,7 @@ fn a_key_with_sixty_percent_is_named_and_forgotten_a_minute_later() {
             background(rng)
         }
     });
-    let report = window.report(59, &twelve());
+    let report = window.report(59, &twelve(), &[]);
     let top = &report.hot_keys[0];
     assert_eq!(
         (report.diagnosis.code, top.key.as_str(), top.partition),
@@ -50,7 +52,7 @@ fn a_key_with_sixty_percent_is_named_and_forgotten_a_minute_later() {
     );
     assert!((top.share - 0.6).abs() < 0.01 && top.error < 0.01);
     assert_eq!(report.split_keys.events, 0);
-    let later = window.report(120, &twelve());
+    let later = window.report(120, &twelve(), &[]);
     assert_eq!(
         (later.skew_ratio, later.hot_keys.len(), later.diagnosis.code),
         (0.0, 0, "too_little_traffic")
@@ -84,7 +86,7 @@ fn the_top_ten_of_zipf_over_a_million_keys_match_an_exact_count_in_fixed_memory(
     });
     let mut exact: Vec<_> = exact.into_iter().collect();
     exact.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-    let report = window.report(59, &twelve());
+    let report = window.report(59, &twelve(), &[]);
     assert_eq!(report.hot_keys.len(), 10);
     for (hot, (key, count)) in report.hot_keys.iter().zip(exact) {
         assert_eq!(hot.key, key);
@@ -96,7 +98,7 @@ fn the_top_ten_of_zipf_over_a_million_keys_match_an_exact_count_in_fixed_memory(
 
 #[test]
 fn each_cause_has_its_diagnosis() {
-    let code = |window: Window| window.report(59, &twelve()).diagnosis.code;
+    let code = |window: Window| window.report(59, &twelve(), &[]).diagnosis.code;
     assert_eq!(code(minute(50_000, background)), "balanced");
     assert_eq!(code(minute(100, background)), "too_little_traffic");
     assert_eq!(
@@ -156,7 +158,10 @@ fn rules_are_blamed_only_for_what_they_can_reach() {
                     reach_by_rule,
                     rule_names: &names,
                     show_key: &<[u8]>::to_vec,
+                    otherwise: None,
+                    routing: None,
                 },
+                &[],
             )
             .diagnosis
             .code
@@ -189,7 +194,7 @@ fn a_key_on_two_partitions_is_counted_and_shown() {
         via: Via::Caller,
     });
     assert_eq!(window.record(0, true, samples.into_iter()), 1);
-    let example = &window.report(0, &twelve()).split_keys.examples[0];
+    let example = &window.report(0, &twelve(), &[]).split_keys.examples[0];
     assert_eq!(
         (example.key.as_str(), example.partitions),
         ("a\\xff", [1, 4])
@@ -217,5 +222,22 @@ fn a_topic_stays_within_its_share_of_memory_and_still_names_its_hot_key() {
     }
     let keys: usize = window.slices.iter().map(|slice| slice.keys.memory()).sum();
     assert!(keys + size_of_val(&window.splits.last_seen[..]) <= share);
-    assert_eq!(window.report(59, &twelve()).hot_keys[0].key, "hot");
+    assert_eq!(window.report(59, &twelve(), &[]).hot_keys[0].key, "hot");
+}
+
+#[test]
+fn replicas_add_up_to_bounds_that_hold_a_keys_true_share() {
+    let hot = minute(10_000, |rng| {
+        if rng.bool() {
+            ("order-1".into(), 200)
+        } else {
+            background(rng)
+        }
+    });
+    let calm = minute(30_000, background);
+    let own = hot.report(59, &twelve(), &[]);
+    let all = calm.report(59, &twelve(), &[hot.summary(59, &<[u8]>::to_vec)]);
+    let top = &all.hot_keys[0];
+    assert_eq!((all.events, top.key.as_str()), (40_000, "order-1"));
+    assert!((top.share - own.hot_keys[0].share / 4.0).abs() < 0.001 && top.error < 0.01);
 }

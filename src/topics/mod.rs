@@ -9,7 +9,7 @@ mod topic;
 use std::{
     collections::BTreeMap,
     sync::{Arc, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures_util::future::join_all;
@@ -47,7 +47,8 @@ pub struct Registry {
     pub producer: Producer,
     pub owners: Owners,
     pub budget: Arc<Budget>,
-    metrics: Arc<Metrics>,
+    pub metrics: Arc<Metrics>,
+    started: Instant,
     /// Locked for the whole of a start or a stop, so that a name never has two lives at once.
     entries: Mutex<BTreeMap<String, Entry>>,
 }
@@ -63,10 +64,16 @@ impl Registry {
             owners,
             budget: Arc::default(),
             metrics,
+            started: Instant::now(),
             entries: Mutex::default(),
         });
         tasks::spawn_supervised("topics", keep_stopping_unused(Arc::downgrade(&registry)));
         registry
+    }
+
+    /// The clock of the skew windows.
+    pub fn second(&self) -> u64 {
+        self.started.elapsed().as_secs()
     }
 
     /// Starts and changes topics to match the configuration. Those that it does not name are stopped later.

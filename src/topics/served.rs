@@ -7,15 +7,17 @@ use prometheus::IntCounter;
 use super::Topic;
 use crate::{
     cluster::{OwnedTopic, OwnerSettings},
+    config::{Policy, word},
     formats::Decoder,
     kafka::TopicState,
     metrics::Metrics,
     model::{Events, RequestError, Skip, Target, Via},
     producer::core::TopicKey,
-    skew::{Report, Sample, Shape},
+    skew::{PresentRouting, Report, Sample, Shape, Summary},
 };
 
 /// The topics that one request can write to.
+#[derive(Clone)]
 pub struct Targets {
     /// By `Target`. The request's own topic stands in for one that is not configured, and so is never used.
     topics: [Arc<Topic>; 3],
@@ -75,6 +77,19 @@ impl ServedTopic {
             targets,
             ownership,
         }
+    }
+
+    /// The same topic under another routing than its file's.
+    pub fn with_decoder(self: &Arc<Self>, decoder: Arc<Decoder>, metrics: &Metrics) -> Arc<Self> {
+        if Arc::ptr_eq(&decoder, &self.decoder) {
+            return self.clone();
+        }
+        Arc::new(Self::new(
+            decoder,
+            self.targets.clone(),
+            self.ownership.clone(),
+            metrics,
+        ))
     }
 
     pub fn topic(&self) -> &Arc<Topic> {
@@ -157,7 +172,15 @@ impl ServedTopic {
         }
     }
 
-    pub fn skew(&self, second: u64) -> Report {
+    pub fn load_summary(&self, second: u64) -> Summary {
+        let keying = &self.decoder.router.keying;
+        self.topic()
+            .skew()
+            .summary(second, &|key| keying.shown(key).into_owned())
+    }
+
+    /// The report of this replica together with the `others`.
+    pub fn skew(&self, second: u64, others: &[Summary]) -> Report {
         let router = &self.decoder.router;
         let actual = self.topic().state().partition_count().unwrap_or(0);
         let shape = Shape {
@@ -165,7 +188,13 @@ impl ServedTopic {
             reach_by_rule: router.reach_by_rule(actual),
             rule_names: &router.rule_names,
             show_key: &|key| router.keying.shown(key).into_owned(),
+            otherwise: router.fallback_partitions(),
+            routing: (router.policy != Policy::RoundRobin).then(|| PresentRouting {
+                partitions: router.needed_partitions(),
+                hash: word(router.hash),
+                has_rules: router.policy == Policy::Rules,
+            }),
         };
-        self.topic().skew().report(second, &shape)
+        self.topic().skew().report(second, &shape, others)
     }
 }

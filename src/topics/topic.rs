@@ -31,6 +31,7 @@ pub struct Topic {
     outcomes: [IntCounter; 3],
     publish_seconds: Histogram,
     expired: IntCounter,
+    held_requests: IntCounter,
     warned_of_expired_at: Mutex<Option<Instant>>,
 }
 
@@ -47,6 +48,7 @@ impl Topic {
                 .map(|status| metrics.events.with_label_values(&[name, status])),
             publish_seconds: metrics.publish_seconds.with_label_values(&[name]),
             expired: metrics.expired.with_label_values(&[name]),
+            held_requests: metrics.held_requests.with_label_values(&[name]),
             warned_of_expired_at: Mutex::default(),
             cached,
             key,
@@ -131,6 +133,10 @@ impl Topic {
                 "events are older than the topic's retention.ms, so Kafka may delete them at once"
             );
         }
+    }
+
+    pub fn count_held_request(&self) {
+        self.held_requests.inc();
     }
 
     /// Counts what a caller is told.

@@ -8,6 +8,8 @@ pub enum Told {
         partition: u32,
         offset: i64,
     },
+    /// As a repeat is answered whose key has moved since it was written.
+    WrittenSomewhere,
     NotWritten,
     /// Also where no answer came.
     Unknown,
@@ -39,7 +41,7 @@ pub struct Exchange {
 
 #[derive(Clone, Debug, Default)]
 pub struct History {
-    /// Each key's partition, as the gateways' dry runs gave it.
+    /// Each key's partition, as the gateways' dry runs gave it. Empty where keys may move.
     pub homes: Vec<u32>,
     pub exchanges: Vec<Exchange>,
 }

@@ -22,6 +22,9 @@ pub enum Anomaly {
     WrongOffset,
     FalseSuccess,
     LateAnswer,
+    /// These two are judged only where a consumer group has read along.
+    Skipped,
+    ProcessedOutOfOrder,
 }
 
 use Anomaly::*;
@@ -105,6 +108,54 @@ impl Report {
         }
     }
 
+    /// Judges the order in which a consumer group first processed each event. A replay after a rebalance is no
+    /// anomaly, and neither is an `unknown` event behind later ones.
+    pub fn judge_processing(&mut self, history: &History, log: &[Landed], processed: &[Landed]) {
+        self.anomalies
+            .extend([(Skipped, 0), (ProcessedOutOfOrder, 0)]);
+        let sent = history
+            .exchanges
+            .iter()
+            .flat_map(|exchange| &exchange.events);
+        let unknown: HashSet<_> = sent
+            .filter(|sent| sent.told == Told::Unknown)
+            .map(|sent| (sent.key, sent.number))
+            .collect();
+        let mut seen = HashSet::new();
+        let mut highest = HashMap::new();
+        for record in processed {
+            let id = (record.key, record.number);
+            if !seen.insert(id) || unknown.contains(&id) {
+                continue;
+            }
+            let overtaker = highest.entry(record.key).or_insert(record.number);
+            if record.number < *overtaker {
+                self.find(
+                    ProcessedOutOfOrder,
+                    id,
+                    format_args!("was processed after event {overtaker}"),
+                );
+            } else {
+                *overtaker = record.number;
+            }
+        }
+        for record in log
+            .iter()
+            .filter(|record| !seen.contains(&(record.key, record.number)))
+        {
+            let place = format_args!(
+                "at offset {} of partition {}",
+                record.offset, record.partition
+            );
+            self.find(
+                Skipped,
+                (record.key, record.number),
+                format_args!("is {place}, but was never processed"),
+            );
+        }
+        self.passed &= self.anomalies.values().all(|&count| count == 0);
+    }
+
     fn read_log(&mut self, history: &History, log: &[Landed], entries: &mut Entries) {
         // For each key and partition the highest number so far, and the same within each request.
         let mut highest = HashMap::new();
@@ -134,7 +185,7 @@ impl Report {
                     format_args!("has other bytes than were sent, {place}"),
                 );
             }
-            if history.homes.get(key as usize) != Some(&partition) {
+            if !history.homes.is_empty() && history.homes.get(key as usize) != Some(&partition) {
                 self.find(
                     Misplaced,
                     id,
@@ -173,7 +224,7 @@ impl Report {
                         ),
                     );
                 }
-                Told::Written { .. } => {}
+                Told::Written { .. } | Told::WrittenSomewhere => {}
                 Told::NotWritten => self.find(
                     NotWrittenInLog,
                     id,
@@ -229,16 +280,14 @@ impl Report {
             }
             self.sent += 1;
             match told {
-                Told::Written { partition, offset } => {
-                    (self.written, self.written_by_second[second]) =
-                        (self.written + 1, self.written_by_second[second] + 1);
+                Told::Written { .. } | Told::WrittenSomewhere => {
+                    self.written += 1;
+                    self.written_by_second[second] += 1;
                     if !landed {
                         self.find(
                             Lost,
                             (key, number),
-                            format_args!(
-                                "was acknowledged at offset {offset} of partition {partition}, but is not in the log"
-                            ),
+                            format_args!("was acknowledged, but is not in the log"),
                         );
                     }
                 }

@@ -17,6 +17,12 @@ pub struct Load {
     /// The most events in a request
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=100_000))]
     pub batch: u32,
+    /// The most events a second, over all senders
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    pub rate: Option<u32>,
+    /// Have the first sender send 60% of --rate under this one key
+    #[arg(long, value_name = "KEY", requires = "rate")]
+    pub hot_key: Option<String>,
     /// The size of an event
     #[arg(long, default_value_t = 200)]
     pub event_bytes: usize,

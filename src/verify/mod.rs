@@ -11,5 +11,6 @@ pub use self::{
     history::Landed,
     judge::{Report, judge},
     load::Load,
+    payload::Payloads,
     send::Run,
 };

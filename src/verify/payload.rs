@@ -5,9 +5,12 @@ use super::Landed;
 /// One event in this many is a large one, where large ones are asked for.
 const LARGE_EVERY: u32 = 997;
 
+#[derive(Clone)]
 pub struct Payloads {
     /// Tells this run's records from everything else in the topic.
     pub run: String,
+    /// The name of key 0, if a rule must know it beforehand.
+    pub hot_key: Option<String>,
     pub bytes: usize,
     pub large_bytes: Option<usize>,
     /// The timestamp of every record, in epoch milliseconds, unless that is left to the gateway.
@@ -18,7 +21,10 @@ pub struct Payloads {
 
 impl Payloads {
     pub fn key(&self, key: u32) -> String {
-        format!("verify-{}-{key}", self.run)
+        match &self.hot_key {
+            Some(name) if key == 0 => name.clone(),
+            _ => format!("verify-{}-{key}", self.run),
+        }
     }
 
     pub fn value(&self, key: u32, number: u32) -> String {
@@ -55,8 +61,9 @@ impl Payloads {
             .unwrap_or_default();
         let record = |(key, number)| {
             format!(
-                r#"{{"key":"{}","id":"{number}",{timestamp}"value":{}}}"#,
-                self.key(key),
+                r#"{{"key":{},"id":"{}-{number}",{timestamp}"value":{}}}"#,
+                serde_json::json!(self.key(key)),
+                self.run,
                 self.value(key, number)
             )
         };

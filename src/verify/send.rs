@@ -18,6 +18,7 @@ use super::{
 /// How long a request is repeated on a topic that recognises repeats.
 const RETRY_FOR: Duration = Duration::from_secs(90);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
+const HOT_SHARE: f64 = 0.6;
 const DRY_RUN_KEYS: usize = 500;
 
 #[derive(Default, Deserialize)]
@@ -85,6 +86,7 @@ impl<'a> Run<'a> {
         let run = format!("{:012x}", fastrand::u64(..1 << 48));
         let payloads = Payloads {
             run,
+            hot_key: load.hot_key.clone(),
             bytes: load.event_bytes,
             large_bytes: load.large_bytes,
             timestamp: load
@@ -92,26 +94,27 @@ impl<'a> Run<'a> {
                 .map(|age| jiff::Timestamp::now().as_millisecond() - age.as_millis() as i64),
             sequence,
         };
-        let (resend, (last_problem, interrupted, issued)) = (
-            load.resend || topic["delivery"] == "exactly_once",
-            Default::default(),
-        );
+        let resend = load.resend || topic["delivery"] == "exactly_once";
         Ok(Self {
             payloads,
-            last_problem,
-            interrupted,
+            last_problem: Cell::default(),
+            interrupted: Cell::default(),
             load,
             client,
             urls,
             resend,
             started: Instant::now(),
             bar,
-            issued,
+            issued: Cell::default(),
         })
     }
 
-    pub async fn send(&self) -> anyhow::Result<History> {
-        let homes = self.homes().await?;
+    pub async fn send(&self, may_move: bool) -> anyhow::Result<History> {
+        let homes = if may_move {
+            Vec::new()
+        } else {
+            self.homes().await?
+        };
         let exchanges = match self.payloads.sequence {
             Some(_) => self.send_shuffled().await,
             None => join_all((0..self.load.senders).map(|sender| self.send_in_order(sender)))
@@ -163,14 +166,30 @@ impl<'a> Run<'a> {
         allowed as u32
     }
 
+    /// Waits until `due`, and moves that on by the time that this many events take at `--rate`.
+    async fn keep_rate(&self, due: &mut Instant, events: f64) {
+        if let Some(rate) = self.load.rate {
+            tokio::time::sleep_until((*due).into()).await;
+            *due += Duration::from_secs_f64(events / f64::from(rate));
+        }
+    }
+
     /// One sender with keys of its own, one request at a time.
     async fn send_in_order(&self, sender: u32) -> Vec<Exchange> {
         let mut rng = fastrand::Rng::with_seed(self.load.seed << 16 | u64::from(sender));
         let mut next = vec![0; self.load.keys as usize];
         let mut exchanges = Vec::new();
+        let is_hot = sender == 0 && self.load.hot_key.is_some();
+        let share = match (&self.load.hot_key, is_hot) {
+            (_, true) => HOT_SHARE,
+            (Some(_), false) => (1.0 - HOT_SHARE) / f64::from(self.load.senders - 1),
+            (None, false) => 1.0 / f64::from(self.load.senders),
+        };
+        let mut due = Instant::now();
         while let count @ 1.. = self.allow(rng.u32(self.load.batch.div_ceil(2)..=self.load.batch)) {
+            self.keep_rate(&mut due, f64::from(count) / share).await;
             let event = |_| {
-                let own = rng.usize(..next.len());
+                let own = if is_hot { 0 } else { rng.usize(..next.len()) };
                 next[own] += 1;
                 (sender * self.load.keys + own as u32, next[own] - 1)
             };
@@ -188,7 +207,9 @@ impl<'a> Run<'a> {
         let senders = self.load.senders;
         let mut next = vec![0; (senders * self.load.keys) as usize];
         let mut exchanges = Vec::new();
+        let mut due = Instant::now();
         while let count @ 1.. = self.allow(senders * self.load.batch) {
+            self.keep_rate(&mut due, count.into()).await;
             let mut hands = vec![Vec::new(); senders as usize];
             let mut key = 0;
             for dealt in 0..count {
@@ -274,6 +295,7 @@ impl<'a> Run<'a> {
             result.offset,
         ) {
             ("written", Some(partition), Some(offset)) => Told::Written { partition, offset },
+            ("written", ..) => Told::WrittenSomewhere,
             ("not_written", ..) => Told::NotWritten,
             _ => Told::Unknown,
         };
@@ -284,12 +306,15 @@ impl<'a> Run<'a> {
             _ => vec![Told::Unknown; count],
         };
         for (index, (sent, told)) in exchange.events.iter_mut().zip(told).enumerate() {
-            exchange.false_success |= status == 200 && !matches!(told, Told::Written { .. });
+            exchange.false_success |=
+                status == 200 && !matches!(told, Told::Written { .. } | Told::WrittenSomewhere);
             match (sent.told, told) {
                 (Told::Written { .. }, Told::Written { .. }) if sent.told != told => {
                     exchange.disputed = Some(index)
                 }
-                (Told::Written { .. }, _) | (_, Told::NotWritten) => {}
+                (Told::Written { .. }, _)
+                | (_, Told::NotWritten)
+                | (Told::WrittenSomewhere, Told::Unknown) => {}
                 _ => sent.told = told,
             }
         }

@@ -1,4 +1,4 @@
-//! A verdict as text for a terminal.
+//! A report as text for a terminal.
 
 use super::Report;
 
@@ -23,7 +23,7 @@ impl Report {
             .map(|(name, count)| (name.to_owned(), count))
             .into_iter()
             .chain(anomalies);
-        let report = match (self.passed, self.written) {
+        let conclusion = match (self.passed, self.written) {
             (true, _) => "Passed: every promise was kept.",
             (false, 0) => "Failed: no write was acknowledged, so nothing is shown.",
             (false, _) => "Failed.",
@@ -32,7 +32,7 @@ impl Report {
             .map(|(name, count)| format!("{name:<26}{count:>12}"))
             .chain(self.examples.iter().cloned());
         lines
-            .chain([report.to_owned()])
+            .chain([conclusion.to_owned()])
             .map(|line| line + "\n")
             .collect()
     }

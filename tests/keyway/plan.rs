@@ -73,3 +73,29 @@ fn the_suggested_rules_do_what_the_plan_says() {
         "{second}"
     );
 }
+
+#[test]
+fn a_hot_key_is_suggested_only_for_a_partition_of_its_own() {
+    let mut keys = "key,count\nhot,6000\n".to_owned();
+    keys.extend((0..4000).map(|number| format!("k{number},1\n")));
+    let shared = plan(
+        "partitions: 12",
+        "partitions: 12",
+        ("keys.csv", &keys),
+        " --suggest",
+    );
+    assert!(!shared.contains(r#"["hot"]"#), "{shared}");
+    let spare = "partitions: 13\nrouting: {policy: rules, rules: [{when: {key: {equals: x}}, partition: 0}], otherwise: {partitions: [0, 1, 2, 3]}}";
+    assert_contains(
+        &plan(spare, spare, ("keys.csv", &keys), " --suggest"),
+        r#"["hot"]"#,
+    );
+    let checked = keyway(
+        "check --offline --config k.yaml",
+        &[("k.yaml", &file(spare))],
+    );
+    assert_contains(
+        &checked.out,
+        "partitions [4, 5, 6, 7, 8, 9, 10, 11, 12] get no key",
+    );
+}

@@ -18,7 +18,7 @@ const ALLOWED_IMPORTS: &[(&str, &str)] = &[
     ("routing", "config json"),
     ("formats", "config json routing"),
     ("auth", "config fetch"),
-    ("skew", "config"),
+    ("skew", "config routing"),
     ("kafka", "config fetch"),
     ("producer/core", "config kafka"),
     ("producer", "config kafka budget metrics"),
@@ -27,24 +27,29 @@ const ALLOWED_IMPORTS: &[(&str, &str)] = &[
         "topics",
         "config metrics budget formats skew kafka producer cluster",
     ),
+    ("fleet/core", "skew"),
+    (
+        "fleet",
+        "config budget routing formats skew kafka producer topics",
+    ),
     (
         "gateway",
-        "config metrics routing formats auth kafka producer cluster topics",
+        "fleet config metrics routing formats auth kafka producer cluster topics",
     ),
     (
         "publish",
-        "budget formats auth kafka producer cluster topics gateway",
+        "fleet budget formats auth kafka producer cluster topics gateway",
     ),
     (
         "http",
-        "config metrics budget routing formats skew kafka producer cluster topics gateway publish",
+        "fleet config metrics budget routing formats skew kafka producer cluster topics gateway publish",
     ),
     ("plan", "config json routing formats skew"),
     ("verify", ""),
     ("app", "config metrics gateway http"),
     (
         "cli",
-        "config fetch formats kafka cluster gateway http plan verify app",
+        "fleet config fetch formats kafka cluster gateway http plan verify app",
     ),
 ];
 /// Libraries that only one folder may use.

@@ -31,6 +31,7 @@ apis! {
     SaslAuthenticate 0..=2, SaslAuthenticateRequest => SaslAuthenticateResponse;
     Metadata 4..=12, MetadataRequest => MetadataResponse;
     DescribeConfigs 1..=4, DescribeConfigsRequest => DescribeConfigsResponse;
+    CreateTopics 2..=7, CreateTopicsRequest => CreateTopicsResponse;
     InitProducerId 0..=4, InitProducerIdRequest => InitProducerIdResponse;
     Produce 3..=10, ProduceRequest => ProduceResponse;
     ListOffsets 2..=5, ListOffsetsRequest => ListOffsetsResponse;

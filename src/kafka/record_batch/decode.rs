@@ -19,12 +19,15 @@ pub struct StoredBatch {
     pub next_offset: i64,
     pub base_sequence: BaseSequence,
     attributes: i16,
+    first_timestamp: i64,
     /// Decompressed.
     records: Bytes,
 }
 
 pub struct StoredRecord<'a> {
     pub offset: i64,
+    /// As its producer set it.
+    pub timestamp: i64,
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     headers: &'a [u8],
@@ -55,7 +58,8 @@ impl StoredBatch {
         batch.advance(ATTRIBUTES_AT);
         let attributes = batch.get_i16();
         let last_offset_delta = batch.get_i32();
-        batch.advance(16); // The first and the largest timestamp.
+        let first_timestamp = batch.get_i64();
+        batch.advance(8); // The largest timestamp.
         let producer = ProducerIdAndEpoch {
             id: batch.get_i64(),
             epoch: batch.get_i16(),
@@ -73,6 +77,7 @@ impl StoredBatch {
             next_offset: base_offset + i64::from(last_offset_delta) + 1,
             base_sequence: BaseSequence { producer, sequence },
             attributes,
+            first_timestamp,
             records,
         }))
     }
@@ -96,13 +101,16 @@ impl StoredBatch {
         std::iter::from_fn(move || {
             let mut record = take_field(&mut rest)??;
             record.split_off_first()?; // The attributes.
-            take_varint(&mut record)?; // The timestamp.
+            let timestamp = self
+                .first_timestamp
+                .saturating_add(take_varint(&mut record)?);
             let offset = self.base_offset + take_varint(&mut record)?;
             let key = take_field(&mut record)?;
             let value = take_field(&mut record)?;
             take_varint(&mut record)?; // The count of headers.
             Some(StoredRecord {
                 offset,
+                timestamp,
                 key,
                 value,
                 headers: record,

@@ -185,6 +185,11 @@ async fn plan_finds_quoted_keys_an_old_count_split_keys_and_lag() {
         plan(&cluster, &topic, "partitions: 8, key_encoding: json", "").1["split_keys"].as_u64()
             > Some(500)
     );
+    // The keys have moved once, so the routing that they moved to moves none.
+    assert_eq!(
+        plan(&cluster, &topic, "partitions: 8, key_encoding: json", "").1["moved_keys"],
+        0
+    );
     let file = keyway(
         &format!("init --rest-proxy --brokers {}", cluster.brokers),
         &[],

@@ -289,11 +289,10 @@ async fn a_partition_without_a_leader_fails_alone_and_a_frozen_cluster_lets_the_
     let cluster = Cluster::alone().await;
     let topic = Cluster::fresh_name();
     cluster
-        .create(NewTopic::new(
-            &topic,
-            3,
-            TopicReplication::Variable(&[&[1], &[2], &[3]]),
-        ))
+        .create(
+            NewTopic::new(&topic, 3, TopicReplication::Variable(&[&[1], &[2], &[3]]))
+                .set("min.insync.replicas", "1"),
+        )
         .await;
     let mut gateway = cluster.gateway(&settings(&topic, "")).await;
     cluster.fault("term 2");

@@ -196,11 +196,16 @@ async fn fifty_thousand_short_connections() {
     pause(2.0).await;
     let before = census().await;
     join_all((0..50).map(connect)).await;
-    eventually("series and descriptors are as before", async || {
-        census().await == before
+    // Metadata is asked of each broker in turn, which can open one more connection to each.
+    eventually("the connections are closed", async || {
+        census().await.1 <= before.1 + 3.0
     })
     .await;
-    println!("short connections: {before:?} metric lines and descriptors, before and after");
+    let after = census().await;
+    println!(
+        "short connections: {before:?} metric lines and descriptors before, and {after:?} after"
+    );
+    assert_eq!(after.0, before.0);
     cluster.delete(&topic).await;
 }
 

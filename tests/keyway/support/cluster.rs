@@ -165,16 +165,16 @@ impl Cluster {
             .create_topics(&topics, &AdminOptions::new())
             .await
             .unwrap();
-        for name in &names {
+        eventually("every replica is in sync", async || self.is_in_sync(None)).await;
+        // Brokers make the logs in turn, so the last topics are ready last. A new client has no stale leaders.
+        for name in names.iter().rev().take(10) {
             eventually("the topic takes requests", async || {
-                self.admin
-                    .inner()
-                    .fetch_watermarks(name, partitions - 1, TIMEOUT)
-                    .is_ok()
+                let consumer: BaseConsumer = self.settings().create().unwrap();
+                (0..partitions)
+                    .all(|partition| consumer.fetch_watermarks(name, partition, TIMEOUT).is_ok())
             })
             .await;
         }
-        eventually("every replica is in sync", async || self.is_in_sync(None)).await;
         names
     }
 
@@ -235,6 +235,17 @@ impl Cluster {
             })
             .map(|(_, end)| end)
             .sum()
+    }
+
+    pub fn has_committed(&self, group: &str, topic: &str, partitions: i32) -> bool {
+        let consumer: BaseConsumer = self.settings().set("group.id", group).create().unwrap();
+        let mut list = TopicPartitionList::new();
+        list.add_partition_range(topic, 0, partitions - 1);
+        consumer.committed_offsets(list, TIMEOUT).is_ok_and(|list| {
+            list.elements()
+                .iter()
+                .all(|entry| matches!(entry.offset(), Offset::Offset(_)))
+        })
     }
 
     /// The value of every committed record, sorted by partition and offset.

@@ -7,7 +7,10 @@ mod id_log;
 mod reorder;
 mod window;
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use hashbrown::HashMap;
 
@@ -17,13 +20,16 @@ pub use self::{
 };
 use self::{
     reorder::{Turn, WaitEnd, turn},
-    window::POSITION_BYTES,
+    window::{POSITION_BYTES, StoredId},
 };
 use super::{Now, partition::QueuedEvent};
 use crate::{
     config::{Late, OrderBy},
-    model::{ErrorCode, EventId, KeyHash, Outcome, Position},
+    model::{ErrorCode, EventId, KeyHash, Outcome, Position, UNKNOWN_OFFSET},
 };
+
+/// By their old partition, the ids and positions of keys that have moved. All of a topic's partitions share them.
+pub type InheritedWindows = BTreeMap<u32, DedupWindow>;
 
 /// What a topic with `exactly_once` or `order_by` asks of its filters.
 #[derive(Clone, Debug, PartialEq)]
@@ -55,6 +61,7 @@ pub enum Decision {
 pub struct Filters<'a> {
     order_by: Option<&'a OrderBy>,
     window: &'a DedupWindow,
+    inherited: &'a InheritedWindows,
     reorder: &'a mut ReorderBuffer,
     now: Now,
     /// When the broker was last asked something whose answer showed that the log is still the window's.
@@ -84,6 +91,7 @@ impl<'a> Filters<'a> {
     pub fn new(
         settings: &'a FilterSettings,
         window: &'a DedupWindow,
+        inherited: &'a InheritedWindows,
         reorder: &'a mut ReorderBuffer,
         log_checked_at: Instant,
         window_room: usize,
@@ -92,6 +100,7 @@ impl<'a> Filters<'a> {
         Self {
             order_by: settings.order_by.as_ref(),
             window,
+            inherited,
             reorder,
             now,
             log_checked_at,
@@ -116,7 +125,7 @@ impl<'a> Filters<'a> {
     pub fn find_duplicate(&self, event: &Candidate) -> Option<Decision> {
         let id = event.id?;
         let conflict = Decision::Finish(Outcome::NotWritten(ErrorCode::IdConflict));
-        if let Some(stored) = self.window.find(id.hash, self.now.epoch_seconds()) {
+        if let Some(stored) = self.find_id(id.hash) {
             if event.arrived > self.log_checked_at {
                 return Some(Decision::CheckLogFirst);
             }
@@ -193,10 +202,30 @@ impl<'a> Filters<'a> {
     }
 
     fn last_position(&self, key: KeyHash) -> Option<Position> {
-        self.batch_positions
-            .get(&key)
-            .copied()
-            .or_else(|| self.window.position(key, self.now.epoch_seconds()))
+        if let Some(&position) = self.batch_positions.get(&key) {
+            return Some(position);
+        }
+        // A key that has moved away and back has a position in this window that is not its last.
+        let windows = self.inherited.values().chain([self.window]);
+        windows
+            .filter_map(|window| window.position(key, self.now.epoch_seconds()))
+            .max()
+    }
+
+    fn find_id(&self, hash: u128) -> Option<StoredId> {
+        let now_seconds = self.now.epoch_seconds();
+        if let Some(stored) = self.window.find(hash, now_seconds) {
+            return Some(stored);
+        }
+        let stored = self
+            .inherited
+            .values()
+            .find_map(|window| window.find(hash, now_seconds))?;
+        // Its offset is one of another partition than the answer names.
+        Some(StoredId {
+            offset: UNKNOWN_OFFSET,
+            ..stored
+        })
     }
 
     /// Ends waits that are over, until one releases events or fails one. Returns the event that failed.

@@ -21,6 +21,7 @@ use self::{
 use super::{
     Action, Counts, Now, ProduceId, SenderSettings, TopicKey,
     broker::BatchKind,
+    filters::InheritedWindows,
     producer_ids::ProducerIds,
     requests::{EventRef, PendingRequests},
 };
@@ -41,6 +42,7 @@ pub struct Context<'a> {
     pub topic: &'a TopicState,
     /// What is left of the topic's `window_memory`.
     pub window_room: usize,
+    pub inherited: &'a InheritedWindows,
     pub requests: &'a mut PendingRequests,
     pub producer_ids: &'a mut ProducerIds,
     pub actions: &'a mut VecDeque<Action>,
@@ -261,7 +263,7 @@ impl PartitionQueue {
         let filters = self
             .owned
             .as_mut()
-            .and_then(|owned| owned.filters(context.window_room, context.now));
+            .and_then(|owned| owned.filters(context.inherited, context.window_room, context.now));
         let built = BatchBuilder::new(filters, room, context).fill(
             &mut self.queue,
             &mut self.counts,

@@ -11,7 +11,7 @@ use crate::{
     producer::core::{
         Now, TopicKey,
         broker::BatchKind,
-        filters::{DedupWindow, FilterSettings, Filters, ReorderBuffer},
+        filters::{DedupWindow, FilterSettings, Filters, InheritedWindows, ReorderBuffer},
     },
 };
 
@@ -148,11 +148,17 @@ impl OwnedPartition {
             .filter(|&stops_at| context.now.instant < stops_at && batch.may_be_forgotten(context))
     }
 
-    pub(super) fn filters(&mut self, window_room: usize, now: Now) -> Option<Filters<'_>> {
+    pub(super) fn filters<'a>(
+        &'a mut self,
+        inherited: &'a InheritedWindows,
+        window_room: usize,
+        now: Now,
+    ) -> Option<Filters<'a>> {
         let window = self.window.as_ref()?;
         Some(Filters::new(
             &self.settings,
             window,
+            inherited,
             &mut self.reorder,
             self.log_checked_at,
             window_room,

@@ -12,6 +12,7 @@ use crate::{
         Action, FilterSettings, Now, PartitionKey, PendingEvents, Recovered, RecoveryId, RequestId,
         SenderSettings, TopicKey,
         broker::BatchKind,
+        filters::{DedupWindow, InheritedWindows},
         partition::{Context, Doubts, OwnedPartition, PartitionQueue},
         producer_ids::ProducerIds,
         requests::{EventRef, PendingRequests},
@@ -28,6 +29,7 @@ struct Topic {
     /// Set on a topic that only a partition's owner may write to.
     filters: Option<Arc<FilterSettings>>,
     window_bytes: usize,
+    inherited: InheritedWindows,
 }
 
 #[derive(Default)]
@@ -102,6 +104,7 @@ impl Partitions {
             partitions: Vec::new(),
             filters: None,
             window_bytes: 0,
+            inherited: InheritedWindows::new(),
         })
     }
 
@@ -215,6 +218,7 @@ impl Partitions {
             now,
             settings: &self.settings,
             topic: &topic.state,
+            inherited: &topic.inherited,
             window_room: window_memory.saturating_sub(topic.window_bytes),
             requests: &mut self.requests,
             producer_ids: &mut self.producer_ids,
@@ -335,6 +339,12 @@ impl Partitions {
     }
 
     pub(super) fn tidy(&mut self, now: Now) {
+        for topic in self.topics.values_mut() {
+            topic.inherited.retain(|_, window| {
+                window.expire(now.epoch_seconds());
+                window.bytes() > 0
+            });
+        }
         let owned = self
             .queues
             .iter()
@@ -417,6 +427,13 @@ impl Partitions {
                     _ => {}
                 }
             });
+        }
+    }
+
+    /// Makes every partition recognise what moved keys have left in `source`. It replaces what was known of that one.
+    pub fn inherit(&mut self, topic: TopicKey, source: u32, window: DedupWindow) {
+        if let Some(topic) = self.topics.get_mut(topic) {
+            topic.inherited.insert(source, window);
         }
     }
 

@@ -1,0 +1,30 @@
+import java.time.Duration;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.locks.LockSupport;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.common.serialization.StringDeserializer;
+
+/**
+ * A group of three members of different speeds, with the default offset reset and commit interval. It prints the
+ * key and number of each of `keyway verify`'s events as it processes it. Arguments: the brokers, the topic and the group.
+ */
+public class JavaGroup {
+  public static void main(String[] args) {
+    Map<String, Object> settings = Map.of("bootstrap.servers", args[0], "group.id", args[2], "metadata.max.age.ms", 2000);
+    for (int member = 0; member < 3; member++) {
+      long workNanos = member * 150_000L;
+      new Thread(() -> {
+        var consumer = new KafkaConsumer<>(settings, new StringDeserializer(), new StringDeserializer());
+        consumer.subscribe(List.of(args[1]));
+        while (true) {
+          for (var record : consumer.poll(Duration.ofMillis(100))) {
+            LockSupport.parkNanos(workNanos);
+            String[] parts = record.value().split("/");
+            System.out.println(parts[1] + " " + parts[2]);
+          }
+        }
+      }).start();
+    }
+  }
+}
