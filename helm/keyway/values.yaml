@@ -9,6 +9,7 @@ image:
   pullSecrets: []
 
 # Keyway's configuration file, as in docs/configuration.md. The chart sets `listen`, `admin_listen` and `peers`.
+# It sets `fleet` too, with a topic of the release's own, once any topic has `moves` or you add `fleet: {}`.
 # Changes reach running pods by a reload; only settings that need a restart roll them.
 config:
   # Without `auth`, the chart makes a token for all topics, and keeps it in its Secret.

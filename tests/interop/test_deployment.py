@@ -204,3 +204,16 @@ def test_package_workflows_and_compose_file():
     assert packaged.returncode == 0 and "warning" not in packaged.stderr, packaged.stderr
     run("actionlint", cwd=ROOT)
     run("docker-compose", "-f", ROOT / "examples/compose/compose.yaml", "config")
+
+
+def test_chart_sets_up_the_fleet_for_a_topic_with_moves(tmp_path):
+    topics = {"t": {"partitions": 2, "moves": {"groups": []}}}
+    (tmp_path / "values.yaml").write_text(yaml.safe_dump({"config": {"topics": topics}}))
+
+    def fleet(*options):
+        objects = yaml.safe_load_all(run("helm", "template", "shop", ROOT / "helm/keyway", "-n", "live", *options))
+        settings = next(item["data"]["keyway.yaml"] for item in objects if item and item["kind"] == "ConfigMap")
+        return yaml.safe_load(settings).get("fleet")
+
+    assert fleet() is None
+    assert fleet("-f", tmp_path / "values.yaml") == {"topic": "keyway.fleet.live.shop-keyway"}

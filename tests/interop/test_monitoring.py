@@ -23,7 +23,7 @@ def skewed(hot, share, count=500):
 def test_status_page(gateway):
     keyed = {"partitions": 12, "key": "{/k}"}
     auth = {"tokens": [{"name": "ops", "token": "secret", "topics": ["*"], "admin": True}]}
-    keyway = gateway({new_topic(name=name): keyed for name in ["orders", "payments"]}, auth=auth)
+    keyway = gateway({new_topic(name=name): keyed for name in ["orders", "payments"]}, auth=auth, fleet={"topic": uuid.uuid4().hex})
     # With PICTURE set to a file, there is time to gather some history, and the page is saved there.
     picture, login = os.environ.get("PICTURE"), ("ops", "secret")
     for second in range(130 if picture else 3):
@@ -43,6 +43,8 @@ def test_status_page(gateway):
         page.fill("#event", '{"k":"order-1"}')
         page.click("button")
         expect(page.locator("#routed")).to_have_text("key order-1 → partition 10, by hash")
+        expect(page.locator(".remedy pre").first).to_contain_text('{equals: "order-1"}}, partition: 12}')
+        expect(page.locator("#fleet tbody tr")).to_have_count(1)
         backgrounds = set()
         for scheme in ["dark", "light"]:
             page.emulate_media(color_scheme=scheme)
@@ -54,11 +56,37 @@ def test_status_page(gateway):
         assert (len(backgrounds), page.locator("img").count(), trouble) == (2, 0, [])
 
 
+def test_status_page_in_an_incident(gateway):
+    stuck, fleet = new_topic(), {"topic": uuid.uuid4().hex}
+    missing = {f"missing-{number}": {"partitions": 1} for number in range(2)}
+    topics = missing | {new_topic(1): {"partitions": 1} for _ in range(12)}
+    moves = {"key": "{/k}", "moves": {"groups": ["misspelt"]}}
+    replicas = [gateway(topics | {stuck: moves | {"partitions": count}}, fleet=fleet) for count in [6, 12]]
+    replicas[0].file.write_text(replicas[0].file.read_text().replace("partitions: 6", "partitions: 12"))
+    requests.post(replicas[0].events(stuck), json=skewed("order-1", 0.6)).raise_for_status()
+    requests.post(replicas[0].events(stuck), json={})
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
+        page.goto(replicas[0].admin)
+        expect(page.locator(".move p:visible")).to_contain_text("is its name right?", timeout=30_000)
+        badges = ["unavailable"] * 2 + ["move waits"] + ["too little traffic"] * 9
+        expect(page.locator("main .badge")).to_have_text(badges)
+        expect(page.locator("#more")).to_contain_text("3 more topics, 0 in trouble")
+        expect(page.locator("#fleet tbody tr")).to_have_count(2)
+        assert "`" not in page.inner_text("body")
+        page.fill("#filter", stuck)
+        expect(page.locator("main .name")).to_have_text([stuck])
+        expect(page.locator(".move li")).to_have_count(6)
+        expect(page.locator(".errors")).to_contain_text("1 missing_key")
+        if picture := os.environ.get("INCIDENT_PICTURE"):
+            page.screenshot(path=picture, full_page=True)
+
+
 def test_every_dashboard_query_has_data(gateway, spawn, tmp_path):
     ruled, once = new_topic(), new_topic(1)
     routing = {"policy": "rules", "rules": [{"when": {"key": {"equals": "whale"}}, "partition": 0}]}
     topics = {ruled: {"partitions": 12, "key": "{/k}", "routing": routing}}
-    replicas = [gateway(topics), gateway(topics | {once: {"partitions": 1, "delivery": "exactly_once"}})]
+    replicas = [gateway(topics), gateway(topics | {once: {"partitions": 1, "delivery": "exactly_once"}}, fleet={"topic": uuid.uuid4().hex})]
     files, address = ROOT / "helm/keyway/files", f"127.0.0.1:{free_port()}"
     job = {"job_name": "keyway", "static_configs": [{"targets": [replica.admin_address for replica in replicas]}]}
     intervals = {"scrape_interval": "1s", "evaluation_interval": "1s"}

@@ -6,11 +6,17 @@ groups:
         expr: sum by (namespace, job, topic, partition) (rate(keyway_partition_events_total[5m]))
       - record: topic:keyway_events:rate5m
         expr: sum without (partition) (partition:keyway_events:rate5m)
+      # No routing can do more for a key than give it a partition, so such a partition raises no alarm.
+      - record: partition:keyway_shared_events:rate5m
+        expr: partition:keyway_events:rate5m unless max by (namespace, job, topic, partition) (keyway_partition_isolated) == 1
       # Summed over replicas first: each replica can look skewed while the topic is not.
       - record: topic:keyway_partition_skew:ratio5m
         expr: >-
-          max without (partition) (partition:keyway_events:rate5m) / (topic:keyway_events:rate5m > 0)
-          * max by (namespace, job, topic) (keyway_reachable_partitions)
+          max without (partition) (partition:keyway_shared_events:rate5m)
+          / (sum without (partition) (partition:keyway_shared_events:rate5m) > 0)
+          * (max by (namespace, job, topic) (keyway_reachable_partitions)
+          - count without (partition) (partition:keyway_events:rate5m)
+          + count without (partition) (partition:keyway_shared_events:rate5m))
       # Weighted by traffic, so that a nearly idle replica raises no alarm.
       - record: topic:keyway_hot_key:share
         expr: >-
@@ -122,3 +128,17 @@ groups:
         annotations:
           summary: A Kafka quota slows the gateway.
           runbook_url: docs/runbook.md#throttled
+      - alert: KeywayMoveWaits
+        expr: max by (namespace, job, topic) (keyway_move_unsettled) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The new routing of {{ $labels.topic }} is still not in force.
+          runbook_url: docs/runbook.md#move-waits
+      - alert: KeywayFleetUnavailable
+        expr: min by (namespace, job) (keyway_fleet_lease) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A replica cannot use the fleet topic.
+          runbook_url: docs/runbook.md#fleet-unavailable

@@ -32,6 +32,14 @@ labels: {{- mustMerge (include "keyway.labels" $root | fromYaml) (index . 2) | t
 {{- if not $config.topics -}}
 {{- $_ := set $config "topics" (dict "events" (dict "partitions" 12)) -}}
 {{- end -}}
+{{- $hasFleet := hasKey $config "fleet" -}}
+{{- range $config.topics -}}
+{{- $hasFleet = or $hasFleet (hasKey (. | default dict) "moves") -}}
+{{- end -}}
+{{- if $hasFleet -}}
+{{- $topic := printf "keyway.fleet.%s.%s" .Release.Namespace (include "keyway.name" .) -}}
+{{- $_ := set $config "fleet" (mustMerge ($config.fleet | default dict) (dict "topic" $topic)) -}}
+{{- end -}}
 {{- toYaml $config -}}
 {{- end }}
 

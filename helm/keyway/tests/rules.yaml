@@ -276,3 +276,50 @@ tests:
               summary: A Kafka quota slows the gateway.
               runbook_url: docs/runbook.md#throttled
       - {alertname: KeywayThrottled, eval_time: 70m}
+  - name: KeywayMoveWaits
+    interval: 1m
+    input_series:
+      - series: keyway_move_unsettled{topic="t"}
+        values: 0x5 1x5 0x9 1x29 0x29
+    alert_rule_test:
+      - {alertname: KeywayMoveWaits, eval_time: 19m}
+      - alertname: KeywayMoveWaits
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: The new routing of t is still not in force.
+              runbook_url: docs/runbook.md#move-waits
+      - {alertname: KeywayMoveWaits, eval_time: 70m}
+  - name: KeywayFleetUnavailable
+    interval: 1m
+    input_series:
+      - series: keyway_fleet_lease
+        values: 1x20 0x29 1x29
+    alert_rule_test:
+      - {alertname: KeywayFleetUnavailable, eval_time: 19m}
+      - alertname: KeywayFleetUnavailable
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A replica cannot use the fleet topic.
+              runbook_url: docs/runbook.md#fleet-unavailable
+      - {alertname: KeywayFleetUnavailable, eval_time: 70m}
+  - name: An isolated key raises no alarm
+    interval: 1m
+    input_series:
+      - {series: 'keyway_partition_events_total{topic="t", partition="0"}', values: 0+600x40}
+      - {series: 'keyway_partition_events_total{topic="t", partition="1"}', values: 0+600x40}
+      - {series: 'keyway_partition_events_total{topic="t", partition="2"}', values: 0+6000x40}
+      - {series: 'keyway_partition_isolated{topic="t", partition="2"}', values: 1x40}
+      - {series: 'keyway_reachable_partitions{topic="t"}', values: 3x40}
+      - {series: 'keyway_hot_key_share{topic="t"}', values: 0.8x40}
+    alert_rule_test:
+      - {alertname: KeywayHotKey, eval_time: 35m}
+      - {alertname: KeywayPartitionSkew, eval_time: 35m}
+    promql_expr_test:
+      - expr: topic:keyway_partition_skew:ratio5m
+        eval_time: 35m
+        exp_samples:
+          - {labels: 'topic:keyway_partition_skew:ratio5m{topic="t"}', value: 1}
