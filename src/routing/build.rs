@@ -197,6 +197,14 @@ impl Builder<'_> {
             self.errors
                 .add_ambiguity(at, format!("{file}: {ambiguity}"));
         }
+        if let Some(row) = read
+            .rows
+            .iter()
+            .find(|row| row.key.contains(['\u{a0}', '\u{202f}']))
+        {
+            let remedy = "replace it with a space, or place that key with a `when` rule";
+            self.errors.add_ambiguity(at, format!("{file}: line {}: the key has a no-break space, as pasted text often does; {remedy}", row.line));
+        }
         let mut entries = HashMap::with_capacity(read.rows.len());
         for row in &read.rows {
             // The first release took `# m-2,5` for the key `# m-2`, and fingerprints hold that. So such a row still

@@ -315,14 +315,14 @@ impl World {
             .iter_mut()
             .filter(|replica| replica.frozen_until <= now)
         {
-            match self.rng.u32(..4000) {
+            match self.rng.u32(..10_000) {
                 0 => self.restart(replica),
                 1 => replica.frozen_until = now + LEASE.mul_f64(4.0 * self.rng.f64()),
-                2..40 => replica.wants = wanted,
-                40..240 => self.heartbeat(replica),
-                240..640 if replica.lease.term_at(now).is_some() => self.decide(replica),
-                640..1600 => self.read(replica),
-                1600..3000 => self.route(replica),
+                2..300 => replica.wants = wanted,
+                300..1100 => self.heartbeat(replica),
+                1100..2300 if replica.lease.term_at(now).is_some() => self.decide(replica),
+                2300..4800 => self.read(replica),
+                4800..7800 => self.route(replica),
                 _ => self.finish_requests(replica),
             }
         }

@@ -64,6 +64,16 @@ async fn a_table_with_two_partition_columns_fails_check_and_is_served_as_before(
 }
 
 #[test]
+fn a_no_break_space_in_a_key_fails_check() {
+    let checked = check(
+        &format!("{KAFKA}{LOOKUP}"),
+        "key,partition\nbig\u{a0}shop,7\n",
+    );
+    assert_eq!(checked.code, 1);
+    assert_contains(&checked.err, "line 2: the key has a no-break space");
+}
+
+#[test]
 fn ordinary_key_samples_are_counted_right() {
     for (sample, keys, events) in [
         ("\"key\"\n\"order-1\"\n\"order-2\"\n", 2, 2),

@@ -61,14 +61,27 @@ async fn isolating_and_growing_keep_the_order_of_a_java_and_a_librdkafka_group()
 #[tokio::test]
 #[ignore = "slow: scripts/faults"]
 async fn without_moves_the_same_change_reorders() {
-    let deployment = Deployment::start(Cluster::alone().await, 24, 3, "partitions: 12").await;
-    // So many members that the slowest fall behind.
-    let verify = verify(&deployment, &format!("{LOAD} --members 24")).await;
-    pause(10.0).await;
-    deployment.reload("partitions: 24, paused: true").await;
-    deployment.settled().await;
-    deployment.reload("partitions: 24").await;
-    writes_flow(&deployment.replicas).await;
+    let cluster = Cluster::alone().await;
+    let topic = cluster.topic(24).await;
+    let settings =
+        |count: u32| format!("shutdown_delay: 0s\ntopics: {{{topic}: {{partitions: {count}}}}}");
+    let mut replicas = Vec::new();
+    for _ in 0..3 {
+        replicas.push(cluster.gateway(&settings(12)).await);
+    }
+    let verify = Verify::until_stopped(
+        &cluster,
+        &replicas,
+        &topic,
+        &format!("--group {topic} {LOAD}"),
+    )
+    .await;
+    for replica in &mut replicas {
+        replica.stop("TERM").await;
+        replica.configure(&settings(24));
+        replica.start().await;
+    }
+    writes_flow(&replicas).await;
     let report = verify.stop().await;
     println!("without moves: {}", report.0);
     assert!(report.count("processed_out_of_order") > 0);
