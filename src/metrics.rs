@@ -1,6 +1,7 @@
 //! Every metric's name, help and labels. Keys and unconfigured topic names are never labels.
+//!
+//! The topics of a pattern share the series whose `topic` is that pattern, unless it has `series_by_topic`.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use prometheus::{
@@ -86,6 +87,8 @@ metrics! {
     GaugeVec move_unsettled "keyway_move_unsettled" [topic] "1 while the file's routing is not the one in force, or a move is under way.";
     GaugeVec move_pending "keyway_move_pending_partitions" [topic] "Partitions whose keys a move has yet to switch.";
     IntCounterVec held_requests "keyway_move_held_requests_total" [topic] "Requests that were kept back because one of their keys was being moved.";
+    GaugeVec pattern_topics "keyway_pattern_topics" [topic] "Topics that run under a pattern.";
+    GaugeVec pattern_limit "keyway_pattern_max_topics" [topic] "The pattern's max_topics.";
     GaugeVec fleet_replicas "keyway_fleet_replicas" [] "Replicas that the fleet topic shows as live.";
     GaugeVec fleet_lease "keyway_fleet_lease" [] "1 while this replica holds its lease in the fleet.";
     GaugeVec kafka_up "keyway_kafka_up" [] "1 if the last question to Kafka was answered.";
@@ -104,27 +107,6 @@ impl Metrics {
         for code in ErrorCode::ALL.iter().filter(|code| code.can_reject()) {
             self.rejected.with_label_values(&[topic, code.as_str()]);
         }
-    }
-
-    /// How many of the topic's requests were rejected with each code, and how many of its events failed.
-    pub fn errors(&self, topic: &str) -> BTreeMap<&'static str, u64> {
-        let mut errors = BTreeMap::new();
-        for code in ErrorCode::ALL.iter().filter(|code| code.can_reject()) {
-            errors.insert(
-                code.as_str(),
-                self.rejected
-                    .with_label_values(&[topic, code.as_str()])
-                    .get(),
-            );
-        }
-        for status in ["not_written", "unknown"] {
-            errors.insert(
-                status,
-                self.events.with_label_values(&[topic, status]).get(),
-            );
-        }
-        errors.retain(|_, count| *count > 0);
-        errors
     }
 
     pub fn render(&self) -> String {

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use crate::{
-    gateway::{Adjust, Gateway, Setup},
+    gateway::{Adjust, CreateInMemory, Gateway, Setup},
     http::server::{self, Port, Server},
 };
 
@@ -25,6 +25,7 @@ pub struct App {
     pub setup: Setup,
     /// The file to follow, and what to change in it after each reading.
     pub source: Option<(PathBuf, Box<Adjust>)>,
+    pub create_in_memory: Option<CreateInMemory>,
 }
 
 impl App {
@@ -62,7 +63,7 @@ impl App {
             .then(|| signal(SignalKind::hangup()))
             .transpose()?;
 
-        let gateway = Gateway::start(self.setup).await?;
+        let gateway = Gateway::start(self.setup, self.create_in_memory).await?;
         server::serve_admin(admin_listener, gateway.clone())?;
         gateway.check_cluster().await?;
         let peers = peers_listener

@@ -1,6 +1,10 @@
 //! `keyway check`
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use anyhow::Context;
 
@@ -70,14 +74,35 @@ fn note(subject: &str, text: impl std::fmt::Display) {
 
 fn describe(setup: &Setup) {
     let config = &setup.config;
-    for (name, decoder) in &setup.decoders {
+    for (name, entry) in &setup.entries {
+        let way = match &entry.settings.destination {
+            Some(destination) => format!("entrance to {destination}"),
+            None => config::word(entry.decoder.router.policy),
+        };
         print(format!(
-            "{name}: {}, fingerprint {}\n",
-            config::word(decoder.router.policy),
-            decoder.fingerprint
+            "{name}: {way}, fingerprint {}\n",
+            entry.decoder.fingerprint
         ));
     }
-    for (name, decoder) in &setup.decoders {
+    for (name, entry) in &setup.entries {
+        if entry.settings.follows_kafka() {
+            note(
+                name,
+                match (&config.fleet, &entry.settings.moves) {
+                    (None, _) => {
+                        "with `partitions: follow` and no `fleet`, a restart after the topic has grown moves its keys, which can reorder them"
+                    }
+                    (Some(_), None) => {
+                        "with `partitions: follow` and no `moves`, keys stay where they are when the topic grows, until it is paused"
+                    }
+                    (Some(_), Some(_)) => {
+                        "with `partitions: follow`, keys are moved live when the topic grows"
+                    }
+                },
+            );
+            continue;
+        }
+        let decoder = &entry.decoder;
         let reach = decoder.router.reach(0);
         let unused: Vec<_> = (0..decoder.router.partitions.unwrap_or(0))
             .filter(|partition| !reach.contains(partition))
@@ -97,7 +122,7 @@ fn describe(setup: &Setup) {
             continue;
         };
         owned_topics += 1;
-        let long = long_fingerprint(topic, &setup.decoders[name]);
+        let long = long_fingerprint(topic, &setup.entries[name].decoder);
         if topic
             .fingerprint
             .as_ref()
@@ -145,10 +170,11 @@ struct ClusterCheck<'a> {
 
 impl ClusterCheck<'_> {
     async fn run(&mut self) -> Result<(), KafkaError> {
-        let names = self.setup.config.topic_names();
+        let names = self.topic_names().await?;
         let metadata = self.client.metadata(Some(&names)).await?;
         let configs = self.client.topic_configs(&names).await.unwrap_or_default();
         let mut leaders = BTreeMap::new();
+        let mut owned_entries = BTreeSet::new();
         for (name, description) in metadata.topics {
             let Some(description) = self.errors.ok(
                 &At::topic(&name),
@@ -163,12 +189,10 @@ impl ClusterCheck<'_> {
                     .filter_map(|partition| partition.leader.clone()),
             );
             self.check_topic(&name, &description, configs.get(&name));
-            if self
-                .setup
-                .config
-                .topics
-                .get(&name)
-                .is_some_and(config::Topic::needs_owner)
+            // Trying an owner's rights takes a while, so one topic stands for its pattern.
+            if let Some(entry) = self.setup.entry_for(&name)
+                && entry.settings.needs_owner()
+                && owned_entries.insert(&entry.name)
             {
                 self.check_ownership(&name, &description).await;
             }
@@ -177,10 +201,8 @@ impl ClusterCheck<'_> {
         let has_plain_topics = names.iter().any(|name| {
             !self
                 .setup
-                .config
-                .topics
-                .get(name)
-                .is_some_and(config::Topic::needs_owner)
+                .entry_for(name)
+                .is_some_and(|entry| entry.settings.needs_owner())
         });
         for (id, broker) in leaders {
             if let Err(error) = self.connect_as_writer(&broker, has_plain_topics).await {
@@ -191,6 +213,41 @@ impl ClusterCheck<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The topics that the file names, and those in Kafka that its patterns match.
+    async fn topic_names(&self) -> Result<Vec<String>, KafkaError> {
+        let config = &self.setup.config;
+        let mut names = config.topic_names();
+        let mut in_kafka = BTreeMap::new();
+        for (name, topic) in config
+            .topics
+            .iter()
+            .filter(|(name, topic)| topic.starts_on_demand(name))
+        {
+            if in_kafka.is_empty() {
+                in_kafka = self.client.metadata(None).await?.topics;
+            }
+            let matching: Vec<_> = in_kafka
+                .keys()
+                .filter(|other| config.entry_name(other) == Some(name))
+                .cloned()
+                .collect();
+            if config::is_pattern(name) {
+                note(
+                    name,
+                    format_args!(
+                        "{} topics in Kafka match it, and `max_topics` is {}",
+                        matching.len(),
+                        topic.topic_limit()
+                    ),
+                );
+            } else if matching.is_empty() && topic.create.is_none() {
+                names.push(name.clone());
+            }
+            names.extend(matching);
+        }
+        Ok(names)
     }
 
     async fn check_fleet_topic(&mut self) -> Result<(), KafkaError> {
@@ -253,13 +310,14 @@ impl ClusterCheck<'_> {
         let at = At::topic(name);
         let topic = self
             .setup
-            .config
-            .topics
-            .get(name)
-            .cloned()
+            .entry_for(name)
+            .map(|entry| entry.settings.clone())
             .unwrap_or_default();
         let actual = description.partitions.len() as u32;
-        if let Some(configured) = topic.partitions.filter(|&configured| configured < actual) {
+        if let Some(configured) = topic
+            .partition_count()
+            .filter(|&configured| configured < actual)
+        {
             note(
                 name,
                 format_args!(

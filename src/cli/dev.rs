@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use super::print;
 use crate::{
     app::App,
-    config::{Config, ConfigErrors, Kafka, Time},
-    gateway::{Adjust, Setup},
+    config::{self, Config, ConfigErrors, Kafka, Time},
+    gateway::{Adjust, CreateInMemory, Setup},
     kafka::MockBroker,
 };
 
@@ -39,6 +39,12 @@ impl Dev {
         let address = broker.address();
         let broker = Arc::new(Mutex::new(broker));
         let ports = [self.port, self.admin_port];
+        let creator = broker.clone();
+        let create: CreateInMemory = Box::new(move |name, partitions| {
+            creator
+                .lock()
+                .ensure_topic(name, partitions.unwrap_or(DEFAULT_PARTITIONS));
+        });
         let adjust: Box<Adjust> = Box::new(move |config| adapt(config, &mut broker.lock(), ports));
         let setup = match &self.config {
             Some(path) => Setup::load(path, &adjust)?,
@@ -61,12 +67,8 @@ impl Dev {
             .collect::<Vec<_>>()
             .join(", ");
         let example = example(&setup, self.config.is_none());
-        // Without a file to follow, the closure still owns the broker and must outlive the gateway.
-        let (source, _broker) = match self.config {
-            Some(path) => (Some((path, adjust)), None),
-            None => (None, Some(adjust)),
-        };
-        App { setup, source }.run(|events, admin| {
+        let source = self.config.map(|path| (path, adjust));
+        App { setup, source, create_in_memory: Some(create) }.run(|events, admin| {
 let events = format!("{}://{events}", schemes.0);
 let admin = format!("{}://{admin}", schemes.1);
             print(format!(
@@ -97,7 +99,10 @@ fn adapt(config: &mut Config, broker: &mut MockBroker, ports: [Option<u16>; 2]) 
     config.peers = None;
     config.shutdown_delay = Time::seconds(0);
     for (name, topic) in &config.topics {
-        let count = topic.partitions.unwrap_or(
+        if config::is_pattern(name) || topic.is_entrance() || topic.create.is_some() {
+            continue;
+        }
+        let count = topic.partition_count().unwrap_or(
             DEFAULT_PARTITIONS.max(topic.routing.partition.unwrap_or(0).saturating_add(1)),
         );
         // The in-memory broker cannot add partitions later, so a topic with `moves` gets some to grow into.
@@ -134,12 +139,13 @@ fn example(setup: &Setup, is_demo: bool) -> String {
             && !topic.needs_owner()
             && topic.routing.rules.is_empty()
     };
-    match setup
-        .config
-        .topics
-        .iter()
-        .find(|(_, topic)| plain(topic) && topic.key_regex.is_none() && !topic.paused)
-    {
+    match setup.config.topics.iter().find(|(name, topic)| {
+        !config::is_pattern(name)
+            && !topic.is_entrance()
+            && plain(topic)
+            && topic.key_regex.is_none()
+            && !topic.paused
+    }) {
         Some((name, _)) => {
             format!(
                 r#"curl{token} '{{url}}/v1/topics/{name}/events?key=key-1' -d '{{"hello":"world"}}'"#

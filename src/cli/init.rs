@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use serde_json::json;
 
-use super::{Cluster, print};
+use super::{Cluster, Usage, print};
 use crate::{
     config::{self, At, ConfigErrors, KeyEncoding},
     formats::Decoder,
@@ -17,6 +17,9 @@ pub struct Init {
     /// Place keys, and take keyless records and partitions, as REST Proxy and the Strimzi bridge do
     #[arg(long)]
     rest_proxy: bool,
+    /// Print one entry for all topics that match, such as '*', in place of one for each
+    #[arg(long, value_name = "PATTERN", num_args = 0..=1, default_missing_value = "*")]
+    pattern: Option<String>,
 }
 
 impl Init {
@@ -28,12 +31,27 @@ impl Init {
             .context("cannot use Kafka")?
             .topics;
         topics.retain(|name, _| !is_internal(name));
+        if let Some(pattern) = &self.pattern {
+            if !config::is_pattern(pattern)
+                || !config::is_legal_topic_name(&pattern.replace('*', "x"))
+            {
+                return Err(Usage(
+                    "a pattern is a topic's name with `*` in it, such as 'tenant-*'".into(),
+                )
+                .into());
+            }
+            topics.retain(|name, _| crate::text::matches_pattern(pattern, name));
+        }
         ensure!(
-            !topics.is_empty(),
-            "the cluster shows no topic; create one first, since Keyway never does"
+            !topics.is_empty() || self.pattern.is_some(),
+            "the cluster shows no topic; create one first, or print a pattern with --pattern"
         );
 
-        let example = topics.keys().next().cloned().unwrap_or_default();
+        let example = topics
+            .keys()
+            .next()
+            .cloned()
+            .unwrap_or_else(|| "TOPIC".into());
         let mut file = format!(
             "listen: 127.0.0.1:8080\nadmin_listen: 127.0.0.1:8081\nkafka:\n  brokers: {}\n",
             json!(self.cluster.brokers)
@@ -51,6 +69,14 @@ impl Init {
         }
         file += "# Callers give each event's key. To read it from the event, add a template such as key: \"{/order_id}\",\n\
                  # and pin the new fingerprint that `keyway check` then prints.\ntopics:\n";
+        if let Some(pattern) = &self.pattern {
+            file += &format!(
+                "  {}:\n    partitions: follow\n{}",
+                json!(pattern),
+                self.compatible_settings()
+            );
+            topics.clear();
+        }
         for (name, description) in topics {
             file += &match description {
                 Ok(description) => self.topic(&name, description.partitions.len() as u32),
@@ -64,20 +90,24 @@ impl Init {
         Ok(())
     }
 
+    fn compatible_settings(&self) -> &'static str {
+        if self.rest_proxy {
+            "    key_encoding: json\n    allow_partition: true\n    keyless: round_robin\n"
+        } else {
+            ""
+        }
+    }
+
     fn topic(&self, name: &str, partitions: u32) -> String {
         let key_encoding = self.rest_proxy.then_some(KeyEncoding::Json);
         let topic = config::Topic {
-            partitions: Some(partitions),
+            partitions: Some(config::Partitions::Count(partitions)),
             key_encoding,
             ..config::Topic::default()
         };
         let fingerprint =
             Decoder::build(&topic, &At::default(), &mut ConfigErrors::default()).fingerprint;
-        let compatible = if self.rest_proxy {
-            "    key_encoding: json\n    allow_partition: true\n    keyless: round_robin\n"
-        } else {
-            ""
-        };
+        let compatible = self.compatible_settings();
         let name = if name == "null" { "\"null\"" } else { name };
         format!(
             "  {name}:\n    partitions: {partitions}\n{compatible}    fingerprint: \"{fingerprint}\"\n"

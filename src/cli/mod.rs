@@ -138,6 +138,7 @@ impl Command {
             Self::Serve { config } => App {
                 setup: load(&config)?,
                 source: Some((config, Box::new(|_| {}))),
+                create_in_memory: None,
             }
             .run(|_, _| {})?,
             Self::Dev(dev) => dev.run()?,

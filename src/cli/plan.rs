@@ -93,7 +93,17 @@ impl Plan {
         if !ambiguities.is_empty() {
             eprintln!("{ambiguities}");
         }
-        let decoder = setup.decoders.get(&self.topic).cloned();
+        let entry = setup.entry_for(&self.topic);
+        if entry.is_some_and(|entry| entry.settings.follows_kafka() || entry.settings.is_entrance())
+        {
+            let cause = format!(
+                "{} gives `{}` no partition count; plan with a file that states one",
+                path.display(),
+                self.topic
+            );
+            return Err(Usage(cause).into());
+        }
+        let decoder = entry.map(|entry| entry.decoder.clone());
         Ok((
             setup,
             decoder.ok_or_else(|| {

@@ -90,6 +90,7 @@ impl Owners {
         cached: Arc<CachedTopic>,
         key: TopicKey,
         settings: &OwnerSettings,
+        label: &str,
     ) -> Arc<OwnedTopic> {
         let name = group_name(self.shared_group.as_deref(), cached.name());
         let group = self
@@ -98,7 +99,7 @@ impl Owners {
             .entry(name.clone())
             .or_insert_with(|| OwnerGroup::start(self.shared.clone(), &name))
             .clone();
-        OwnedTopic::start(self.shared.clone(), group, cached, key, settings).await
+        OwnedTopic::start(self.shared.clone(), group, cached, key, settings, label).await
     }
 
     /// Finishes the batches under way, hands back what waits, and gives the partitions up.

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use prometheus::{Histogram, IntCounter};
+use prometheus::Histogram;
 use tokio::{sync::watch, task::AbortHandle};
 
 use super::{OwnerSettings, Shared, directory::Directory, owner_group::OwnerGroup, recovery};
@@ -52,7 +52,7 @@ pub struct OwnedTopic {
     recoveries: Mutex<BTreeMap<u32, AbortHandle>>,
     directory: Directory,
     condition: Mutex<Condition>,
-    forwarded: IntCounter,
+
     rebuild_seconds: Histogram,
 }
 
@@ -63,12 +63,12 @@ impl OwnedTopic {
         cached: Arc<CachedTopic>,
         key: TopicKey,
         settings: &OwnerSettings,
+        label: &str,
     ) -> Arc<Self> {
-        let labels = [&**cached.name()];
+        let labels = [label];
         shared.metrics.duplicates.with_label_values(&labels);
         shared.metrics.late_events.with_label_values(&labels);
         let topic = Arc::new(Self {
-            forwarded: shared.metrics.forwarded.with_label_values(&labels),
             rebuild_seconds: shared.metrics.rebuild_seconds.with_label_values(&labels),
             shared,
             group,
@@ -184,10 +184,6 @@ impl OwnedTopic {
         self.directory
             .refresh(self.group.offsets(), &self.cached)
             .await;
-    }
-
-    pub fn count_forwarded(&self, events: usize) {
-        self.forwarded.inc_by(events as u64);
     }
 
     pub fn error(&self) -> Option<String> {

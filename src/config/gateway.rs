@@ -51,14 +51,22 @@ pub struct Config {
     pub peers: Option<Peers>,
     /// Lets replicas agree on each topic's routing through Kafka, which `moves` needs. A change needs a restart.
     pub fleet: Option<Fleet>,
-    /// The topics that are served, by their name in Kafka. The gateway creates none.
+    /// The topics that are served, by their name in Kafka. A name with `*` is a pattern; an exact name wins, and then the first pattern.
     pub topics: BTreeMap<String, Topic>,
+    /// The names in `topics` that are patterns, in the file's order.
+    #[serde(skip)]
+    pub patterns: Vec<String>,
 }
 
 impl Config {
-    /// Every topic that the gateway writes to, served or not, in order.
+    /// The Kafka topics that the gateway writes to from its start, served or not, in order.
     pub fn topic_names(&self) -> Vec<String> {
-        let mut names: BTreeSet<_> = self.topics.keys().cloned().collect();
+        let mut names = BTreeSet::new();
+        for (name, topic) in &self.topics {
+            if !topic.is_entrance() && !topic.starts_on_demand(name) {
+                names.insert(name.clone());
+            }
+        }
         for (_, side) in self.topics.values().flat_map(Topic::side_topics) {
             names.insert(side.to_owned());
         }
@@ -88,6 +96,7 @@ impl Default for Config {
             peers: None,
             fleet: None,
             topics: BTreeMap::new(),
+            patterns: Vec::new(),
         }
     }
 }

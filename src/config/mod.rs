@@ -9,6 +9,7 @@ mod decode;
 mod errors;
 mod fleet;
 mod gateway;
+mod patterns;
 mod redact;
 mod routing;
 mod topic;
@@ -22,6 +23,7 @@ pub use choice::word;
 pub use errors::{At, ConfigErrors, Input};
 pub use fleet::*;
 pub use gateway::*;
+pub use patterns::*;
 pub use redact::is_sensitive;
 pub use routing::*;
 pub use topic::*;
@@ -45,7 +47,17 @@ pub fn parse(content: &[u8], errors: &mut ConfigErrors) -> Option<Parsed> {
         .ok()?;
     root.prepare(&At::default(), errors);
     let shown = redact::redacted(&root);
-    let config = decode::decode(root, errors)?;
+    let mut config: Config = decode::decode(root, errors)?;
+    // `topics` is sorted by name, and of two patterns the one that comes first in the file wins.
+    for name in shown["topics"]
+        .as_object()
+        .into_iter()
+        .flat_map(|topics| topics.keys())
+    {
+        if is_pattern(name) && config.topics.contains_key(name) {
+            config.patterns.push(name.clone());
+        }
+    }
     Some(Parsed { config, shown })
 }
 

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cdc, Ddl, Literal, Moves, Routing, Size, Time, choice::choice};
+use super::{Cdc, Create, Ddl, Literal, Moves, Partitions, Routing, Size, Time, choice::choice};
 
 choice!(KeyEncoding: Text, Json, Int, Long, Uuid);
 choice!(Keyless: Reject, RoundRobin);
@@ -16,8 +16,8 @@ choice!(TimeUnit: Ms, S, Us, Ns);
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Topic {
-    /// The count that keys are spread over, whatever Kafka has. Required wherever keys are hashed.
-    pub partitions: Option<u32>,
+    /// The count that keys are spread over, whatever Kafka has. Required wherever keys are hashed. `follow` takes Kafka's count.
+    pub partitions: Option<Partitions>,
     /// The key template, such as `"{/order_id}"`.
     pub key: Option<String>,
     /// In place of `key`, for plain text: a regular expression whose first group is the key.
@@ -62,6 +62,16 @@ pub struct Topic {
     pub window_memory: Option<Size>,
     /// The topic's limits where Kafka does not let the gateway read them.
     pub assume: Assumed,
+    /// Creates a topic that Kafka lacks, at its first event. Without it, a pattern answers 404 for such a topic.
+    pub create: Option<Create>,
+    /// For a pattern, the most topics that run on one replica, and the most that `create` lets Kafka have; 1000 when unset.
+    pub max_topics: Option<usize>,
+    /// For a pattern, how long a topic runs on without a request; `10m` when unset.
+    pub stop_when_idle: Option<Time>,
+    /// For a pattern, gives each topic its own metric series. Otherwise they share those that are labelled with the pattern.
+    pub series_by_topic: bool,
+    /// Makes this entry an entrance: the template of the topic that each event goes to, such as `"cdc.{cdc:table}"`.
+    pub destination: Option<String>,
 }
 
 impl Topic {

@@ -2,7 +2,12 @@
 
 use std::time::Duration;
 
-use super::{At, Config, ConfigErrors, Time};
+use super::{
+    At, Config, ConfigErrors, Delivery, Policy, Time, Topic, is_legal_topic_name, is_pattern,
+};
+
+/// Each start of a topic copies the table of those that run.
+const MOST_TOPICS: usize = 10_000;
 
 pub fn validate(config: &Config, errors: &mut ConfigErrors) {
     listeners(config, errors);
@@ -16,12 +21,90 @@ pub fn validate(config: &Config, errors: &mut ConfigErrors) {
         );
     }
     for (name, topic) in &config.topics {
-        topic_name(name, &At::topic(name), errors);
+        topic_name(&name.replace('*', "x"), &At::topic(name), errors);
+        pattern(name, topic, config, errors);
+        if topic.is_entrance() {
+            entrance(name, topic, errors);
+        }
         for (setting, side) in topic.side_topics() {
             topic_name(side, &At::topic(name).to(setting), errors);
             if side == name {
                 errors.add(&At::topic(name).to(setting), "this must name another topic");
+            } else if config.topics.get(side).is_some_and(Topic::is_entrance) {
+                errors.add(
+                    &At::topic(name).to(setting),
+                    "this names an entrance, which is no topic in Kafka",
+                );
             }
+        }
+    }
+}
+
+fn pattern(name: &str, topic: &Topic, config: &Config, errors: &mut ConfigErrors) {
+    let at = At::topic(name);
+    let replicas = topic.create.as_ref().and_then(|create| create.replicas);
+    if replicas.is_some_and(|replicas| !(1..=i16::MAX as u32).contains(&replicas)) {
+        errors.add(
+            &at.to("create").to("replicas"),
+            format!("must be between 1 and {}", i16::MAX),
+        );
+    }
+    if !is_pattern(name) {
+        for (setting, is_set) in [
+            ("max_topics", topic.max_topics.is_some()),
+            ("stop_when_idle", topic.stop_when_idle.is_some()),
+            ("series_by_topic", topic.series_by_topic),
+        ] {
+            if is_set {
+                errors.add(
+                    &at.to(setting),
+                    "has no effect unless the name is a pattern, such as `tenant-*`",
+                );
+            }
+        }
+        return;
+    }
+    if !(1..=MOST_TOPICS).contains(&topic.topic_limit()) {
+        errors.add(
+            &at.to("max_topics"),
+            format!("must be between 1 and {MOST_TOPICS}"),
+        );
+    }
+    if topic.idle_limit().0 < Duration::from_secs(1) {
+        errors.add(&at.to("stop_when_idle"), "must be at least 1s");
+    }
+    if topic.needs_owner() && config.kafka.owner_group.is_none() {
+        errors.add(&at, "a pattern with `exactly_once` or `order_by` needs `kafka.owner_group`, or each topic would have a consumer group");
+    }
+}
+
+fn entrance(name: &str, topic: &Topic, errors: &mut ConfigErrors) {
+    let at = At::topic(name);
+    if is_pattern(name) {
+        errors.add(
+            &at.to("destination"),
+            "an entrance has one name, and cannot be a pattern",
+        );
+    }
+    let routing = &topic.routing;
+    for (setting, is_set) in [
+        ("partitions", topic.partitions.is_some()),
+        (
+            "routing",
+            routing.policy != Policy::Hash || routing.hash.is_some(),
+        ),
+        ("allow_partition", topic.allow_partition),
+        ("allow_split_keys", topic.allow_split_keys),
+        ("moves", topic.moves.is_some()),
+        ("delivery", topic.delivery != Delivery::Ordered),
+        ("order_by", topic.order_by.is_some()),
+        ("create", topic.create.is_some()),
+    ] {
+        if is_set {
+            errors.add(
+                &at.to(setting),
+                "an entrance only decodes and keys; put this in the entry of its destinations",
+            );
         }
     }
 }
@@ -30,7 +113,7 @@ fn fleet(config: &Config, errors: &mut ConfigErrors) {
     let at = At::top("fleet");
     if let Some(fleet) = &config.fleet {
         topic_name(&fleet.topic, &at.to("topic"), errors);
-        if config.topic_names().contains(&fleet.topic) {
+        if config.topic_names().contains(&fleet.topic) || config.topics.contains_key(&fleet.topic) {
             errors.add(
                 &at.to("topic"),
                 "this topic also takes events; the fleet needs one of its own",
@@ -59,8 +142,7 @@ fn fleet(config: &Config, errors: &mut ConfigErrors) {
 }
 
 fn topic_name(name: &str, at: &At, errors: &mut ConfigErrors) {
-    let legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-    if matches!(name, "" | "." | "..") || name.len() > 249 || !name.bytes().all(legal) {
+    if !is_legal_topic_name(name) {
         errors.add(
             at,
             "a Kafka topic's name is up to 249 of the characters a-z, A-Z, 0-9, `.`, `_` and `-`",

@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     budget::{Account, Budget},
-    kafka::{CachedTopic, KafkaError, ResponseError, StoredBatch, TopicId},
+    kafka::{CachedTopic, KafkaError, NewTopic, ResponseError, StoredBatch, TopicId},
     model::{Attempt, Event, Events, Outcome},
     producer::{Admitted, core::TopicKey},
     topics::Registry,
@@ -53,7 +53,7 @@ impl From<KafkaError> for ReadError {
 impl FleetTopic {
     pub async fn start(registry: Arc<Registry>, name: &str) -> Self {
         let cached = registry.metadata.add_topic(name);
-        let key = registry.producer.add_topic(cached.clone()).await;
+        let key = registry.producer.add_topic(cached.clone(), name).await;
         let budget = Arc::<Budget>::default();
         budget.set_limit(MEMORY);
         Self {
@@ -88,7 +88,12 @@ impl FleetTopic {
         let copies = metadata.cluster().brokers.len().clamp(1, 3) as i16;
         let created = metadata
             .client()
-            .create_topic(self.name(), copies, &CONFIGS)
+            .create_topic(&NewTopic {
+                name: self.name(),
+                partitions: Some(1),
+                replicas: Some(copies),
+                configs: CONFIGS.to_vec(),
+            })
             .await;
         metadata.refresh().await;
         match (created, self.cached.state().description.as_ref()) {

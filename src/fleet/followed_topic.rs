@@ -27,21 +27,20 @@ use crate::{
 pub struct FileTopic {
     /// The topic under the file's routing.
     pub served: Arc<ServedTopic>,
-    pub settings: config::Topic,
+
     pub routing_parts: Vec<String>,
 }
 
 impl FileTopic {
-    pub fn new(
-        served: Arc<ServedTopic>,
-        settings: &config::Topic,
-        errors: &ConfigErrors,
-    ) -> Arc<Self> {
+    pub fn new(served: Arc<ServedTopic>, errors: &ConfigErrors) -> Arc<Self> {
         Arc::new(Self {
+            routing_parts: stored_routing::store(&served.entry.settings, errors),
             served,
-            settings: settings.clone(),
-            routing_parts: stored_routing::store(settings, errors),
         })
+    }
+
+    pub fn settings(&self) -> &config::Topic {
+        &self.served.entry.settings
     }
 
     pub fn wanted(&self) -> Wanted {
@@ -49,7 +48,7 @@ impl FileTopic {
             fingerprint: self.served.decoder.fingerprint.clone(),
             key_fingerprint: self.served.decoder.key_fingerprint.clone(),
             groups: self
-                .settings
+                .settings()
                 .moves
                 .as_ref()
                 .map(|moves| moves.groups.clone()),
@@ -118,6 +117,11 @@ impl FollowedTopic {
         self.file = Some(file);
     }
 
+    /// Whether the topic has left this replica with nothing that a move would have to wait for.
+    pub fn is_finished(&self) -> bool {
+        self.file.is_none() && self.gate.served().is_none() && self.gate.oldest_in_use().is_none()
+    }
+
     pub fn on_new_lease(&mut self) {
         self.inheritance.may_be_behind = true;
     }
@@ -137,7 +141,7 @@ impl FollowedTopic {
         let has_moves = self
             .file
             .as_ref()
-            .is_some_and(|file| file.settings.moves.is_some());
+            .is_some_and(|file| file.settings().moves.is_some());
         if has_moves || self.phase.is_some() || self.gate.served().is_none() {
             self.close(cause.to_owned());
         }
@@ -148,7 +152,7 @@ impl FollowedTopic {
             return Step::Settled;
         };
         let hold = file
-            .settings
+            .settings()
             .moves
             .as_ref()
             .map_or(Duration::ZERO, |moves| moves.hold.0);
@@ -223,7 +227,7 @@ impl FollowedTopic {
         self.gate.set(GateState::Open(Arc::new(Placement {
             version: decision.version,
             served: file.served.with_decoder(decoder, &fleet.registry.metrics),
-            needs_lease: file.settings.moves.is_some() || moving.is_some(),
+            needs_lease: file.settings().moves.is_some() || moving.is_some(),
             moving,
         })));
         self.open_with = Some(decision.version);
@@ -251,7 +255,7 @@ impl FollowedTopic {
                     .routing_text(name, routing)
                     .ok_or("a part of it is missing".to_owned())
                     .and_then(|text| {
-                        stored_routing::decoder(&text, name, &file.settings, fingerprint)
+                        stored_routing::decoder(&text, name, file.settings(), fingerprint)
                     })
                     .map_err(|cause| {
                         format!("the fleet's routing {fingerprint} cannot be used: {cause}")

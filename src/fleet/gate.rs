@@ -107,6 +107,10 @@ impl Gate {
         }
     }
 
+    pub fn is_moving(&self) -> bool {
+        matches!(&**self.state.load(), GateState::Open(placement) if placement.moving.is_some())
+    }
+
     /// Why a request would not be let in now.
     pub fn error(&self) -> Option<RequestError> {
         self.try_enter().err()

@@ -1,6 +1,7 @@
 //! This replica's part in the fleet: it reads the fleet topic, and writes its heartbeats and loads.
 
 use std::{
+    cmp::Reverse,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,6 +19,8 @@ const MOVING_POLL: Duration = Duration::from_millis(10);
 const IDLE_POLL: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
 const PAUSE_BEFORE_CREATING_AGAIN: Duration = Duration::from_secs(1);
+/// Of the topics that patterns serve, only the busiest are reported, or the reports would outweigh their events.
+const MAX_REPORTED_PATTERN_TOPICS: usize = 50;
 const REPORT_LOAD_EVERY: Duration = Duration::from_secs(5);
 
 impl Fleet {
@@ -213,8 +216,15 @@ impl Fleet {
             .values()
             .filter_map(|followed| followed.gate.served())
             .collect();
+        let (mut of_patterns, listed): (Vec<_>, Vec<_>) = served
+            .into_iter()
+            .partition(|served| served.entry.is_pattern());
+        of_patterns.sort_by_cached_key(|served| {
+            Reverse(served.topic().skew().busiest_load(self.registry.second()))
+        });
+        of_patterns.truncate(MAX_REPORTED_PATTERN_TOPICS);
         let mut records = Vec::new();
-        for served in served {
+        for served in listed.into_iter().chain(of_patterns) {
             let summary = served.load_summary(self.registry.second());
             if !summary.is_empty() {
                 records.push(Record::Load {

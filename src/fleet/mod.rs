@@ -32,9 +32,9 @@ pub use self::{
     status::{MoveState, MoveStatus},
 };
 use crate::{
-    config::{self, Config, ConfigErrors},
+    config::{self, ConfigErrors},
     tasks,
-    topics::{Registry, ServedTopics},
+    topics::{Registry, ServedTopic, ServedTopics},
 };
 
 pub struct Fleet {
@@ -98,7 +98,6 @@ impl Fleet {
     /// Takes the file's topics, and gives the gate of each.
     pub fn configure(
         self: &Arc<Self>,
-        config: &Config,
         errors: &ConfigErrors,
         topics: &ServedTopics,
     ) -> BTreeMap<String, Arc<Gate>> {
@@ -108,14 +107,46 @@ impl Fleet {
         }
         let mut gates = BTreeMap::new();
         for (name, served) in topics {
-            let followed = state.topics.entry(name.clone()).or_insert_with(|| {
-                FollowedTopic::new(Gate::new(self.lease.clone(), self.gates_changed.clone()))
-            });
-            followed.set_file(FileTopic::new(served.clone(), &config.topics[name], errors));
-            gates.insert(name.clone(), followed.gate.clone());
+            gates.insert(name.clone(), self.set_file(&mut state, served, errors));
         }
         self.follow_log(&mut state);
         gates
+    }
+
+    /// Takes one more topic, or a new routing that is wanted for one.
+    pub fn add_topic(
+        self: &Arc<Self>,
+        errors: &ConfigErrors,
+        served: &Arc<ServedTopic>,
+    ) -> Arc<Gate> {
+        let mut state = self.state.lock();
+        let gate = self.set_file(&mut state, served, errors);
+        self.follow_log(&mut state);
+        gate
+    }
+
+    pub fn remove_topic(self: &Arc<Self>, name: &str) {
+        let mut state = self.state.lock();
+        if let Some(followed) = state.topics.get_mut(name) {
+            followed.forget_file();
+        }
+        self.follow_log(&mut state);
+    }
+
+    fn set_file(
+        &self,
+        state: &mut State,
+        served: &Arc<ServedTopic>,
+        errors: &ConfigErrors,
+    ) -> Arc<Gate> {
+        let new = || FollowedTopic::new(Gate::new(self.lease.clone(), self.gates_changed.clone()));
+        let followed = state
+            .topics
+            .entry(served.topic().name().to_owned())
+            .or_insert_with(new);
+        followed.forget_file();
+        followed.set_file(FileTopic::new(served.clone(), errors));
+        followed.gate.clone()
     }
 
     /// Brings every gate up to the log, and starts the work that the decisions ask for.
@@ -133,6 +164,7 @@ impl Fleet {
                 (None, None) => followed.follow(self, name, &state.log),
             }
         }
+        state.topics.retain(|_, followed| !followed.is_finished());
         self.state_changed.notify_one();
     }
 

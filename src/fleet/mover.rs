@@ -171,7 +171,7 @@ impl Mover {
         records.push(Record::Decision {
             topic: self.topic.clone(),
             writer: self.fleet.id.clone(),
-            decision: next,
+            decision: Box::new(next),
         });
         Ok(records)
     }
@@ -264,7 +264,7 @@ fn check_topic(file: &FileTopic, to: &Decoder) -> Result<(), String> {
         ));
     }
     let allows_compacted = file
-        .settings
+        .settings()
         .moves
         .as_ref()
         .is_some_and(|moves| moves.allow_compacted);

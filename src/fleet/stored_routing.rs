@@ -62,6 +62,7 @@ fn placing_settings(topic: &config::Topic) -> Value {
         "allow_split_keys": topic.allow_split_keys,
         "format": topic.format,
         "cdc": topic.cdc,
+        "destination": topic.destination,
     })
 }
 
@@ -92,6 +93,9 @@ pub fn decoder(
     let stored: StoredRouting = serde_json::from_str(text).map_err(|error| error.to_string())?;
     let placing: config::Topic =
         serde_json::from_value(stored.settings).map_err(|error| error.to_string())?;
+    if placing.is_entrance() != file.is_entrance() {
+        return Err("the name is an entrance in one routing and a topic in the other; pause it on every replica".into());
+    }
     let mut topic = config::Topic {
         partitions: placing.partitions,
         key: placing.key,
@@ -103,6 +107,7 @@ pub fn decoder(
         allow_split_keys: placing.allow_split_keys,
         format: placing.format,
         cdc: placing.cdc,
+        destination: placing.destination,
         ..file.clone()
     };
     // Only the side topics that the file names are running.

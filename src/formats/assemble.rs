@@ -4,13 +4,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
-use super::{Context, Decoder, identity::IdentityReader, timestamp, trace};
+use super::{
+    Context, Decoder, Sorted,
+    identity::{self, IdentityReader},
+    timestamp, trace,
+};
 use crate::{
     json::{Found, Scanner},
     model::{
         ErrorCode, ErrorKind, Event, Events, RequestError, Skip, Span, Target, Via, quote, reject,
     },
-    routing::{KeyText, Named, Place, Subject},
+    routing::{Key, KeyKind, KeyText, Named, Place, Subject, Template},
 };
 
 /// How many times `limits.body` a request may come to once it is split into records.
@@ -26,6 +30,10 @@ pub struct Draft<'d> {
     /// The key if nothing else gives one.
     pub default_key: Option<&'d [u8]>,
     pub value: Option<&'d [u8]>,
+    /// The JSON that templates read, which is usually the value.
+    pub data: Option<&'d [u8]>,
+    /// The database, schema and table of a change.
+    pub table: [Option<&'d [u8]>; 3],
     pub headers: &'d [Named<'d>],
     pub attributes: &'d [Named<'d>],
     pub timestamp: Option<i64>,
@@ -47,6 +55,10 @@ pub struct Assembler<'a> {
     pub decoder: &'a Decoder,
     pub context: &'a Context<'a>,
     pub identity: Option<IdentityReader<'a>>,
+    /// Whether an event that Kafka would refuse must be found while its message can still be set aside.
+    pub checks_each_event: bool,
+    /// On an entrance, the events that go on to other topics.
+    sorted: Sorted,
     events: Events,
     /// The headers that the request gives every event.
     shared_headers: Span,
@@ -59,10 +71,20 @@ pub struct Assembler<'a> {
 
 impl<'a> Assembler<'a> {
     pub fn new(decoder: &'a Decoder, context: &'a Context<'a>, body: &Bytes) -> Self {
-        let mut events = Events {
+        let events = Events {
             body: body.clone(),
             ..Events::default()
         };
+        let mut assembler = Self::resume(decoder, context, events);
+        if decoder.destination.is_some() {
+            assembler.sorted = Sorted::new(decoder, identity::body_checksum(body));
+        }
+        assembler
+    }
+
+    /// Adds to events that are there already.
+    pub fn resume(decoder: &'a Decoder, context: &'a Context<'a>, mut events: Events) -> Self {
+        let start = events.headers.len() as u32;
         for (header, name) in &decoder.copy_headers {
             for value in context.headers.get_all(header).iter() {
                 events.push_header(name.as_bytes(), Some(value.as_bytes()));
@@ -72,17 +94,19 @@ impl<'a> Assembler<'a> {
             events.push_header(name.as_bytes(), Some(value));
         }
         let shared_headers = Span {
-            start: 0,
-            len: events.headers.len() as u32,
+            start,
+            len: events.headers.len() as u32 - start,
         };
         let identity = decoder
             .identity
             .as_ref()
-            .map(|identity| identity.start(context.headers, body));
+            .map(|identity| identity.start(context.headers, &events.body));
         Self {
             decoder,
             context,
             identity,
+            checks_each_event: decoder.dead_letters,
+            sorted: Sorted::default(),
             events,
             shared_headers,
             scratch: Vec::new(),
@@ -92,8 +116,13 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    pub fn finish(self) -> Events {
-        self.events
+    pub fn finish(self) -> (Events, Sorted) {
+        (self.events, self.sorted)
+    }
+
+    /// For a topic that gets only some of a request's messages.
+    pub fn go_to_message(&mut self, message: u32) {
+        self.events.messages = message;
     }
 
     pub fn scanner<'t>(&self, text: &'t [u8]) -> Scanner<'t> {
@@ -111,18 +140,33 @@ impl<'a> Assembler<'a> {
         original: &[u8],
         read: impl FnOnce(&mut Self) -> Result<(), RequestError>,
     ) -> Result<(), RequestError> {
-        let first = self.events.list.len();
-        let result = match read(self) {
-            Err(error) if self.decoder.dead_letters && is_about_one_message(error.code) => {
-                self.events.list.truncate(first);
-                self.events.identities.truncate(first);
-                self.dead_letter(original, &error)
-            }
-            result => result,
-        };
-        result.map_err(|error| self.here(error))?;
+        self.message_without_place(original, read)
+            .map_err(|error| self.here(error))?;
         self.events.messages += 1;
         Ok(())
+    }
+
+    /// A message that fails leaves no event behind.
+    pub fn message_without_place(
+        &mut self,
+        original: &[u8],
+        read: impl FnOnce(&mut Self) -> Result<(), RequestError>,
+    ) -> Result<(), RequestError> {
+        let first = self.events.list.len();
+        if self.decoder.destination.is_some() {
+            self.sorted.begin_message(original, &mut self.events);
+        }
+        let Err(error) = read(self) else {
+            return Ok(());
+        };
+        self.events.list.truncate(first);
+        self.events.identities.truncate(first);
+        self.sorted.discard_message(self.events.messages);
+        if !self.decoder.dead_letters || !is_about_one_message(error.code) {
+            return Err(error);
+        }
+        let original = self.events.intern(original);
+        self.dead_letter(original, &error)
     }
 
     pub fn skip(&mut self, why: Skip) -> Result<(), RequestError> {
@@ -132,6 +176,10 @@ impl<'a> Assembler<'a> {
 
     /// Adds a message whose `fields` were read when it was scanned.
     pub fn push_read(&mut self, draft: Draft, fields: &Found) -> Result<(), RequestError> {
+        let draft = Draft {
+            data: draft.value,
+            ..draft
+        };
         match (&self.decoder.cdc, draft.value) {
             (Some(changes), Some(message)) => changes.split(message, &draft, self),
             _ => self.route(draft, fields),
@@ -140,6 +188,7 @@ impl<'a> Assembler<'a> {
 
     /// Adds a message whose value may or may not be JSON. Templates read `data`, which is usually the value.
     pub fn push_unread(&mut self, draft: Draft, data: Option<&[u8]>) -> Result<(), RequestError> {
+        let draft = Draft { data, ..draft };
         let mut fields = Found::default();
         let wanted = self.decoder.cdc.is_some() || !self.decoder.pointers.is_empty();
         let read = data
@@ -210,7 +259,7 @@ impl<'a> Assembler<'a> {
             request_headers: context.headers,
             attributes,
         };
-        let explicit = match (draft.key, context.key) {
+        let explicit = match (draft.key.clone(), context.key) {
             (Some(own), Some(shared)) if *own.text != *shared => {
                 reject!(
                     KeyMismatch,
@@ -223,6 +272,7 @@ impl<'a> Assembler<'a> {
                 .or(draft.default_key.filter(|_| !keying.is_derived()))
                 .map(KeyText::string)),
         };
+        let explicit_kind = explicit.as_ref().map(|key| key.kind);
         let key = keying.key(explicit, &subject, scratch)?;
         let limit = context.limits.key.0;
         if let Some(key) = key.as_ref().filter(|key| key.bytes.len() > limit) {
@@ -231,6 +281,22 @@ impl<'a> Assembler<'a> {
                 "the key has {} bytes, over limits.key of {limit}",
                 key.bytes.len()
             );
+        }
+        if let Some(template) = &decoder.destination
+            && !matches!(draft.destination, Destination::SchemaChanges)
+        {
+            // A format's default key yields to the destination's template, so it is passed on as such.
+            let is_default = draft.key.is_none() && context.key.is_none() && !keying.is_derived();
+            let key = key
+                .filter(|_| !is_default)
+                .map(|key| self.key_for_destination(key, explicit_kind, &subject));
+            let timestamp = timestamp::read(decoder, draft.timestamp, fields)?;
+            let draft = Draft {
+                key,
+                timestamp: (timestamp != 0).then_some(timestamp),
+                ..draft
+            };
+            return self.leave_for_destination(template, draft, &subject);
         }
         // A topic for schema changes is a plain one, where an event needs no id.
         if let Some(identity) = &mut self.identity
@@ -278,6 +344,48 @@ impl<'a> Assembler<'a> {
         }
     }
 
+    /// Unless the entrance has a `key_encoding` of its own, the destination's applies.
+    fn key_for_destination<'k>(
+        &self,
+        key: Key<'k>,
+        explicit_kind: Option<KeyKind>,
+        subject: &Subject,
+    ) -> KeyText<'k> {
+        let kind = match explicit_kind {
+            _ if self.decoder.key_encoding.is_some() => KeyKind::Bytes,
+            Some(kind) if !key.from_template => kind,
+            _ => self.decoder.router.keying.derived_kind(subject),
+        };
+        KeyText {
+            text: key.bytes,
+            kind,
+        }
+    }
+
+    fn leave_for_destination(
+        &mut self,
+        template: &Template,
+        draft: Draft,
+        subject: &Subject,
+    ) -> Result<(), RequestError> {
+        let topic = self
+            .sorted
+            .destination(template, &draft, subject, self.events.messages)?;
+        let mut headers = draft.headers.to_vec();
+        for (header, name) in &self.decoder.copy_headers {
+            for value in self.context.headers.get_all(header) {
+                headers.push((name.as_bytes().into(), Some(value.as_bytes().into())));
+            }
+        }
+        let draft = Draft {
+            headers: &headers,
+            ..draft
+        };
+        self.sorted.keep(topic, &draft, &mut self.events)?;
+        self.total_size += draft.value.map_or(0, <[u8]>::len);
+        self.check_limits()
+    }
+
     fn settle(&mut self, place: Place) -> u32 {
         let writable = self.context.writable;
         let among = match place {
@@ -317,7 +425,11 @@ impl<'a> Assembler<'a> {
         }
     }
 
-    fn dead_letter(&mut self, original: &[u8], error: &RequestError) -> Result<(), RequestError> {
+    pub fn dead_letter(
+        &mut self,
+        original: Span,
+        error: &RequestError,
+    ) -> Result<(), RequestError> {
         let reason = [
             ("keyway-error-code", error.code.as_str()),
             ("keyway-error", &error.detail),
@@ -325,7 +437,7 @@ impl<'a> Assembler<'a> {
         let headers = self.headers(
             &reason.map(|(name, value)| (name.as_bytes().into(), Some(value.as_bytes().into()))),
         );
-        let value = Some(self.events.intern(original));
+        let value = Some(original);
         self.add(Event {
             value,
             headers,
@@ -351,11 +463,15 @@ impl<'a> Assembler<'a> {
             .events
             .list
             .last()
-            .filter(|event| self.decoder.dead_letters && event.target == Target::Own)
+            .filter(|event| self.checks_each_event && event.target == Target::Own)
         {
             self.context.admission.check(event)?;
         }
-        if self.events.list.len().is_multiple_of(RESERVE_EVERY_EVENTS)
+        self.check_limits()
+    }
+
+    fn check_limits(&mut self) -> Result<(), RequestError> {
+        if (self.events.list.len() + self.sorted.count()).is_multiple_of(RESERVE_EVERY_EVENTS)
             || self.events.derived.len() >= self.reserved_derived + RESERVE_EVERY_BYTES
         {
             self.reserved_derived = self.events.derived.len();
@@ -375,7 +491,7 @@ impl<'a> Assembler<'a> {
 
     fn check_count(&self) -> Result<(), RequestError> {
         let limit = self.context.limits.events;
-        if self.events.list.len() + self.events.skipped.len() > limit {
+        if self.events.list.len() + self.events.skipped.len() + self.sorted.count() > limit {
             reject!(
                 TooManyEvents,
                 "the request has more than limits.events of {limit}"
@@ -386,7 +502,7 @@ impl<'a> Assembler<'a> {
 }
 
 /// Whether the other messages of the request could be written all the same.
-fn is_about_one_message(code: ErrorCode) -> bool {
+pub fn is_about_one_message(code: ErrorCode) -> bool {
     let is_over_own_limit = matches!(
         code,
         ErrorCode::TooDeep | ErrorCode::KeyTooLarge | ErrorCode::EventTooLarge

@@ -78,7 +78,7 @@ impl IdentityRules {
         };
         let idempotency_key = (!key.is_empty()).then(|| IdempotencyKey {
             key,
-            body_checksum: xxh3_64(body) as u32,
+            body_checksum: body_checksum(body),
         });
         IdentityReader {
             rules: self,
@@ -89,7 +89,18 @@ impl IdentityRules {
     }
 }
 
+pub fn body_checksum(body: &[u8]) -> u32 {
+    xxh3_64(body) as u32
+}
+
 impl IdentityReader<'_> {
+    /// For events that come without their request's body.
+    pub fn set_body_checksum(&mut self, checksum: u32) {
+        if let Some(key) = &mut self.idempotency_key {
+            key.body_checksum = checksum;
+        }
+    }
+
     pub fn read(
         &mut self,
         key: Option<&[u8]>,

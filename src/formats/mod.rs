@@ -3,6 +3,7 @@
 mod assemble;
 mod cdc;
 mod cloudevents;
+mod entrance;
 mod identity;
 mod media;
 mod plain;
@@ -18,6 +19,7 @@ use std::sync::atomic::AtomicUsize;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 
+pub use self::entrance::{Refused, Sorted, is_about_one_destination};
 use self::{
     assemble::{Assembler, Draft},
     media::Media,
@@ -26,7 +28,7 @@ use crate::{
     config::{self, At, ConfigErrors, Format, Limits, Policy, Split, TimeUnit},
     json::{Pointers, Slot},
     model::{Event, Events, RequestError, Target, reject},
-    routing::{Fingerprint, KeyText, Router},
+    routing::{Fingerprint, KeyText, Router, Template},
 };
 
 /// Which route a body came by.
@@ -80,6 +82,8 @@ pub struct Decoder {
     pointers: Pointers,
     split: Split,
     cdc: Option<cdc::Changes>,
+    /// Set on an entrance.
+    destination: Option<Template>,
     identity: Option<identity::IdentityRules>,
     dead_letters: bool,
     key_encoding: Option<config::KeyEncoding>,
@@ -94,6 +98,7 @@ impl Decoder {
     pub fn build(topic: &config::Topic, at: &At, errors: &mut ConfigErrors) -> Self {
         let mut pointers = Pointers::default();
         let router = Router::build(topic, at, &mut pointers, errors);
+        let destination = entrance::build(topic, at, &mut pointers, errors);
         if let Split::List(pointer) = &topic.split {
             errors.ok(&at.to("split"), Pointers::default().add(pointer));
         }
@@ -126,6 +131,10 @@ impl Decoder {
             cdc.describe(&mut print);
             cdc.describe(&mut key_print);
         }
+        if let Some(template) = &destination {
+            print.add("destination", template.to_string());
+            key_print.add("destination", template.to_string());
+        }
         let fingerprint = print.finish();
         Self {
             router,
@@ -133,6 +142,7 @@ impl Decoder {
             key_fingerprint: key_print.finish(),
             pointers,
             cdc,
+            destination,
             identity,
             timestamp,
             copy_headers,
@@ -149,6 +159,15 @@ impl Decoder {
 
     /// Validates and routes the whole body, so that a refusal leaves nothing half done.
     pub fn decode(&self, body: &Bytes, context: &Context) -> Result<Events, RequestError> {
+        Ok(self.decode_and_sort(body, context)?.0)
+    }
+
+    /// For an entrance, the events are only those for its side topics, and the others are sorted by destination.
+    pub fn decode_and_sort(
+        &self,
+        body: &Bytes,
+        context: &Context,
+    ) -> Result<(Events, Sorted), RequestError> {
         let media = Media::of(context.headers);
         let mode = matches!(context.form, Form::Events)
             .then(|| cloudevents::mode(&media, context.headers))
@@ -196,7 +215,7 @@ impl Decoder {
             value,
         )
         .ok()?;
-        let events = out.finish();
+        let (events, _) = out.finish();
         let event = events.list.last().filter(|event| {
             event.target == Target::Own && self.router.policy != Policy::RoundRobin
         })?;

@@ -1,6 +1,8 @@
 //! The running gateway: the configuration in force, and the topics that it serves.
 
+mod cluster_topics;
 mod gauges;
+mod on_demand;
 mod reload;
 mod setup;
 mod tls;
@@ -16,23 +18,29 @@ use std::{
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
-use self::reload::Guarded;
+use self::{cluster_topics::ClusterTopics, reload::Guarded};
 pub use self::{
+    cluster_topics::CreateInMemory,
+    on_demand::{Start, WhenMissing},
     reload::ReloadError,
     setup::{Adjust, Setup, long_fingerprint},
 };
 use crate::{
+    budget::Account,
     fleet::{Fleet, Gate},
     kafka::{Client, KafkaError},
     metrics::Metrics,
     model::RequestError,
     producer::core::TopicStatus,
+    tasks,
     topics::{Registry, ServedTopic, ServedTopics},
 };
 
-/// One configuration, ready to serve. A reload swaps in another.
+/// One configuration with the topics that run under it. A reload swaps in another, and so does a topic that starts
+/// or stops.
+#[derive(Clone)]
 pub struct Snapshot {
-    pub setup: Setup,
+    pub setup: Arc<Setup>,
     /// Under the file's routing.
     pub topics: ServedTopics,
     /// One for each topic in a fleet, and otherwise none.
@@ -48,9 +56,9 @@ impl Snapshot {
     }
 
     fn new(setup: Setup, topics: ServedTopics, fleet: Option<&Arc<Fleet>>) -> Self {
-        let gates = fleet.map(|fleet| fleet.configure(&setup.config, &setup.errors, &topics));
+        let gates = fleet.map(|fleet| fleet.configure(&setup.errors, &topics));
         Self {
-            setup,
+            setup: Arc::new(setup),
             topics,
             gates: gates.unwrap_or_default(),
         }
@@ -71,6 +79,11 @@ pub struct Gateway {
     pub metrics: Arc<Metrics>,
     pub fleet: Option<Arc<Fleet>>,
     current: ArcSwap<Snapshot>,
+    /// Held from reading the current snapshot until its successor is in place, so that no change is lost.
+    changing: tokio::sync::Mutex<()>,
+    cluster_topics: ClusterTopics,
+    /// Lends memory to the requests whose topic has yet to start.
+    pub starting: Arc<Account>,
     /// How each topic was last served, even if it has since been removed.
     guarded: Mutex<BTreeMap<String, Guarded>>,
     is_serving: AtomicBool,
@@ -80,7 +93,10 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub async fn start(setup: Setup) -> Result<Arc<Self>, KafkaError> {
+    pub async fn start(
+        setup: Setup,
+        create_in_memory: Option<CreateInMemory>,
+    ) -> Result<Arc<Self>, KafkaError> {
         let metrics = Arc::<Metrics>::default();
         metrics
             .build
@@ -88,12 +104,18 @@ impl Gateway {
             .set(1.0);
         metrics.start_rejections("");
         let registry = Registry::start(&setup.config, Client::new(&setup.kafka)?, metrics.clone());
-        let topics = registry.apply(&setup.config, &setup.decoders).await;
+        let topics = registry.apply(&setup.config, &setup.listed()).await;
         let fleet = match &setup.config.fleet {
             Some(settings) => Some(Fleet::start(settings, registry.clone()).await),
             None => None,
         };
         let gateway = Self {
+            changing: tokio::sync::Mutex::default(),
+            cluster_topics: ClusterTopics::new(
+                registry.metadata.client().clone(),
+                create_in_memory,
+            ),
+            starting: Account::new(registry.budget.clone()),
             registry,
             metrics,
             current: ArcSwap::from_pointee(Snapshot::new(setup, topics, fleet.as_ref())),
@@ -104,7 +126,12 @@ impl Gateway {
             reload_error: Mutex::default(),
         };
         gateway.on_new_snapshot();
-        Ok(Arc::new(gateway))
+        let gateway = Arc::new(gateway);
+        tasks::spawn_supervised(
+            "patterns",
+            on_demand::keep_tending(Arc::downgrade(&gateway)),
+        );
+        Ok(gateway)
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -115,13 +142,16 @@ impl Gateway {
     fn on_new_snapshot(&self) {
         let snapshot = self.snapshot();
         snapshot.setup.warn_of_ambiguities();
+        let mut guarded = self.guarded.lock();
+        for (name, entry) in &snapshot.setup.entries {
+            self.metrics.start_rejections(name);
+            if entry.is_pattern() {
+                guarded.insert(name.clone(), Guarded::of(entry));
+            }
+        }
         for (name, served) in &snapshot.topics {
-            self.guarded
-                .lock()
-                .insert(name.clone(), Guarded::of(&snapshot.setup, name));
-            served
-                .topic()
-                .set_paused(snapshot.setup.config.topics[name].paused);
+            guarded.insert(name.clone(), Guarded::of(&served.entry));
+            served.topic().set_paused(served.entry.settings.paused);
         }
     }
 

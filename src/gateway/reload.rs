@@ -1,19 +1,26 @@
 //! Puts a new configuration in force, unless that could break a key's order or stop the writes.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::time::timeout;
 
 use super::{Gateway, Setup, Snapshot};
 use crate::{
     cluster::OwnerSettings,
-    config::{At, Config, ConfigErrors},
+    config::{self, At, Config, ConfigErrors},
     kafka::{Client, TopicLimits},
-    topics::ServedTopic,
+    topics::{ServedTopic, TopicEntry},
 };
 
 /// How long a start or a reload waits to compare topics with Kafka. Without an answer it goes on.
 const CLUSTER_WAIT: Duration = Duration::from_millis(2500);
+
+/// The topics that a new configuration is to run, each with its entry.
+type Wanted = BTreeMap<String, Arc<TopicEntry>>;
 
 pub enum ReloadError {
     /// The file has to change.
@@ -29,16 +36,18 @@ pub struct Guarded {
     fingerprint: String,
     key_fingerprint: String,
     has_moves: bool,
+    partitions: Option<u32>,
     owner_settings: Option<OwnerSettings>,
 }
 
 impl Guarded {
-    pub fn of(setup: &Setup, topic: &str) -> Self {
+    pub fn of(entry: &TopicEntry) -> Self {
         Self {
-            fingerprint: setup.decoders[topic].fingerprint.clone(),
-            key_fingerprint: setup.decoders[topic].key_fingerprint.clone(),
-            has_moves: setup.config.topics[topic].moves.is_some(),
-            owner_settings: OwnerSettings::of(&setup.config.topics[topic]),
+            fingerprint: entry.decoder.fingerprint.clone(),
+            key_fingerprint: entry.decoder.key_fingerprint.clone(),
+            has_moves: entry.settings.moves.is_some(),
+            partitions: entry.settings.partition_count(),
+            owner_settings: OwnerSettings::of(&entry.settings),
         }
     }
 
@@ -56,10 +65,11 @@ impl Guarded {
 impl Gateway {
     /// Compares the first configuration with Kafka, if it answers in time. A topic that does not fit answers 503
     /// by itself, so the start fails only if no topic could be served.
-    pub async fn check_cluster(&self) -> Result<(), Box<ConfigErrors>> {
+    pub async fn check_cluster(self: &Arc<Self>) -> Result<(), Box<ConfigErrors>> {
         timeout(CLUSTER_WAIT, self.registry.metadata.refresh())
             .await
             .ok();
+        timeout(CLUSTER_WAIT, self.start_exact_names()).await.ok();
         let snapshot = self.snapshot();
         let mut errors = snapshot.setup.errors.clone();
         let mut misfits = 0;
@@ -67,7 +77,7 @@ impl Gateway {
             let state = served.topic().state();
             // The routing in force may fit where the file's does not, and a move waits for missing partitions.
             if let Some(actual) = state.partition_count()
-                && snapshot.setup.config.topics[name].moves.is_none()
+                && served.entry.settings.moves.is_none()
             {
                 misfits += usize::from(!snapshot.setup.compare(
                     name,
@@ -77,7 +87,7 @@ impl Gateway {
                 ));
             }
         }
-        if misfits == snapshot.topics.len() {
+        if misfits == snapshot.setup.entries.len() {
             return Err(Box::new(errors));
         }
         if misfits > 0 {
@@ -90,22 +100,26 @@ impl Gateway {
     }
 
     pub async fn reload(&self, setup: Setup) -> Result<(), Box<ReloadError>> {
+        let _changing = self.changing.lock().await;
         let old = self.snapshot();
         let mut errors = setup.errors.clone();
         refuse_restart_settings(&old.setup.config, &setup.config, &mut errors);
-        let changed = self.guarded_changes(&setup);
+        let wanted = self.wanted_topics(&setup, &old, &mut errors).await;
+        let changed = self.guarded_changes(&setup, &wanted);
+        let mut unpaused = BTreeSet::new();
         for name in &changed {
             // A topic that was removed and comes back otherwise is guarded too. It may only have been missing from
             // a file that was half written.
-            let is_paused = setup.config.topics[name].paused
+            let entry = entry_of(&setup, name).expect("a name without an entry has no change");
+            let is_paused = entry.settings.paused
                 || old
                     .topics
                     .get(name)
                     .is_some_and(|served| served.topic().is_paused());
-            if !is_paused {
+            if !is_paused && unpaused.insert(&entry.name) {
                 let remedy =
                     "set `paused: true` on every replica first, and let consumers catch up";
-                errors.add(&At::topic(name), format!("this changes the routing or the delivery, which could reorder keys; {remedy}"));
+                errors.add(&At::topic(&entry.name), format!("this changes the routing or the delivery, which could reorder keys; {remedy}"));
             }
         }
         let client = match self.registry.metadata.try_settings(&setup.kafka).await {
@@ -118,12 +132,14 @@ impl Gateway {
                 return Err(Box::new(ReloadError::Unreachable(errors)));
             }
         };
-        let is_new = |name: &&String| !old.topics.contains_key(*name);
-        let unchecked: Vec<_> = setup
-            .decoders
+        let is_new = |name: &String| !old.topics.contains_key(name);
+        // One tenant's topic that does not fit answers 503 by itself, and must not keep the file from all the others.
+        let is_listed_in_kafka =
+            |name: &String| !wanted[name].is_pattern() && !wanted[name].settings.is_entrance();
+        let unchecked: Vec<_> = wanted
             .keys()
-            .filter(is_new)
-            .chain(&changed)
+            .filter(|name| is_new(name) || changed.contains(name))
+            .filter(|name| is_listed_in_kafka(name))
             .cloned()
             .collect();
         timeout(
@@ -156,38 +172,89 @@ impl Gateway {
         for topic in rerouted {
             topic.skew().clear();
         }
-        self.put_in_force(setup, &old, &client).await;
+        self.guarded
+            .lock()
+            .retain(|name, _| !changed.contains(name));
+        self.put_in_force(setup, &wanted, &old, &client).await;
         Ok(())
     }
 
-    fn guarded_changes(&self, setup: &Setup) -> Vec<String> {
-        let guarded = self.guarded.lock();
-        let has_changed = |name: &&String| {
-            guarded
-                .get(*name)
-                .is_some_and(|last| !last.is_compatible(&Guarded::of(setup, name)))
-        };
-        setup.decoders.keys().filter(has_changed).cloned().collect()
+    /// The listed topics, and those that run now and still have an entry.
+    async fn wanted_topics(
+        &self,
+        setup: &Setup,
+        old: &Snapshot,
+        errors: &mut ConfigErrors,
+    ) -> Wanted {
+        let mut wanted = setup.listed();
+        for (name, served) in &old.topics {
+            let Some(entry) = setup.entry_for(name).filter(|_| !wanted.contains_key(name)) else {
+                continue;
+            };
+            // The entrance is stopped, and the topic starts with its first request.
+            if served.entry.settings.is_entrance() {
+                continue;
+            }
+            match self
+                .complete(setup, entry, name, &served.topic().state())
+                .await
+            {
+                Ok(entry) => drop(wanted.insert(name.clone(), entry)),
+                Err(error) if !entry.is_pattern() => errors.add(&At::topic(name), error.detail),
+                Err(error) => {
+                    tracing::warn!(topic = name, cause = error.detail, "a topic is stopped")
+                }
+            }
+        }
+        wanted
     }
 
-    async fn put_in_force(&self, setup: Setup, old: &Snapshot, client: &Client) {
+    /// The topics and patterns that have been served in one way, and would now be served in another. A pattern
+    /// counts even if none of its topics has run here, since they may run on other replicas.
+    fn guarded_changes(&self, setup: &Setup, wanted: &Wanted) -> Vec<String> {
+        let mut changed = Vec::new();
+        for (name, last) in self.guarded.lock().iter() {
+            let entry = match (wanted.get(name), entry_of(setup, name), last.partitions) {
+                (Some(entry), ..) => Ok(entry.clone()),
+                (None, None, _) => continue,
+                (None, Some(entry), Some(count)) if !config::is_pattern(name) => {
+                    entry.with_count(count, &setup.errors)
+                }
+                (None, Some(entry), _) => Ok(entry.clone()),
+            };
+            if !entry.is_ok_and(|entry| last.is_compatible(&Guarded::of(&entry))) {
+                changed.push(name.clone());
+            }
+        }
+        changed
+    }
+
+    async fn put_in_force(&self, setup: Setup, wanted: &Wanted, old: &Snapshot, client: &Client) {
         if let (Some(auth), Some(earlier)) = (&setup.auth, &old.setup.auth) {
             auth.inherit(earlier);
         }
         self.registry.metadata.adopt_settings(client);
-        let topics = self.registry.apply(&setup.config, &setup.decoders).await;
+        let topics = self.registry.apply(&setup.config, wanted).await;
         // A topic that is new or has grown should not answer 503 merely because Kafka has not been asked since.
         let is_unavailable =
             |served: &Arc<ServedTopic>| served.check_available(&served.topic().state()).is_err();
         if setup.config.topic_names() != old.setup.config.topic_names()
-            || topics.values().any(is_unavailable)
+            || topics
+                .values()
+                .filter(|served| !served.entry.is_pattern())
+                .any(is_unavailable)
         {
             timeout(CLUSTER_WAIT, self.registry.metadata.refresh())
                 .await
                 .ok();
         }
-        for (name, served) in &topics {
-            if setup.config.topics[name].paused {
+        for name in old.setup.entries.keys() {
+            if !setup.entries.contains_key(name) && !old.topics.contains_key(name) {
+                self.metrics.forget(name);
+            }
+        }
+        for served in topics.values() {
+            if served.entry.settings.paused {
                 served.topic().set_paused(true);
             }
         }
@@ -195,6 +262,11 @@ impl Gateway {
             .store(Arc::new(Snapshot::new(setup, topics, self.fleet.as_ref())));
         self.on_new_snapshot();
     }
+}
+
+/// `name` is a topic's or a pattern's.
+fn entry_of<'a>(setup: &'a Setup, name: &str) -> Option<&'a Arc<TopicEntry>> {
+    setup.entries.get(name).or_else(|| setup.entry_for(name))
 }
 
 async fn compare_with_cluster(

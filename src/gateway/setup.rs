@@ -9,13 +9,15 @@ use crate::{
     formats::Decoder,
     kafka::{ClientSettings, TopicLimits},
     routing::Fingerprint,
+    topics::TopicEntry,
 };
 
 pub struct Setup {
     pub config: Config,
     /// The file's settings without their secrets.
     pub shown: serde_json::Value,
-    pub decoders: BTreeMap<String, Arc<Decoder>>,
+    /// By their names in the file.
+    pub entries: BTreeMap<String, Arc<TopicEntry>>,
     pub auth: Option<Authenticator>,
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub admin_tls: Option<Arc<rustls::ServerConfig>>,
@@ -49,17 +51,15 @@ impl Setup {
         };
         adjust(&mut config);
         config::validate(&config, &mut errors);
-        let mut decoders = BTreeMap::new();
+        let mut entries = BTreeMap::new();
         for (name, topic) in &config.topics {
-            decoders.insert(
-                name.clone(),
-                Arc::new(Decoder::build(topic, &At::topic(name), &mut errors)),
-            );
+            entries.insert(name.clone(), TopicEntry::build(name, topic, &mut errors));
         }
         // A faulty routing has no meaningful fingerprint.
         if errors.is_empty() {
             for (name, topic) in &config.topics {
-                check_fingerprint(topic, &decoders[name], &At::topic(name), &mut errors);
+                check_fingerprint(topic, &entries[name].decoder, &At::topic(name), &mut errors);
+                check_destination(&config, &entries[name], &mut errors);
             }
         }
         let auth = match &config.auth {
@@ -76,13 +76,25 @@ impl Setup {
         Ok(Self {
             config,
             shown,
-            decoders,
+            entries,
             auth,
             tls,
             admin_tls,
             kafka,
             errors,
         })
+    }
+
+    /// The entry that serves `topic`, which may be any text that a caller has sent.
+    pub fn entry_for(&self, topic: &str) -> Option<&Arc<TopicEntry>> {
+        self.entries.get(self.config.entry_name(topic)?)
+    }
+
+    /// The entries that run from the start.
+    pub fn listed(&self) -> BTreeMap<String, Arc<TopicEntry>> {
+        let mut listed = self.entries.clone();
+        listed.retain(|name, entry| !entry.settings.starts_on_demand(name));
+        listed
     }
 
     pub fn warn_of_ambiguities(&self) {
@@ -103,26 +115,60 @@ impl Setup {
         limits: &TopicLimits,
         errors: &mut ConfigErrors,
     ) -> bool {
+        let Some(entry) = self.entry_for(name) else {
+            return true;
+        };
         let mut fits = true;
-        if let Some(settings) = self.config.topics.get(name).and_then(OwnerSettings::of) {
+        if let Some(settings) = OwnerSettings::of(&entry.settings) {
             fits = errors
                 .ok(
-                    &At::topic(name).to("window"),
+                    &At::topic(&entry.name).to("window"),
                     settings.spare_retention_ms(limits),
                 )
                 .is_some();
         }
-        if let Some((partition, at)) = self
-            .decoders
-            .get(name)
-            .and_then(|decoder| decoder.router.highest.as_ref())
+        if let Some((partition, at)) = &entry.decoder.router.highest
+            && !entry.settings.follows_kafka()
             && *partition >= actual
         {
             let last = actual.saturating_sub(1);
-            errors.add(at, format!("this needs partition {partition}, but in Kafka the topic has {actual}, numbered 0 to {last}"));
+            let topic = if entry.is_pattern() {
+                format!("`{name}`")
+            } else {
+                "the topic".into()
+            };
+            errors.add(at, format!("this needs partition {partition}, but in Kafka {topic} has {actual}, numbered 0 to {last}"));
             fits = false;
         }
         fits
+    }
+}
+
+/// Finds a `destination` that no event could fill in so that an entry serves it.
+fn check_destination(config: &Config, entry: &TopicEntry, errors: &mut ConfigErrors) {
+    let Some(template) = entry.decoder.destination() else {
+        return;
+    };
+    let at = At::topic(&entry.name).to("destination");
+    let (prefix, mut texts) = template.fixed_texts();
+    if let Some(text) = texts.find(|text| !config::is_legal_topic_name(&format!("x{text}"))) {
+        return errors.add(&at, format!("`{text}` cannot be part of a topic's name"));
+    }
+    let could_match = |name: &String| match name.split_once('*') {
+        Some((head, _)) => head.starts_with(prefix) || prefix.starts_with(head),
+        None => name.starts_with(prefix),
+    };
+    if !config
+        .topics
+        .iter()
+        .any(|(name, topic)| !topic.is_entrance() && could_match(name))
+    {
+        errors.add(
+            &at,
+            format!(
+                "no entry serves such topics; add one, such as `\"{prefix}*\": {{partitions: 6}}`"
+            ),
+        );
     }
 }
 

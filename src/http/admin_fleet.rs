@@ -35,7 +35,9 @@ pub async fn move_status(
     headers: HeaderMap,
 ) -> Result<Json<MoveStatus>, RequestError> {
     Access::admin(&gateway.snapshot(), &headers).await?;
-    match fleet(&gateway)?.move_status(&topic) {
+    let fleet = fleet(&gateway)?;
+    gateway.running_topic(&topic).await?;
+    match fleet.move_status(&topic) {
         Some(status) => Ok(Json(status)),
         None => reject!(
             UnknownTopic,
@@ -51,9 +53,9 @@ pub async fn skew(
     uri: Uri,
     headers: HeaderMap,
 ) -> Result<Json<Value>, RequestError> {
-    let snapshot = gateway.snapshot();
-    Access::admin(&snapshot, &headers).await?;
-    let served = snapshot.in_force(Access::unrestricted().topic(&snapshot, &topic)?);
+    Access::admin(&gateway.snapshot(), &headers).await?;
+    let (snapshot, served) = gateway.running_topic(&topic).await?;
+    let served = snapshot.in_force(&served);
     let scope = params::query(&uri)
         .find(|(name, _)| name == b"scope")
         .map(|(_, scope)| scope);

@@ -1,6 +1,6 @@
 //! One result for each event, in the order sent.
 
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{borrow::Cow, ops::Range};
 
 use axum::response::Response;
 use base64::{Engine, engine::general_purpose::STANDARD};
@@ -10,9 +10,8 @@ use utoipa::ToSchema;
 
 use super::problem::{self, Problem};
 use crate::{
-    model::{ErrorCode, Event, Events, Outcome, RequestError, Skip, Target, UNKNOWN_OFFSET, Via},
-    producer::Admitted,
-    publish::Published,
+    model::{ErrorCode, Event, Outcome, RequestError, Skip, Target, UNKNOWN_OFFSET, Via},
+    publish::{Part, Published},
     routing::key_encoding,
 };
 
@@ -91,33 +90,42 @@ pub enum Message {
 }
 
 impl<'a> Results<'a> {
-    fn events(self) -> &'a Events {
-        &self.0.admitted.events
+    /// The request's event with this index, and the part that it belongs to.
+    pub fn located(self, index: usize) -> (&'a Part, &'a Event) {
+        let (part, index) = self.0.locate(index);
+        (part, &part.admitted.events.list[index])
     }
 
     /// `None` in a dry run.
     pub fn outcome(self, index: usize) -> Option<Outcome> {
-        self.0.outcomes.as_ref().map(|outcomes| outcomes[index])
+        let (part, index) = self.0.locate(index);
+        part.outcomes.as_ref().map(|outcomes| outcomes[index])
     }
 
     pub fn message_count(self) -> usize {
-        self.events().messages as usize
+        self.0.parts[0].admitted.events.messages as usize
     }
 
     pub fn messages(self) -> impl Iterator<Item = Message> + 'a {
-        let events = self.events();
-        let mut skipped = events.skipped.iter().peekable();
+        let mut skipped: Vec<_> = self
+            .0
+            .parts
+            .iter()
+            .flat_map(|part| &part.admitted.events.skipped)
+            .collect();
+        skipped.sort_by_key(|(message, _)| *message);
+        let total = self.0.event_count();
         let mut next = 0;
-        (0..events.messages).map(move |message| {
-            if let Some((_, why)) = skipped.next_if(|(skipped, _)| *skipped == message) {
-                return Message::Skipped(*why);
-            }
+        (0..self.message_count() as u32).map(move |message| {
             let start = next;
-            next += events.list[start..]
-                .iter()
-                .take_while(|event| event.message == message)
-                .count();
-            Message::Events(start..next)
+            while next < total && self.located(next).1.message == message {
+                next += 1;
+            }
+            if start < next {
+                return Message::Events(start..next);
+            }
+            let place = skipped.binary_search_by_key(&message, |(message, _)| *message);
+            Message::Skipped(place.map_or(Skip::NoRows, |place| skipped[place].1))
         })
     }
 
@@ -137,16 +145,16 @@ impl<'a> Results<'a> {
     }
 
     pub fn event(self, index: usize) -> EventResult<'a> {
-        let event = &self.events().list[index];
-        let topic =
-            (event.target != Target::Own).then(|| self.0.served.targets.get(event.target).name());
+        let (part, event) = self.located(index);
+        let is_elsewhere = event.target != Target::Own || self.0.parts.len() > 1;
+        let topic = is_elsewhere.then(|| part.served.targets.get(event.target).name());
         let mut result = EventResult {
             partition: Some(event.partition),
             topic,
             ..EventResult::default()
         };
         match self.outcome(index) {
-            None => self.describe_route(event, &mut result),
+            None => Self::describe_route(part, event, &mut result),
             Some(Outcome::Written { offset, duplicate }) => {
                 result.status = "written";
                 result.offset = (offset != UNKNOWN_OFFSET).then_some(offset);
@@ -169,10 +177,10 @@ impl<'a> Results<'a> {
         }
     }
 
-    fn describe_route(self, event: &Event, result: &mut EventResult<'a>) {
-        let router = &self.0.served.decoder.router;
+    fn describe_route(part: &'a Part, event: &Event, result: &mut EventResult<'a>) {
+        let router = &part.served.decoder.router;
         result.status = "routed";
-        if let Some(key) = self.events().key(event) {
+        if let Some(key) = part.admitted.events.key(event) {
             let digits = key_encoding::integer_text(router.keying.encoding(), key);
             let text = str::from_utf8(key).ok().filter(|_| digits.is_none());
             result.key_base64 = text.is_none().then(|| STANDARD.encode(key));
@@ -190,24 +198,28 @@ impl<'a> Results<'a> {
 
     /// What the request as a whole is answered with, unless that is 200.
     pub fn failure(self) -> Option<RequestError> {
-        let outcomes = self.0.outcomes.as_ref()?;
-        let total = outcomes.len();
-        let failed = outcomes
+        let total = self.0.event_count();
+        let outcomes = self
+            .0
+            .parts
             .iter()
+            .flat_map(|part| part.outcomes.iter().flatten());
+        let failed = outcomes
             .filter(|outcome| outcome.failure().is_some())
             .count();
         if failed == 0 {
             return None;
         }
         let worst = self.worst(0..total);
-        let code = outcomes[worst].failure()?;
-        let message = self.events().list[worst].message;
-        let status = Outcome::STATUSES[outcomes[worst].rank()];
+        let outcome = self.outcome(worst)?;
+        let code = outcome.failure()?;
+        let message = self.located(worst).1.message;
+        let status = Outcome::STATUSES[outcome.rank()];
         let mut detail = format!(
             "{failed} of {total} events are not known to be written; event {message} is {status}: {}",
             code.meaning()
         );
-        if let Outcome::Early { missing } = outcomes[worst] {
+        if let Outcome::Early { missing } = outcome {
             detail += &format!("; number {missing} is missing");
         }
         if let Some(hint) = &self.0.hint {
@@ -279,7 +291,7 @@ pub fn respond(
     let body = if body.len() > UNBUDGETED_BYTES {
         Bytes::from_owner(BudgetedBody {
             body,
-            _holds_memory: published.admitted,
+            _holds_memory: published.parts,
         })
     } else {
         body.into()
@@ -293,7 +305,7 @@ pub fn respond(
 
 struct BudgetedBody {
     body: Vec<u8>,
-    _holds_memory: Arc<Admitted>,
+    _holds_memory: Vec<Part>,
 }
 
 impl AsRef<[u8]> for BudgetedBody {

@@ -3,6 +3,7 @@
 mod activity;
 mod admin;
 mod admin_fleet;
+mod admin_status;
 mod answer;
 mod body;
 mod connection;

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     formats::{Form, rest_proxy::Encoding},
     kafka::PartitionDescription,
-    model::{ErrorCode, Outcome, RequestError, reject},
+    model::{ErrorCode, Outcome, RequestError, Target, reject},
     publish::{Access, Options, Published},
 };
 
@@ -137,7 +137,7 @@ impl Offset {
                 error: Some(format!("{}: {}", result.status, code.meaning())),
                 ..Self::default()
             },
-            None if result.topic.is_none() => Self {
+            None if results.located(index).1.target == Target::Own => Self {
                 partition: result.partition,
                 offset: result.offset,
                 ..Self::default()
@@ -168,12 +168,8 @@ async fn list_topics(
 ) -> Result<Response, Failure> {
     let snapshot = gateway.snapshot();
     let access = Access::of(&snapshot, &headers).await?;
-    Ok(reply(
-        access
-            .topics(&snapshot)
-            .map(|served| served.topic().name())
-            .collect(),
-    ))
+    let names = gateway.servable_names().await.into_iter();
+    Ok(reply(names.filter(|name| access.may_use(name)).collect()))
 }
 
 async fn list_brokers(
@@ -221,11 +217,9 @@ async fn describe(
     headers: &HeaderMap,
 ) -> Result<Value, RequestError> {
     let snapshot = gateway.snapshot();
-    let state = Access::of(&snapshot, headers)
-        .await?
-        .topic(&snapshot, name)?
-        .topic()
-        .state();
+    Access::of(&snapshot, headers).await?.check(name)?;
+    let (_, served) = gateway.running_topic(name).await?;
+    let state = served.topic().state();
     let description = state.description.as_ref().map_err(RequestError::clone)?;
     let partitions: Value = description
         .partitions

@@ -18,6 +18,14 @@ pub struct Topic {
     /// Its name in Kafka.
     #[schema(example = "orders")]
     name: String,
+    /// The pattern that serves it, where it is not listed by its name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pattern: Option<String>,
+    /// For an entrance, the template of the topic that each event goes to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    destination: Option<String>,
     /// `hash`, `pinned`, `round_robin` or `rules`.
     #[schema(example = "hash")]
     policy: String,
@@ -61,7 +69,7 @@ pub struct Topic {
 /// The topics that the caller may use.
 #[derive(Serialize, ToSchema)]
 pub struct TopicList {
-    /// Sorted by name.
+    /// Sorted by name. Of the topics that a pattern serves, only those in use are listed.
     topics: Vec<Topic>,
 }
 
@@ -75,6 +83,8 @@ impl Topic {
         let order_by = owner_settings.and_then(|settings| settings.order_by.as_ref());
         Self {
             name: topic.name().to_owned(),
+            pattern: served.entry.is_pattern().then(|| served.entry.name.clone()),
+            destination: decoder.destination().map(ToString::to_string),
             delivery: word(
                 owner_settings
                     .map(|settings| settings.delivery)
@@ -85,7 +95,9 @@ impl Topic {
             policy: word(decoder.router.policy),
             format: word(decoder.format()),
             configured_partitions: decoder.router.partitions,
-            actual_partitions: state.partition_count(),
+            actual_partitions: state
+                .partition_count()
+                .filter(|_| decoder.destination().is_none()),
             fingerprint: decoder.fingerprint.clone(),
             wanted_fingerprint: snapshot
                 .setup
@@ -108,8 +120,10 @@ pub async fn list_topics(
     let snapshot = gateway.snapshot();
     let access = Access::of(&snapshot, &headers).await?;
     Ok(Json(TopicList {
-        topics: access
-            .topics(&snapshot)
+        topics: snapshot
+            .topics
+            .values()
+            .filter(|served| access.may_use(served.topic().name()))
             .map(|served| Topic::new(&snapshot, served))
             .collect(),
     }))
@@ -126,9 +140,9 @@ pub async fn get_topic(
     Params(topic): Params<String>,
     headers: HeaderMap,
 ) -> Result<Json<Topic>, RequestError> {
-    let snapshot = gateway.snapshot();
-    let served = Access::of(&snapshot, &headers)
+    Access::of(&gateway.snapshot(), &headers)
         .await?
-        .topic(&snapshot, &topic)?;
-    Ok(Json(Topic::new(&snapshot, served)))
+        .check(&topic)?;
+    let (snapshot, served) = gateway.running_topic(&topic).await?;
+    Ok(Json(Topic::new(&snapshot, &served)))
 }

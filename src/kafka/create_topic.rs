@@ -1,4 +1,4 @@
-//! CreateTopics, for the fleet topic. Keyway creates no other.
+//! CreateTopics, for the fleet topic and for entries with `create`.
 
 use kafka_protocol::{
     messages::{
@@ -8,39 +8,60 @@ use kafka_protocol::{
     protocol::StrBytes,
 };
 
-use super::{
-    Client, KafkaError, ResponseError, coordinator::first_error, error::check, metadata::topic_name,
-};
+use super::{Client, KafkaError, ResponseError, error::check, metadata::topic_name};
 
 const TIMEOUT_MS: i32 = 5000;
 
+/// `None` leaves a number to the brokers' default.
+pub struct NewTopic<'a> {
+    pub name: &'a str,
+    pub partitions: Option<u32>,
+    pub replicas: Option<i16>,
+    pub configs: Vec<(&'a str, &'a str)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CreateError {
+    #[error("the gateway's Kafka user lacks the Create right")]
+    Denied,
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Kafka(#[from] KafkaError),
+}
+
 impl Client {
-    /// Makes a topic of one partition. It is no error if another replica has just done so.
-    pub async fn create_topic(
-        &self,
-        name: &str,
-        copies: i16,
-        configs: &[(&'static str, &'static str)],
-    ) -> Result<(), KafkaError> {
-        let config = |&(name, value)| {
+    /// It is no error if another replica has just created the topic.
+    pub async fn create_topic(&self, new: &NewTopic<'_>) -> Result<(), CreateError> {
+        let config = |&(name, value): &(&str, &str)| {
             CreatableTopicConfig::default()
-                .with_name(StrBytes::from_static_str(name))
-                .with_value(Some(StrBytes::from_static_str(value)))
+                .with_name(StrBytes::from(name.to_owned()))
+                .with_value(Some(StrBytes::from(value.to_owned())))
         };
         let topic = CreatableTopic::default()
-            .with_name(topic_name(name))
-            .with_num_partitions(1)
-            .with_replication_factor(copies)
-            .with_configs(configs.iter().map(config).collect());
+            .with_name(topic_name(new.name))
+            .with_num_partitions(new.partitions.map_or(-1, |count| count as i32))
+            .with_replication_factor(new.replicas.unwrap_or(-1))
+            .with_configs(new.configs.iter().map(config).collect());
         let request = CreateTopicsRequest::default()
             .with_topics(vec![topic])
             .with_timeout_ms(TIMEOUT_MS);
         let response = self.send_to_any(&request).await?;
-        match check(first_error(
-            response.topics.iter().map(|topic| topic.error_code),
-        )) {
-            Ok(()) | Err(ResponseError::TopicAlreadyExists) => Ok(()),
-            Err(error) => Err(error.into()),
+        let Some(result) = response.topics.first() else {
+            return Err(CreateError::Refused("Kafka's answer names no topic".into()));
+        };
+        match (check(result.error_code), &result.error_message) {
+            (Ok(()) | Err(ResponseError::TopicAlreadyExists), _) => Ok(()),
+            (
+                Err(
+                    ResponseError::TopicAuthorizationFailed
+                    | ResponseError::ClusterAuthorizationFailed,
+                ),
+                _,
+            ) => Err(CreateError::Denied),
+            // It names the setting that the broker does not accept.
+            (Err(_), Some(message)) => Err(CreateError::Refused(message.to_string())),
+            (Err(error), None) => Err(KafkaError::from(error).into()),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     sync::Arc,
+    sync::atomic::{AtomicBool, Ordering},
     time::{Duration, Instant},
 };
 
@@ -26,6 +27,8 @@ const TROUBLED_INTERVAL: Duration = Duration::from_millis(500);
 /// However often a refresh is requested, the cluster gets this much rest.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 const CONFIGS_INTERVAL: Duration = Duration::from_secs(30);
+/// Brokers learn of a new topic one after another, so for this long one that lacks it is taken to be behind.
+const NEW_TOPIC_GRACE: Duration = Duration::from_secs(3);
 const TIMEOUT: Duration = Duration::from_secs(6);
 
 /// One topic at one moment.
@@ -104,9 +107,26 @@ impl TopicState {
 pub struct CachedTopic {
     name: Arc<str>,
     state: ArcSwap<TopicState>,
+    added_at: Instant,
+    is_missing: AtomicBool,
 }
 
 impl CachedTopic {
+    /// One that no cache keeps fresh.
+    pub fn new(name: &str, state: TopicState) -> Arc<Self> {
+        Arc::new(Self {
+            name: name.into(),
+            state: ArcSwap::from_pointee(state),
+            added_at: Instant::now(),
+            is_missing: AtomicBool::new(false),
+        })
+    }
+
+    /// Whether Kafka last said that there is no such topic.
+    pub fn is_missing(&self) -> bool {
+        self.is_missing.load(Ordering::Relaxed)
+    }
+
     pub fn name(&self) -> &Arc<str> {
         &self.name
     }
@@ -143,6 +163,7 @@ pub struct ClusterState {
     pub is_up: bool,
     pub was_ever_up: bool,
     pub brokers: Vec<i32>,
+    pub id: Option<String>,
 }
 
 #[derive(Default)]
@@ -190,15 +211,18 @@ impl MetadataCache {
     pub fn add_topic(&self, name: &str) -> Arc<CachedTopic> {
         let unseen = RequestError::new(ErrorCode::KafkaUnavailable, "Kafka has not answered yet");
         let state = TopicState::new(Err(unseen), Arc::default(), Assumed::default());
-        let topic = Arc::new(CachedTopic {
-            name: name.into(),
-            state: ArcSwap::from_pointee(state),
-        });
+        let topic = self.add_known_topic(name, state);
+        self.refresh_requested.notify_one();
+        topic
+    }
+
+    /// For a topic that Kafka has just described. Starting it then costs no refresh of all the others.
+    pub fn add_known_topic(&self, name: &str, state: TopicState) -> Arc<CachedTopic> {
+        let topic = CachedTopic::new(name, state);
         self.cache
             .lock()
             .topics
             .insert(name.to_owned(), topic.clone());
-        self.refresh_requested.notify_one();
         topic
     }
 
@@ -359,6 +383,7 @@ impl MetadataCache {
             is_up: true,
             was_ever_up: true,
             brokers: metadata.brokers.into_keys().collect(),
+            id: metadata.cluster_id,
         };
         for topic in topics {
             let old = topic.state();
@@ -366,6 +391,11 @@ impl MetadataCache {
                 .topics
                 .remove(&*topic.name)
                 .unwrap_or(Err(TopicError::Missing));
+            let is_missing = described == Err(TopicError::Missing);
+            if is_missing && old.description.is_ok() && topic.added_at.elapsed() < NEW_TOPIC_GRACE {
+                continue;
+            }
+            topic.is_missing.store(is_missing, Ordering::Relaxed);
             let description = described
                 .and_then(TopicDescription::require_write)
                 .map_err(|cause| topic.unavailable(cause));

@@ -55,3 +55,4 @@ pub use self::{
     topic_limits::TopicLimits,
     topic_reader::TopicReader,
 };
+pub use create_topic::NewTopic;

@@ -89,8 +89,15 @@ impl Producer {
         self.call(move |task| task.configure(config)).await;
     }
 
-    pub async fn add_topic(&self, topic: Arc<CachedTopic>) -> TopicKey {
-        self.call(|task| task.add_topic(topic)).await
+    /// `label` is the topic's in metrics.
+    pub async fn add_topic(&self, topic: Arc<CachedTopic>, label: &str) -> TopicKey {
+        let label = label.into();
+        self.call(|task| task.add_topic(topic, label)).await
+    }
+
+    pub async fn set_label(&self, topic: TopicKey, label: &str) {
+        let label = label.into();
+        self.call(move |task| task.set_label(topic, label)).await;
     }
 
     pub async fn remove_topic(&self, topic: TopicKey) {

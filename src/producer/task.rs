@@ -173,14 +173,14 @@ impl Task {
         self.sender.partitions().on_cluster_changed(now());
     }
 
-    pub fn add_topic(&mut self, cached: Arc<CachedTopic>) -> TopicKey {
+    pub fn add_topic(&mut self, cached: Arc<CachedTopic>, label: Arc<str>) -> TopicKey {
         let state = cached.state();
         let version = state.version;
         let key = self
             .sender
             .partitions()
             .add_topic(cached.name().clone(), state);
-        let counters = WriteCounters::new(self.metrics.clone(), cached.name().clone());
+        let counters = WriteCounters::new(self.metrics.clone(), label);
         self.topics.insert(
             key,
             Topic {
@@ -191,6 +191,12 @@ impl Task {
             },
         );
         key
+    }
+
+    pub fn set_label(&mut self, key: TopicKey, label: Arc<str>) {
+        if let Some(topic) = self.topics.get_mut(key) {
+            topic.counters = WriteCounters::new(self.metrics.clone(), label);
+        }
     }
 
     pub fn remove_topic(&mut self, key: TopicKey) {

@@ -8,7 +8,6 @@ use crate::{
     auth::Caller,
     gateway::Snapshot,
     model::{RequestError, quote, reject},
-    topics::ServedTopic,
 };
 
 /// A request's rights.
@@ -49,35 +48,25 @@ impl Access {
         Ok(Self::unrestricted())
     }
 
-    /// The right comes before the lookup, so that a caller cannot tell which other topics exist.
-    pub fn topic<'a>(
-        &self,
-        snapshot: &'a Snapshot,
-        name: &str,
-    ) -> Result<&'a Arc<ServedTopic>, RequestError> {
+    pub fn may_use(&self, topic: &str) -> bool {
+        self.caller
+            .as_ref()
+            .is_none_or(|caller| caller.may_use(topic))
+    }
+
+    /// The right comes before any lookup, so that a caller cannot tell which other topics exist.
+    pub fn check(&self, topic: &str) -> Result<(), RequestError> {
         if let Some(caller) = &self.caller
-            && !caller.may_use(name)
+            && !caller.may_use(topic)
         {
             reject!(
                 Forbidden,
                 "the caller {} may not use the topic {}",
                 quote(&caller.name),
-                quote(name)
+                quote(topic)
             );
         }
-        let Some(served) = snapshot.topics.get(name) else {
-            reject!(UnknownTopic, "the topic {} is not configured", quote(name))
-        };
-        Ok(served)
-    }
-
-    pub fn topics<'a>(&self, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a Arc<ServedTopic>> {
-        let may_use = |served: &&Arc<ServedTopic>| {
-            self.caller
-                .as_ref()
-                .is_none_or(|caller| caller.may_use(served.topic().name()))
-        };
-        snapshot.topics.values().filter(may_use)
+        Ok(())
     }
 
     /// Counts a request against the caller's rate.

@@ -36,6 +36,9 @@ pub async fn dispatch(
         deadline,
     };
     let count = admitted.events.list.len();
+    if count == 0 {
+        return Ok(Vec::new());
+    }
     let mut progress = Progress::new(&admitted.events);
     let mut in_flight = FuturesUnordered::new();
     for (destination, indexes) in dispatch.by_destination((0..count as u32).collect()) {
@@ -179,9 +182,7 @@ impl Dispatch<'_> {
     }
 
     async fn forward(&self, address: &str, indexes: &[u32]) -> Vec<Attempt> {
-        if let Some(owned) = self.served.owned() {
-            owned.count_forwarded(indexes.len());
-        }
+        self.served.count_forwarded(indexes.len());
         let peers = self.registry.owners.peers();
         let forwarded = peers.forward(
             address,

@@ -4,10 +4,13 @@
 
 mod access;
 mod check;
+mod claim;
 mod compression;
 mod dispatch;
 mod forwarded;
+mod prepare;
 mod route;
+mod write;
 
 use std::{
     sync::Arc,
@@ -15,20 +18,24 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 use http::HeaderMap;
 
-pub use self::{access::Access, forwarded::receive_forwarded};
-use self::{check::WhileDecoding, compression::Compression, route::Routed};
+pub use self::{
+    access::Access,
+    forwarded::receive_forwarded,
+    write::{Part, Published},
+};
+use self::{
+    compression::Compression,
+    prepare::{Preparation, Prepared},
+};
 use crate::{
     auth,
     budget::Permit,
-    fleet::Ticket,
-    formats::{Context, Decoder, Form},
-    gateway::Gateway,
-    model::{ErrorCode, Outcome, RequestError, reject},
-    producer::Admitted,
-    tasks,
-    topics::ServedTopic,
+    formats::Form,
+    gateway::{Gateway, WhenMissing},
+    model::{RequestError, quote, reject},
 };
 
 /// A request that is kept back gives up this long before its deadline, so that one that is let go can be written.
@@ -64,20 +71,9 @@ pub struct Request<'a> {
     pub as_admin: bool,
 }
 
-pub struct Published {
-    pub served: Arc<ServedTopic>,
-    pub admitted: Arc<Admitted>,
-    /// One for each event, or `None` after a dry run.
-    pub outcomes: Option<Vec<Outcome>>,
-    /// What else is known about why events failed.
-    pub hint: Option<String>,
-}
-
 /// A request that has passed every check.
 struct Accepted {
-    served: Arc<ServedTopic>,
-    admitted: Arc<Admitted>,
-    ticket: Option<Ticket>,
+    prepared: Vec<Prepared>,
     /// `None` in a dry run.
     deadline: Option<Instant>,
 }
@@ -89,164 +85,161 @@ pub async fn publish(
 ) -> Result<Published, RequestError> {
     let name = request.topic;
     let result = match accept(gateway, request, &mut body).await {
-        Ok(accepted) => write(gateway, accepted).await,
+        Ok(Accepted {
+            prepared,
+            deadline: None,
+        }) => Ok(write::dry_run(prepared)),
+        Ok(Accepted {
+            prepared,
+            deadline: Some(deadline),
+        }) => write::write(gateway.clone(), prepared, deadline).await,
         Err(error) => Err(error),
     };
     if let Err(error) = &result {
-        // A name that is not configured is the caller's text, and must not become a series.
-        let topic = if gateway.snapshot().topics.contains_key(name) {
-            name
-        } else {
-            ""
-        };
-        gateway
-            .metrics
-            .rejected
-            .with_label_values(&[topic, error.code.as_str()])
-            .inc();
+        count_rejection(gateway, name, error);
     }
     result
 }
 
+/// A name that does not run is the caller's text, and must not become a series.
+fn count_rejection(gateway: &Gateway, name: &str, error: &RequestError) {
+    let snapshot = gateway.snapshot();
+    let label = match snapshot.topics.get(name) {
+        Some(served) => {
+            served.topic().count_error(error.code.as_str(), 1);
+            &served.label
+        }
+        None => snapshot.setup.config.entry_name(name).unwrap_or(""),
+    };
+    gateway
+        .metrics
+        .rejected
+        .with_label_values(&[label, error.code.as_str()])
+        .inc();
+}
+
 async fn accept(
-    gateway: &Gateway,
+    gateway: &Arc<Gateway>,
     request: Request<'_>,
     body: &mut impl Body,
 ) -> Result<Accepted, RequestError> {
     let arrived = Instant::now();
-    let headers = request.headers;
-    let first = gateway.snapshot();
-    let authenticator = first.setup.auth.as_ref().filter(|_| !request.as_admin);
+    let Request {
+        topic: name,
+        headers,
+        options,
+        as_admin,
+    } = request;
+    let setup = gateway.snapshot().setup.clone();
+    let config = &setup.config;
+    let is_configured = config.entry_name(name).is_some();
+
+    let authenticator = setup.auth.as_ref().filter(|_| !as_admin);
     // A webhook's caller is known only once its signature has been checked against the body.
     let signature = authenticator
-        .and_then(|auth| auth.signature(headers, request.topic))
+        .and_then(|auth| auth.signature(headers, name))
         .transpose()?;
-    let mut access = match &signature {
-        Some(_) if !first.topics.contains_key(request.topic) => {
-            return Err(auth::signature_mismatch());
-        }
-        None if authenticator.is_some() => Access::of(&first, headers).await?,
+    let mut access = match (&signature, authenticator) {
+        (Some(_), _) if !is_configured => return Err(auth::signature_mismatch()),
+        (None, Some(auth)) => Access::for_caller(auth.caller(headers).await?),
         _ => Access::unrestricted(),
     };
-    let topic = access.topic(&first, request.topic)?.topic();
-    let options = request.options?;
-    let compression = Compression::of(headers)?;
-    let mut permit = topic.take_memory(body.announced(first.setup.config.limits.body.0)?)?;
-
-    // Memory, then the pause, then the routing. In any other order a reload could find the topic drained, and
-    // change the routing, while this request went on with the old one.
-    if topic.is_paused() && !options.is_dry_run {
-        reject!(Paused, "the topic `{}` is paused", request.topic);
+    access.check(name)?;
+    if !is_configured {
+        reject!(UnknownTopic, "the topic {} is not configured", quote(name));
     }
-    let snapshot = gateway.snapshot();
-    let served = access.topic(&snapshot, request.topic)?.clone();
-    let config = &snapshot.setup.config;
+    let options = options?;
+    let compression = Compression::of(headers)?;
 
+    // A topic that does not run is started only further down, for a caller that is known by then.
+    let announced = body.announced(config.limits.body.0)?;
+    let mut claim = claim::if_running(gateway, name, announced, options.is_dry_run)?;
+    let mut while_starting = None;
+    let permit = match &mut claim {
+        Some(claim) => &mut claim.permit,
+        None => while_starting.insert(gateway.starting.take(announced)?),
+    };
     let sent = body
-        .read(config.limits.body.0, config.body_timeout.0, &mut permit)
+        .read(config.limits.body.0, config.body_timeout.0, permit)
         .await?;
     if let Some(signature) = signature {
         access = Access::for_caller(signature.verify(&sent)?);
     }
-    let content = compression.undo(sent, config.limits.body.0, &mut permit)?;
+    let content = compression.undo(sent, config.limits.body.0, permit)?;
 
     // A slow upload must leave Kafka some time, or it could never succeed.
     let timeout = config.request_timeout.0;
-    let deadline = (arrived + timeout).max(Instant::now() + timeout / 10);
-
-    let decode = |served: &ServedTopic, decoder: &Decoder| {
-        let admission = WhileDecoding::new(served, &mut permit);
-        let context = Context {
-            form: options.form,
-            headers,
-            key: options.key.as_deref(),
-            limits: &config.limits,
-            writable: admission.writable(),
-            admission: &admission,
-        };
-        decoder.decode(&content, &context)
+    let mut deadline = (arrived + timeout).max(Instant::now() + timeout / 10);
+    let preparation = Preparation {
+        gateway,
+        access: &access,
+        headers,
+        options: &options,
+        limits: &config.limits,
+        content: &content,
+        hold_until: deadline - TIME_TO_WRITE_AFTER_HOLD.min(timeout / 10),
     };
-    let gate = snapshot.gates.get(request.topic);
-    let hold_until = deadline - TIME_TO_WRITE_AFTER_HOLD.min(timeout / 10);
-    let Routed {
-        served,
-        events,
-        ticket,
-    } = route::route(served, gate, hold_until, options.is_dry_run, decode).await?;
-    check::against_kafka(&served, &events, options.is_dry_run)?;
-    permit.cover_events(&events)?;
-    access.spend(events.list.len(), content.len())?;
-
-    let admitted = Arc::new(Admitted {
-        events: Arc::new(events),
-        permit,
-        _placement: ticket.as_ref().map(Ticket::placement),
-    });
-    Ok(Accepted {
-        served,
-        admitted,
-        ticket,
-        deadline: (!options.is_dry_run).then_some(deadline),
-    })
-}
-
-async fn write(
-    gateway: &Arc<Gateway>,
-    Accepted {
-        served,
-        admitted,
-        ticket,
-        deadline,
-    }: Accepted,
-) -> Result<Published, RequestError> {
-    let Some(deadline) = deadline else {
-        return Ok(Published {
-            served,
-            admitted,
-            outcomes: None,
-            hint: None,
+    let start = async |when_missing| {
+        Box::pin(claim::starting(
+            gateway,
+            name,
+            options.is_dry_run,
+            when_missing,
+        ))
+        .await
+    };
+    let claim = match claim {
+        Some(claim) => claim,
+        None => start(WhenMissing::Report).await?,
+    };
+    let mut prepared = preparation.prepare(claim).await?;
+    access.spend(
+        prepared
+            .iter()
+            .map(|part| part.admitted.events.list.len())
+            .sum(),
+        content.len(),
+    )?;
+    if options.is_dry_run {
+        return Ok(Accepted {
+            prepared,
+            deadline: None,
         });
-    };
-    let gateway = gateway.clone();
-    // What was admitted is finished and counted, even if the caller hangs up.
-    tasks::run_to_completion(async move {
-        let started = Instant::now();
-        served.observe(&admitted.events, gateway.second());
-        let mut outcomes =
-            dispatch::dispatch(&gateway.registry, &served, &admitted, deadline).await?;
-        if ticket.is_some_and(|ticket| !ticket.is_valid()) {
-            for outcome in outcomes
-                .iter_mut()
-                .filter(|outcome| outcome.failure().is_none())
-            {
-                *outcome = Outcome::Unknown(ErrorCode::FleetUnavailable);
-            }
+    }
+
+    // Topics are created only now, so that a request that is refused leaves none behind.
+    if prepared.iter().any(|part| part.needs_creation) {
+        let _holds_memory = gateway.starting.take(content.len())?;
+        Box::pin(create_topics(gateway, prepared)).await?;
+        prepared = Box::pin(preparation.prepare(start(WhenMissing::Create).await?)).await?;
+        if prepared.iter().any(|part| part.needs_creation) {
+            reject!(
+                TopicUnavailable,
+                "a topic was deleted as soon as it had been created"
+            );
         }
-        served.topic().count_outcomes(&outcomes, started.elapsed());
-        let hint = hint(&gateway, &served, &outcomes);
-        Ok(Published {
-            served,
-            admitted,
-            outcomes: Some(outcomes),
-            hint,
-        })
+        // Creating is slow, and the first request should succeed all the same.
+        deadline = deadline.max(Instant::now() + timeout / 2);
+    }
+    Ok(Accepted {
+        prepared,
+        deadline: Some(deadline),
     })
-    .await
 }
 
-fn hint(gateway: &Gateway, served: &ServedTopic, outcomes: &[Outcome]) -> Option<String> {
-    let code = outcomes
-        .iter()
-        .filter_map(|outcome| outcome.failure())
-        .find(|code| code.retryable())?;
-    if let Some(error) = served.owned().and_then(|owned| owned.error()) {
-        return Some(error);
-    }
-    if code == ErrorCode::NoOwner && gateway.snapshot().setup.config.peers.is_none() {
-        return Some(
-            "another replica may own it, and replicas need `peers` to reach each other".into(),
-        );
-    }
-    let is_throttled = gateway.registry.metadata.client().health().is_throttled();
-    is_throttled.then(|| "a Kafka quota throttles the gateway".into())
+async fn create_topics(
+    gateway: &Arc<Gateway>,
+    prepared: Vec<Prepared>,
+) -> Result<(), RequestError> {
+    let missing = prepared.into_iter().filter(|part| part.needs_creation);
+    let names: Vec<_> = missing
+        .map(|part| part.served.topic().name().to_owned())
+        .collect();
+    try_join_all(
+        names
+            .iter()
+            .map(|name| gateway.start_topic(name, WhenMissing::Create)),
+    )
+    .await?;
+    Ok(())
 }

@@ -69,7 +69,7 @@ pub async fn route(
             && !is_dry_run
         {
             if held.is_none() {
-                served.topic().count_held_request();
+                served.count_held_request();
             }
             // The ticket is dropped here, or the replica could never confirm the hold that this request waits in.
             held = Some(Held {

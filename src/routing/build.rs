@@ -14,7 +14,7 @@ use crate::{
     model::quote,
 };
 
-const MAX_PARTITIONS: u32 = 65_535;
+pub const MAX_PARTITIONS: u32 = 65_535;
 const MAX_RULES: usize = 10_000;
 
 struct Builder<'a> {
@@ -40,7 +40,7 @@ impl Router {
             highest: None,
         };
         builder.refuse_unused_settings();
-        if let Some(count) = topic.partitions {
+        if let Some(count) = topic.partition_count() {
             match count {
                 1..=MAX_PARTITIONS => builder.highest = Some((count - 1, at.to("partitions"))),
                 _ => builder.errors.add(
@@ -57,11 +57,16 @@ impl Router {
         Self {
             rules,
             rule_names,
-            fallback: builder.fallback(),
+            // An entrance has no partitions.
+            fallback: if topic.is_entrance() {
+                None
+            } else {
+                builder.fallback()
+            },
             highest: builder.highest,
             keying,
             policy: topic.routing.policy,
-            partitions: topic.partitions,
+            partitions: topic.partition_count(),
             hash: topic.routing.hash.unwrap_or_default(),
             may_split_keys: topic.allow_partition || topic.allow_split_keys,
             allow_partition: topic.allow_partition,
@@ -251,7 +256,7 @@ impl Builder<'_> {
         let (routing, at) = (&self.topic.routing, self.at.to("routing"));
         let all = self
             .topic
-            .partitions
+            .partition_count()
             .map(|count| Spread::Over((0..count.min(MAX_PARTITIONS)).collect()));
         let (missing, message) = match (routing.policy, routing.partition, &routing.otherwise) {
             (Policy::RoundRobin, ..) => return all.or(Some(Spread::Everywhere)),
@@ -292,7 +297,7 @@ impl Builder<'_> {
     fn check(&mut self, partition: u64, at: &At) -> Result<u32, String> {
         let count = self
             .topic
-            .partitions
+            .partition_count()
             .filter(|&count| count > 0)
             .unwrap_or(MAX_PARTITIONS);
         let partition = u32::try_from(partition)

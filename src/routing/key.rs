@@ -7,7 +7,7 @@ use regex::bytes::Regex;
 use super::{
     Fingerprint, key_encoding,
     subject::Subject,
-    template::{KeyText, Template},
+    template::{KeyKind, KeyText, Template},
 };
 use crate::{
     config::{self, At, ConfigErrors, KeyEncoding},
@@ -108,6 +108,17 @@ impl Keying {
             bytes: derived,
             from_template: true,
         }))
+    }
+
+    /// Whether the key that `subject` gives is a JSON string. An entrance tells its destination, whose
+    /// `key_encoding` may depend on it.
+    pub fn derived_kind(&self, subject: &Subject) -> KeyKind {
+        let mut joined = Vec::new();
+        let rendered = self
+            .template
+            .as_ref()
+            .and_then(|template| template.render(subject, &mut joined).ok());
+        rendered.map_or(KeyKind::String, |key| key.kind)
     }
 
     pub fn encoding(&self) -> KeyEncoding {

@@ -15,11 +15,12 @@ use hashbrown::HashMap;
 
 use self::condition::Condition;
 pub use self::{
+    build::MAX_PARTITIONS,
     decimal::Decimal,
     fingerprint::Fingerprint,
     key::{Key, Keying},
-    subject::{Named, Subject, is_attribute_name},
-    template::{KeyText, Template},
+    subject::{Named, Subject, TABLE_PARTS, is_attribute_name},
+    template::{KeyKind, KeyText, Template},
 };
 use crate::{
     config::{Hash, Policy},

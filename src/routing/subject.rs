@@ -8,6 +8,10 @@ use crate::json::{Found, Pointers, Slot};
 
 pub type Named<'a> = (Cow<'a, [u8]>, Option<Cow<'a, [u8]>>);
 
+/// What an entrance's `destination` calls the parts of a changed table's name. They are kept among the attributes,
+/// whose own names cannot hold a colon.
+pub const TABLE_PARTS: [&str; 3] = ["cdc:database", "cdc:schema", "cdc:table"];
+
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
     pub fields: &'a Found<'a>,
@@ -93,6 +97,7 @@ impl fmt::Display for Source {
         match self {
             Self::Field(_, pointer) => out.write_str(pointer),
             Self::Header(name) => write!(out, "header:{name}"),
+            Self::Attribute(name) if TABLE_PARTS.contains(&name.as_str()) => out.write_str(name),
             Self::Attribute(name) => write!(out, "ce:{name}"),
         }
     }

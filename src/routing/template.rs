@@ -2,10 +2,10 @@
 
 use std::{borrow::Cow, fmt};
 
-use super::subject::{Reading, Source, Subject};
+use super::subject::{Reading, Source, Subject, TABLE_PARTS};
 use crate::{
     json::{self, Pointers},
-    model::{RequestError, reject},
+    model::{RequestError, reject, suggest},
 };
 
 #[derive(Clone, Debug)]
@@ -67,7 +67,35 @@ impl<'a> KeyText<'a> {
 }
 
 impl Template {
-    pub fn parse(mut rest: &str, pointers: &mut Pointers) -> Result<Self, String> {
+    pub fn parse(text: &str, pointers: &mut Pointers) -> Result<Self, String> {
+        let template = Self::parse_destination(text, pointers)?;
+        if template.reads_table_name() {
+            return Err("only an entrance's `destination` can read `cdc:`".into());
+        }
+        Ok(template)
+    }
+
+    pub fn reads_table_name(&self) -> bool {
+        let is_table_part = |source: &Source| matches!(source, Source::Attribute(name) if TABLE_PARTS.contains(&name.as_str()));
+        self.0
+            .iter()
+            .any(|part| matches!(part, Part::FirstOf(sources) if sources.iter().any(is_table_part)))
+    }
+
+    /// The text that stands before the first part, and the text between and after the parts.
+    pub fn fixed_texts(&self) -> (&str, impl Iterator<Item = &str>) {
+        let prefix = match self.0.first() {
+            Some(Part::Text(text)) => text.as_str(),
+            _ => "",
+        };
+        let texts = self.0.iter().filter_map(|part| match part {
+            Part::Text(text) => Some(text.as_str()),
+            Part::FirstOf(_) => None,
+        });
+        (prefix, texts)
+    }
+
+    pub fn parse_destination(mut rest: &str, pointers: &mut Pointers) -> Result<Self, String> {
         let mut parts = Vec::new();
         let mut text = String::new();
         while let Some(brace) = rest.find(['{', '}']) {
@@ -190,6 +218,11 @@ fn source(name: &str, pointers: &mut Pointers) -> Result<Source, String> {
     match name.split_once(':') {
         Some(("header", header)) => Source::header(header),
         Some(("ce", attribute)) => Source::attribute(attribute),
+        Some(("cdc", _)) if TABLE_PARTS.contains(&name) => Ok(Source::Attribute(name.to_owned())),
+        Some(("cdc", _)) => Err(format!(
+            "`{name}` is unknown; {}",
+            suggest(name, &TABLE_PARTS)
+        )),
         _ => Source::field(name, pointers),
     }
 }

@@ -141,6 +141,17 @@ impl Window {
         self.splits.count - splits_before
     }
 
+    /// The events of the last minute in the partition that has most.
+    pub fn busiest_load(&self, second: u64) -> u64 {
+        let mut totals = Vec::new();
+        for slice in self.live(second) {
+            for (partition, load) in slice.partitions.iter().enumerate() {
+                add_at(&mut totals, partition, *load);
+            }
+        }
+        totals.iter().map(|load| load.events).max().unwrap_or(0)
+    }
+
     fn live(&self, second: u64) -> impl Iterator<Item = &Slice> + Clone {
         self.slices
             .iter()

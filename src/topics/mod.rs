@@ -1,8 +1,10 @@
 //! The registry of running topics.
 //!
-//! A topic is started when a configuration first names it, changed in place by reloads, and stopped once no
-//! configuration names it and its last request has ended. Nothing happens merely because a value is dropped.
+//! A topic is started when a configuration names it or a request reaches it through a pattern. It is changed in
+//! place by reloads, and stopped once it is no longer wanted and its last request has ended. Nothing happens merely
+//! because a value is dropped.
 
+mod entry;
 mod served;
 mod topic;
 
@@ -16,17 +18,18 @@ use futures_util::future::join_all;
 use tokio::sync::Mutex;
 
 pub use self::{
+    entry::TopicEntry,
     served::{ServedTopic, Targets},
     topic::Topic,
 };
 use crate::{
     budget::Budget,
     cluster::{OwnedTopic, OwnerSettings, Owners},
-    config::Config,
-    formats::Decoder,
-    kafka::{Client, MetadataCache},
+    config::{self, Config},
+    kafka::{CachedTopic, Client, MetadataCache, TopicDescription, TopicState},
     metrics::Metrics,
-    producer::Producer,
+    model::{ErrorCode, RequestError},
+    producer::{Producer, core::TopicKey},
     skew, tasks,
 };
 
@@ -34,13 +37,19 @@ const STOP_UNUSED_EVERY: Duration = Duration::from_millis(250);
 
 pub type ServedTopics = BTreeMap<String, Arc<ServedTopic>>;
 
-struct Entry {
+struct Running {
     topic: Arc<Topic>,
+    /// The `topic` label of its metrics.
+    label: String,
     /// Set while the topic has `exactly_once` or `order_by`.
     ownership: Option<(OwnerSettings, Arc<OwnedTopic>)>,
-    /// Whether the configuration in force names it.
     is_wanted: bool,
+    /// Whether requests that name another topic may write to it.
+    is_side_topic: bool,
+    is_entrance: bool,
 }
+
+type RunningTopics = BTreeMap<String, Running>;
 
 pub struct Registry {
     pub metadata: Arc<MetadataCache>,
@@ -50,7 +59,7 @@ pub struct Registry {
     pub metrics: Arc<Metrics>,
     started: Instant,
     /// Locked for the whole of a start or a stop, so that a name never has two lives at once.
-    entries: Mutex<BTreeMap<String, Entry>>,
+    running: Mutex<RunningTopics>,
 }
 
 impl Registry {
@@ -65,7 +74,7 @@ impl Registry {
             budget: Arc::default(),
             metrics,
             started: Instant::now(),
-            entries: Mutex::default(),
+            running: Mutex::default(),
         });
         tasks::spawn_supervised("topics", keep_stopping_unused(Arc::downgrade(&registry)));
         registry
@@ -76,91 +85,193 @@ impl Registry {
         self.started.elapsed().as_secs()
     }
 
-    /// Starts and changes topics to match the configuration. Those that it does not name are stopped later.
+    /// Starts and changes topics so that each of `wanted` is served by its entry. The others are stopped later.
     pub async fn apply(
         &self,
         config: &Config,
-        decoders: &BTreeMap<String, Arc<Decoder>>,
+        wanted: &BTreeMap<String, Arc<TopicEntry>>,
     ) -> ServedTopics {
         self.budget.set_limit(config.limits.memory.0);
         self.producer.configure(config).await;
-        let mut entries = self.entries.lock().await;
-        for entry in entries.values_mut() {
-            entry.is_wanted = false;
+        let mut running = self.running.lock().await;
+        for topic in running.values_mut() {
+            topic.is_wanted = false;
         }
-        for name in config.topic_names() {
-            if !entries.contains_key(&name) {
-                let topic = self.start_topic(&name).await;
-                entries.insert(
-                    name.clone(),
-                    Entry {
-                        topic,
-                        ownership: None,
-                        is_wanted: true,
-                    },
-                );
+        for (_, name) in config.topics.values().flat_map(config::Topic::side_topics) {
+            let side = self.want(&mut running, name, name, Source::Kafka).await;
+            side.is_side_topic = true;
+            if !wanted.contains_key(name) {
+                self.metadata
+                    .assume(side.topic.cached(), config::Assumed::default());
+                self.change_ownership(side, None).await;
             }
-            let entry = entries.get_mut(&name).expect("the topic has been started");
-            entry.is_wanted = true;
-            let settings = config.topics.get(&name);
-            self.metadata.assume(
-                entry.topic.cached(),
-                settings.map(|topic| topic.assume).unwrap_or_default(),
-            );
-            self.change_ownership(entry, settings.and_then(OwnerSettings::of))
-                .await;
         }
-
         let mut served = ServedTopics::new();
-        let skew_memory = skew::MEMORY / config.topics.len().max(1);
-        for (name, settings) in &config.topics {
-            let topic = |name: &str| entries[name].topic.clone();
-            let targets = Targets::new(
-                topic(name),
-                settings.dead_letter_topic().map(topic),
-                settings.schema_change_topic().map(topic),
-            );
-            entries[name].topic.skew().limit_memory(skew_memory);
-            let ownership = entries[name].ownership.clone();
+        for (name, entry) in wanted {
+            let source = if entry.settings.is_entrance() {
+                Source::Entrance
+            } else {
+                Source::Kafka
+            };
             served.insert(
                 name.clone(),
-                Arc::new(ServedTopic::new(
-                    decoders[name].clone(),
-                    targets,
-                    ownership,
-                    &self.metrics,
-                )),
+                self.serve(&mut running, config, name, entry, source).await,
             );
         }
         served
     }
 
-    async fn start_topic(&self, name: &str) -> Arc<Topic> {
-        let cached = self.metadata.add_topic(name);
-        let key = self.producer.add_topic(cached.clone()).await;
-        Arc::new(Topic::new(cached, key, self.budget.clone(), &self.metrics))
+    /// Starts one topic that Kafka has just described, or changes it if it still runs.
+    pub async fn add(
+        &self,
+        config: &Config,
+        name: &str,
+        entry: &Arc<TopicEntry>,
+        state: TopicState,
+    ) -> Arc<ServedTopic> {
+        let mut running = self.running.lock().await;
+        self.serve(
+            &mut running,
+            config,
+            name,
+            entry,
+            Source::Described(Box::new(state)),
+        )
+        .await
+    }
+
+    /// Lets the topic stop once its last request has ended.
+    pub async fn release(&self, name: &str) {
+        if let Some(topic) = self.running.lock().await.get_mut(name) {
+            topic.is_wanted = topic.is_side_topic;
+        }
+    }
+
+    /// Stands in for a topic that has not been created yet, so that a request can be routed and checked first.
+    /// Nothing can be written to it.
+    pub async fn stand_in(&self, name: &str, entry: &Arc<TopicEntry>) -> Arc<ServedTopic> {
+        let missing = RequestError::new(
+            ErrorCode::UnknownTopic,
+            "the topic has not been created yet",
+        );
+        let cached = CachedTopic::new(
+            name,
+            TopicState::new(Err(missing), Arc::default(), entry.settings.assume),
+        );
+        let topic = Arc::new(Topic::new(cached, TopicKey::default(), self.budget.clone()));
+        let targets = targets(&*self.running.lock().await, topic, &entry.settings);
+        Arc::new(ServedTopic::new(
+            entry.clone(),
+            entry.decoder.clone(),
+            targets,
+            None,
+            &entry.name,
+            &self.metrics,
+        ))
+    }
+
+    async fn serve(
+        &self,
+        running: &mut RunningTopics,
+        config: &Config,
+        name: &str,
+        entry: &Arc<TopicEntry>,
+        source: Source,
+    ) -> Arc<ServedTopic> {
+        let label = entry.label(name);
+        let own = self.want(running, name, label, source).await;
+        self.metadata
+            .assume(own.topic.cached(), entry.settings.assume);
+        self.change_ownership(own, OwnerSettings::of(&entry.settings))
+            .await;
+        own.topic.skew().limit_memory(skew_memory(config, entry));
+        let ownership = own.ownership.clone();
+        let topic = own.topic.clone();
+        let targets = targets(running, topic, &entry.settings);
+        Arc::new(ServedTopic::new(
+            entry.clone(),
+            entry.decoder.clone(),
+            targets,
+            ownership,
+            label,
+            &self.metrics,
+        ))
+    }
+
+    async fn want<'a>(
+        &self,
+        running: &'a mut RunningTopics,
+        name: &str,
+        label: &str,
+        source: Source,
+    ) -> &'a mut Running {
+        // A reload that makes an entrance of a topic, or the reverse, has waited until it was paused and drained.
+        let is_entrance = matches!(source, Source::Entrance);
+        if let Some(other) = running
+            .get(name)
+            .filter(|other| other.is_entrance != is_entrance)
+        {
+            self.stop_topic(name, other).await;
+            running.remove(name);
+        }
+        if !running.contains_key(name) {
+            running.insert(name.to_owned(), self.start_topic(name, label, source).await);
+        }
+        let topic = running.get_mut(name).expect("the topic has been started");
+        topic.is_wanted = true;
+        if topic.label != label {
+            self.metrics.forget(name);
+            topic.label = label.to_owned();
+            self.producer.set_label(topic.topic.key(), label).await;
+        }
+        topic
+    }
+
+    async fn start_topic(&self, name: &str, label: &str, source: Source) -> Running {
+        let is_entrance = matches!(source, Source::Entrance);
+        let cached = match source {
+            Source::Kafka => self.metadata.add_topic(name),
+            Source::Described(state) => self.metadata.add_known_topic(name, *state),
+            Source::Entrance => {
+                let no_partitions = Ok(TopicDescription::default());
+                CachedTopic::new(
+                    name,
+                    TopicState::new(no_partitions, Arc::default(), config::Assumed::default()),
+                )
+            }
+        };
+        let key = self.producer.add_topic(cached.clone(), label).await;
+        Running {
+            topic: Arc::new(Topic::new(cached, key, self.budget.clone())),
+            label: label.to_owned(),
+            ownership: None,
+            is_wanted: true,
+            is_side_topic: false,
+            is_entrance,
+        }
     }
 
     /// The old owner has stopped before the new one starts, or the two would fence each other.
-    async fn change_ownership(&self, entry: &mut Entry, wanted: Option<OwnerSettings>) {
-        if let (Some((running, owned)), Some(wanted)) = (&mut entry.ownership, &wanted)
-            && running.is_compatible(wanted)
+    async fn change_ownership(&self, running: &mut Running, wanted: Option<OwnerSettings>) {
+        if let (Some((settings, owned)), Some(wanted)) = (&mut running.ownership, &wanted)
+            && settings.is_compatible(wanted)
         {
             owned.configure(wanted).await;
-            *running = wanted.clone();
+            *settings = wanted.clone();
             return;
         }
-        let key = entry.topic.key();
-        if let Some((_, owned)) = entry.ownership.take() {
+        let key = running.topic.key();
+        if let Some((_, owned)) = running.ownership.take() {
             self.owners.stop(&owned).await;
         }
         match wanted {
             Some(settings) => {
+                let cached = running.topic.cached().clone();
                 let owned = self
                     .owners
-                    .start(entry.topic.cached().clone(), key, &settings)
+                    .start(cached, key, &settings, &running.label)
                     .await;
-                entry.ownership = Some((settings, owned));
+                running.ownership = Some((settings, owned));
             }
             None => {
                 self.producer
@@ -171,42 +282,74 @@ impl Registry {
     }
 
     async fn stop_unused(&self) {
-        let mut entries = self.entries.lock().await;
+        let mut running = self.running.lock().await;
+        let is_drained = |topic: &Running| topic.topic.queued_bytes() == 0;
         // A request is charged to the topic that it names, but may still write to that topic's side topics.
-        if entries
+        let all_are_drained = running
             .values()
-            .any(|entry| !entry.is_wanted && entry.topic.queued_bytes() > 0)
-        {
-            return;
-        }
-        let unused: Vec<_> = entries
-            .extract_if(.., |_, entry| !entry.is_wanted)
-            .collect();
+            .filter(|topic| !topic.is_wanted)
+            .all(is_drained);
+        let can_stop = |topic: &Running| {
+            !topic.is_wanted && is_drained(topic) && (all_are_drained || !topic.is_side_topic)
+        };
+        let unused: Vec<_> = running.extract_if(.., |_, topic| can_stop(topic)).collect();
         join_all(
             unused
                 .iter()
-                .map(|(name, entry)| self.stop_topic(name, entry)),
+                .map(|(name, topic)| self.stop_topic(name, topic)),
         )
         .await;
     }
 
-    async fn stop_topic(&self, name: &str, entry: &Entry) {
-        if let Some((_, owned)) = &entry.ownership {
+    async fn stop_topic(&self, name: &str, running: &Running) {
+        if let Some((_, owned)) = &running.ownership {
             self.owners.stop(owned).await;
         }
-        self.producer.remove_topic(entry.topic.key()).await;
+        self.producer.remove_topic(running.topic.key()).await;
         self.metadata.remove_topic(name);
-        self.metrics.forget(name);
+        if running.label == name {
+            self.metrics.forget(name);
+        }
     }
 
     /// Gives up every owned partition, as the process ends.
     pub async fn hand_over(&self) {
-        let entries = self.entries.lock().await;
-        let owned = entries
+        let running = self.running.lock().await;
+        let owned = running
             .values()
-            .filter_map(|entry| entry.ownership.as_ref());
+            .filter_map(|topic| topic.ownership.as_ref());
         join_all(owned.map(|(_, owned)| self.owners.stop(owned))).await;
     }
+}
+
+/// Where a topic that starts gets its metadata from.
+enum Source {
+    Kafka,
+    Described(Box<TopicState>),
+    Entrance,
+}
+
+fn targets(running: &RunningTopics, own: Arc<Topic>, settings: &config::Topic) -> Targets {
+    let side = |name: &str| Some(running.get(name)?.topic.clone());
+    Targets::new(
+        own,
+        settings.dead_letter_topic().and_then(side),
+        settings.schema_change_topic().and_then(side),
+    )
+}
+
+/// Listed topics share one allowance, and the most that all patterns can run share another.
+fn skew_memory(config: &Config, entry: &TopicEntry) -> usize {
+    let sharers = if entry.is_pattern() {
+        config
+            .patterns
+            .iter()
+            .map(|pattern| config.topics[pattern].topic_limit())
+            .sum()
+    } else {
+        config.topics.len() - config.patterns.len()
+    };
+    skew::MEMORY / sharers.max(1)
 }
 
 async fn keep_stopping_unused(registry: Weak<Registry>) {

@@ -1,17 +1,17 @@
 //! A topic as one version of the configuration serves it. A request keeps to the version that it began with.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use prometheus::IntCounter;
+use prometheus::{Histogram, IntCounter};
 
-use super::Topic;
+use super::{Topic, TopicEntry};
 use crate::{
     cluster::{OwnedTopic, OwnerSettings},
     config::{Policy, word},
     formats::Decoder,
     kafka::TopicState,
     metrics::Metrics,
-    model::{Events, RequestError, Skip, Target, Via},
+    model::{Events, Outcome, RequestError, Skip, Target, Via},
     producer::core::TopicKey,
     skew::{PresentRouting, Report, Sample, Shape, Summary},
 };
@@ -51,28 +51,48 @@ impl Targets {
 }
 
 pub struct ServedTopic {
+    pub entry: Arc<TopicEntry>,
+    /// The entry's, unless the fleet has another routing in force.
     pub decoder: Arc<Decoder>,
+    /// The `topic` label of its metrics.
+    pub label: String,
     pub targets: Targets,
     ownership: Option<(OwnerSettings, Arc<OwnedTopic>)>,
     rule_matches: Vec<IntCounter>,
     skipped: [IntCounter; 3],
     split_keys: IntCounter,
+    outcomes: [IntCounter; 3],
+    publish_seconds: Histogram,
+    expired: IntCounter,
+    held_requests: IntCounter,
+    forwarded: Option<IntCounter>,
 }
 
 impl ServedTopic {
     pub(super) fn new(
+        entry: Arc<TopicEntry>,
         decoder: Arc<Decoder>,
         targets: Targets,
         ownership: Option<(OwnerSettings, Arc<OwnedTopic>)>,
+        label: &str,
         metrics: &Metrics,
     ) -> Self {
-        let name = targets.get(Target::Own).name();
-        metrics.start_rejections(name);
-        let rule_counter = |rule: &String| metrics.rule_matches.with_label_values(&[name, rule]);
+        metrics.start_rejections(label);
+        let rule_counter = |rule: &String| metrics.rule_matches.with_label_values(&[label, rule]);
         Self {
             rule_matches: decoder.router.rule_names.iter().map(rule_counter).collect(),
-            skipped: Skip::ALL.map(|why| metrics.skipped.with_label_values(&[name, why.as_str()])),
-            split_keys: metrics.split_keys.with_label_values(&[name]),
+            skipped: Skip::ALL.map(|why| metrics.skipped.with_label_values(&[label, why.as_str()])),
+            split_keys: metrics.split_keys.with_label_values(&[label]),
+            outcomes: Outcome::STATUSES
+                .map(|status| metrics.events.with_label_values(&[label, status])),
+            publish_seconds: metrics.publish_seconds.with_label_values(&[label]),
+            expired: metrics.expired.with_label_values(&[label]),
+            held_requests: metrics.held_requests.with_label_values(&[label]),
+            forwarded: ownership
+                .is_some()
+                .then(|| metrics.forwarded.with_label_values(&[label])),
+            label: label.to_owned(),
+            entry,
             decoder,
             targets,
             ownership,
@@ -85,9 +105,11 @@ impl ServedTopic {
             return self.clone();
         }
         Arc::new(Self::new(
+            self.entry.clone(),
             decoder,
             self.targets.clone(),
             self.ownership.clone(),
+            &self.label,
             metrics,
         ))
     }
@@ -156,7 +178,10 @@ impl ServedTopic {
             .list
             .iter()
             .filter(|event| event.target == Target::Own);
-        self.topic().count_expired(own.clone());
+        let expired = self.topic().count_expired(own.clone());
+        if expired > 0 {
+            self.expired.inc_by(expired);
+        }
         let samples = own.map(|event| Sample {
             key: events.key(event),
             partition: event.partition,
@@ -170,6 +195,35 @@ impl ServedTopic {
         if splits > 0 {
             self.split_keys.inc_by(splits);
         }
+    }
+
+    pub fn count_held_request(&self) {
+        self.held_requests.inc();
+    }
+
+    pub fn count_forwarded(&self, events: usize) {
+        if let Some(forwarded) = &self.forwarded {
+            forwarded.inc_by(events as u64);
+        }
+    }
+
+    /// Counts what a caller is told.
+    pub fn count_outcomes(&self, outcomes: &[Outcome], elapsed: Duration) {
+        let mut counts = [0; 3];
+        for outcome in outcomes {
+            counts[outcome.rank()] += 1;
+        }
+        for (rank, count) in counts
+            .into_iter()
+            .enumerate()
+            .filter(|(_, count)| *count > 0)
+        {
+            self.outcomes[rank].inc_by(count);
+            if rank > 0 {
+                self.topic().count_error(Outcome::STATUSES[rank], count);
+            }
+        }
+        self.publish_seconds.observe(elapsed.as_secs_f64());
     }
 
     pub fn load_summary(&self, second: u64) -> Summary {

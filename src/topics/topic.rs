@@ -1,6 +1,7 @@
 //! A running Kafka topic: the state that outlives reloads.
 
 use std::{
+    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -9,13 +10,11 @@ use std::{
 };
 
 use parking_lot::{Mutex, MutexGuard};
-use prometheus::{Histogram, IntCounter};
 
 use crate::{
     budget::{Account, Budget, Permit},
     kafka::{CachedTopic, TopicState},
-    metrics::Metrics,
-    model::{Event, Outcome, RequestError},
+    model::{Event, RequestError},
     producer::core::TopicKey,
     skew,
 };
@@ -28,27 +27,20 @@ pub struct Topic {
     account: Arc<Account>,
     paused: AtomicBool,
     skew: Mutex<skew::Window>,
-    outcomes: [IntCounter; 3],
-    publish_seconds: Histogram,
-    expired: IntCounter,
-    held_requests: IntCounter,
+    /// Whether a request has come since [`Self::idle_time`] last looked.
+    was_used: AtomicBool,
+    seen_in_use_at: Mutex<Instant>,
+    /// Rejected requests by their code, and failed events by their status. Metrics have these only by pattern.
+    errors: Mutex<BTreeMap<&'static str, u64>>,
     warned_of_expired_at: Mutex<Option<Instant>>,
 }
 
 impl Topic {
-    pub(super) fn new(
-        cached: Arc<CachedTopic>,
-        key: TopicKey,
-        budget: Arc<Budget>,
-        metrics: &Metrics,
-    ) -> Self {
-        let name = &**cached.name();
+    pub(super) fn new(cached: Arc<CachedTopic>, key: TopicKey, budget: Arc<Budget>) -> Self {
         Self {
-            outcomes: Outcome::STATUSES
-                .map(|status| metrics.events.with_label_values(&[name, status])),
-            publish_seconds: metrics.publish_seconds.with_label_values(&[name]),
-            expired: metrics.expired.with_label_values(&[name]),
-            held_requests: metrics.held_requests.with_label_values(&[name]),
+            was_used: AtomicBool::new(true),
+            seen_in_use_at: Mutex::new(Instant::now()),
+            errors: Mutex::default(),
             warned_of_expired_at: Mutex::default(),
             cached,
             key,
@@ -80,7 +72,17 @@ impl Topic {
 
     /// A share of the memory budget, for a body of this size.
     pub fn take_memory(&self, body_bytes: usize) -> Result<Permit, RequestError> {
+        self.was_used.store(true, SeqCst);
         self.account.take(body_bytes)
+    }
+
+    /// How long no request has held memory, as far as the calls of this function have seen.
+    pub fn idle_time(&self) -> Duration {
+        let mut seen_in_use_at = self.seen_in_use_at.lock();
+        if self.was_used.swap(false, SeqCst) || self.queued_bytes() > 0 {
+            *seen_in_use_at = Instant::now();
+        }
+        seen_in_use_at.elapsed()
     }
 
     pub fn queued_bytes(&self) -> usize {
@@ -101,18 +103,18 @@ impl Topic {
     }
 
     /// A backfill may mean to write old events. Kafka deletes a segment by its newest timestamp, though.
-    pub fn count_expired<'a>(&self, events: impl Iterator<Item = &'a Event>) {
+    pub fn count_expired<'a>(&self, events: impl Iterator<Item = &'a Event>) -> u64 {
         let mut timestamps = events
             .map(|event| event.timestamp)
             .filter(|&timestamp| timestamp != 0)
             .peekable();
         if timestamps.peek().is_none() {
-            return;
+            return 0;
         }
         let limits = self.state().limits;
         let Some(retention_ms) = limits.retention_ms.filter(|_| !limits.uses_log_append_time)
         else {
-            return;
+            return 0;
         };
         let oldest_kept = jiff::Timestamp::now()
             .as_millisecond()
@@ -121,9 +123,9 @@ impl Topic {
             .filter(|&timestamp| timestamp < oldest_kept)
             .count();
         if count == 0 {
-            return;
+            return 0;
         }
-        self.expired.inc_by(count as u64);
+
         let mut warned_at = self.warned_of_expired_at.lock();
         if warned_at.is_none_or(|last| last.elapsed() >= WARN_EVERY) {
             *warned_at = Some(Instant::now());
@@ -133,23 +135,14 @@ impl Topic {
                 "events are older than the topic's retention.ms, so Kafka may delete them at once"
             );
         }
+        count as u64
     }
 
-    pub fn count_held_request(&self) {
-        self.held_requests.inc();
+    pub fn count_error(&self, name: &'static str, count: u64) {
+        *self.errors.lock().entry(name).or_default() += count;
     }
 
-    /// Counts what a caller is told.
-    pub fn count_outcomes(&self, outcomes: &[Outcome], elapsed: Duration) {
-        let mut counts = [0; 3];
-        for outcome in outcomes {
-            counts[outcome.rank()] += 1;
-        }
-        for (counter, count) in self.outcomes.iter().zip(counts) {
-            if count > 0 {
-                counter.inc_by(count);
-            }
-        }
-        self.publish_seconds.observe(elapsed.as_secs_f64());
+    pub fn errors(&self) -> BTreeMap<&'static str, u64> {
+        self.errors.lock().clone()
     }
 }

@@ -9,6 +9,7 @@ mod docs;
 mod faults;
 mod inputs;
 mod limits;
+mod many_topics;
 mod moves;
 mod once;
 mod plan;

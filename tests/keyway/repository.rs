@@ -25,7 +25,7 @@ const ALLOWED_IMPORTS: &[(&str, &str)] = &[
     ("cluster", "config fetch metrics kafka producer"),
     (
         "topics",
-        "config metrics budget formats skew kafka producer cluster",
+        "config metrics budget routing formats skew kafka producer cluster",
     ),
     ("fleet/core", "skew"),
     (
@@ -34,11 +34,11 @@ const ALLOWED_IMPORTS: &[(&str, &str)] = &[
     ),
     (
         "gateway",
-        "fleet config metrics routing formats auth kafka producer cluster topics",
+        "fleet config metrics budget routing formats auth kafka producer cluster topics",
     ),
     (
         "publish",
-        "fleet budget formats auth kafka producer cluster topics gateway",
+        "fleet config budget formats auth kafka producer cluster topics gateway",
     ),
     (
         "http",

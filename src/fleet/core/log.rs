@@ -111,7 +111,7 @@ impl FleetLog {
                     .is_none_or(|current| version > current.version)
                 {
                     self.decisions
-                        .insert(topic.clone(), (decision, writer.clone()));
+                        .insert(topic.clone(), (*decision, writer.clone()));
                 }
                 return Owner::Decision {
                     topic,

@@ -21,7 +21,7 @@ pub enum Record {
     Decision {
         topic: String,
         writer: String,
-        decision: Decision,
+        decision: Box<Decision>,
     },
     RoutingPart {
         topic: String,

@@ -220,7 +220,7 @@ impl World {
         self.write_record(&Record::Decision {
             topic: TOPIC.into(),
             writer,
-            decision,
+            decision: Box::new(decision),
         });
     }
 

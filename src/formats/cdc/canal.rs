@@ -7,7 +7,7 @@ use crate::{
 };
 
 pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
-    let table = TableName::new([message.text("database"), message.text("table")]);
+    let table = TableName::new([message.text("database"), None, message.text("table")]);
     let Some(kind) = message.text("type") else {
         reject!(InvalidEvent, "a Canal message has a `type`")
     };

@@ -17,7 +17,7 @@ use crate::{
     config::{self, At, ConfigErrors, Ddl, Format},
     json::{self, Found, Object},
     model::{RequestError, Skip, reject},
-    routing::{Fingerprint, KeyText},
+    routing::{Fingerprint, KeyText, Template},
 };
 
 #[derive(Debug)]
@@ -146,7 +146,23 @@ impl Changes {
                     Ddl::Broadcast => Destination::EveryPartition,
                     Ddl::Topic(_) => Destination::SchemaChanges,
                 };
-                writer.write(&table.key(), Some(text), destination)
+                let follows_table = writer
+                    .out
+                    .decoder
+                    .destination()
+                    .is_some_and(Template::reads_table_name);
+                if !follows_table || matches!(destination, Destination::SchemaChanges) {
+                    return writer.write(&table, &table.key(), Some(text), destination);
+                }
+                let tables = table.each_table();
+                // A statement such as `CREATE DATABASE` has no table whose topic could take it.
+                if tables.is_empty() {
+                    return writer.out.skip(Skip::SchemaChange);
+                }
+                for table in &tables {
+                    writer.write(table, &table.key(), Some(text), destination)?;
+                }
+                Ok(())
             }
         }
     }
@@ -165,10 +181,10 @@ impl Changes {
         let headers = writer.out.context.headers;
         let original = writer.original;
         let mut write = |key: &[u8], operation, value: &[u8]| {
-            writer.write(key, Some(value), Destination::Routed)?;
+            writer.write(&change.table, key, Some(value), Destination::Routed)?;
             // A tombstone under a key that other rows share would delete those too.
             if self.tombstones && operation == Operation::Delete && keyer.names_one_row() {
-                writer.write(key, None, Destination::Routed)?;
+                writer.write(&change.table, key, None, Destination::Routed)?;
             }
             Ok::<_, RequestError>(())
         };
@@ -237,6 +253,7 @@ struct Writer<'w, 'a> {
 impl Writer<'_, '_> {
     fn write(
         &mut self,
+        table: &TableName,
         key: &[u8],
         value: Option<&[u8]>,
         destination: Destination,
@@ -257,6 +274,7 @@ impl Writer<'_, '_> {
         if let Some(value) = value.filter(|_| !self.out.decoder.pointers.is_empty()) {
             self.out.read_fields(value, &mut fields)?;
         }
+        let data = value;
         // An unsplit message keeps whatever it came wrapped in, such as a CloudEvent.
         let value = match value {
             Some(value) if std::ptr::eq(value, self.original) => draft.value,
@@ -279,6 +297,8 @@ impl Writer<'_, '_> {
                 key: Some(KeyText::string(key)),
                 value,
                 destination,
+                data,
+                table: table.parts(),
                 ..*draft
             },
             &fields,

@@ -15,22 +15,37 @@ use crate::{
 const MAX_KEY_COLUMNS: usize = 64;
 
 /// Database, schema and table, as far as the message names them.
-pub struct TableName<'t>(Vec<Cow<'t, [u8]>>);
+#[derive(Clone)]
+pub struct TableName<'t>([Option<Cow<'t, [u8]>>; 3]);
 
 impl<'t> TableName<'t> {
-    pub fn new(parts: impl IntoIterator<Item = Option<Cow<'t, [u8]>>>) -> Self {
-        Self(
-            parts
-                .into_iter()
-                .flatten()
-                .filter(|part| !part.is_empty())
-                .collect(),
-        )
+    pub fn new(parts: [Option<Cow<'t, [u8]>>; 3]) -> Self {
+        Self(parts.map(|part| part.filter(|part| !part.is_empty())))
+    }
+
+    pub fn parts(&self) -> [Option<&[u8]>; 3] {
+        self.0.each_ref().map(Option::as_deref)
+    }
+
+    /// Debezium names all the tables of a statement such as `DROP TABLE a, b` in one text.
+    pub fn each_table(&self) -> Vec<TableName<'_>> {
+        let [database, schema, tables] = self.parts().map(|part| part.map(Cow::Borrowed));
+        let Some(Cow::Borrowed(tables)) = tables else {
+            return Vec::new();
+        };
+        let named = |table: &'_ [u8]| {
+            TableName::new([
+                database.clone(),
+                schema.clone(),
+                Some(table.to_vec().into()),
+            ])
+        };
+        tables.split(|&byte| byte == b',').map(named).collect()
     }
 
     /// A table that rows belong to must be named in full.
     pub fn complete(self, members: &str) -> Result<Self, RequestError> {
-        if self.0.len() < 2 {
+        if self.0.iter().flatten().count() < 2 {
             reject!(
                 InvalidEvent,
                 "a row change must name its table in {members}"
@@ -42,14 +57,15 @@ impl<'t> TableName<'t> {
     /// A statement that names no table at all is keyed by a lone dot, which no table can be.
     pub fn key(&self) -> Vec<u8> {
         let mut key = Vec::with_capacity(64);
-        for part in self.0.iter() {
+        for part in self.0.iter().flatten() {
             append(&mut key, part);
         }
         if key.is_empty() { b".".to_vec() } else { key }
     }
 
     fn text(&self) -> String {
-        String::from_utf8_lossy(&self.0.join(&b'.')).into_owned()
+        let parts: Vec<_> = self.parts().into_iter().flatten().collect();
+        String::from_utf8_lossy(&parts.join(&b'.')).into_owned()
     }
 }
 

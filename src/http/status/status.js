@@ -28,9 +28,10 @@
  * @typedef {{
  *   version: string, unready: ?string, reload_error: ?string, memory: {used: number, limit: number},
  *   kafka: {up: boolean, brokers: number[], last_error: ?{at: string, error: string}}, topics: Topic[], fleet: ?Fleet,
+ *   patterns: {name: string, running: number, max_topics: number}[],
  * }} Status
  * @typedef {{status: string, key?: string, key_base64?: string, rule?: string, partition?: number,
- *   code?: string, records?: Routed[]}} Routed
+ *   code?: string, topic?: string, records?: Routed[]}} Routed
  * @typedef {{value: number, hot: boolean, label: string, title: string}} Bar
  */
 
@@ -219,7 +220,9 @@ function showTopics(topics) {
   const rest = sorted.slice(SHOWN_TOPICS);
   const troubled = rest.filter((topic) => trouble(topic).label).length;
   const more = rest.length ? `${counted(rest.length, "more topic")}, ${troubled} in trouble. Use the filter to see them.` : "";
-  showLines(find("#more"), [matching.length ? more : "No topic matches the filter."]);
+  const patterns = (latest?.patterns ?? []).map(({ name, running, max_topics }) =>
+    `${name} serves ${counted(running, "topic")} now, of at most ${max_topics}. The filter finds any of them.`);
+  showLines(find("#more"), [matching.length ? more : "No topic matches the filter.", ...patterns]);
 }
 
 /** @type {(status: Status) => void} */
@@ -250,7 +253,7 @@ function show(status) {
 
 async function refresh() {
   try {
-    const response = await fetch(endpoint("v1/status"));
+    const response = await fetch(endpoint(`v1/status?${new URLSearchParams({ filter: field("#filter").value.trim() })}`));
     const body = await response.json();
     if (response.ok) show(body);
     else showNotice([body.detail]);
@@ -261,10 +264,10 @@ async function refresh() {
 }
 
 /** @type {(result: Routed) => string} */
-function describe({ status, key, key_base64, rule, partition, code, records }) {
+function describe({ status, key, key_base64, rule, partition, code, records, topic }) {
   if (records) return records.map(describe).join("\n");
   if (status !== "routed") return `${status}: ${code}`;
-  return `key ${key ?? key_base64 ?? "(none)"} → partition ${partition}, by ${rule ?? "its setting"}`;
+  return `key ${key ?? key_base64 ?? "(none)"} → ${topic ? `${topic}, ` : ""}partition ${partition}, by ${rule ?? "its setting"}`;
 }
 
 find("#route").addEventListener("submit", async (event) => {

@@ -1,0 +1,299 @@
+//! Which topics Kafka has, for the names that reach a pattern.
+//!
+//! Callers choose those names. So that no flood of them reaches the brokers, a name is looked up in a list of all
+//! topics, which is read at most once a second. Kafka is asked about a name only if it is on that list.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::timeout};
+
+use crate::{
+    config::Config,
+    kafka::{Client, KafkaError, NewTopic, TopicDescription, TopicError, TopicId, TopicState},
+    model::{ErrorCode, RequestError, reject},
+    topics::TopicEntry,
+};
+
+const FRESH_FOR: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(4);
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(25);
+/// Each takes a connection to a broker.
+const MAX_QUESTIONS_AT_ONCE: usize = 8;
+
+/// Creates a topic with so many partitions. The in-memory broker does not answer CreateTopics.
+pub type CreateInMemory = Box<dyn Fn(&str, Option<u32>) + Send + Sync>;
+
+#[derive(Default)]
+struct Listing {
+    /// With an error for a topic that could not be started since the list was read.
+    names: BTreeMap<String, Result<(), RequestError>>,
+    read_at: Option<Instant>,
+    /// Why the last reading failed.
+    error: Option<RequestError>,
+    /// By entry, why the last creation failed, and when.
+    creation_errors: BTreeMap<String, (Instant, RequestError)>,
+    /// The topics that this replica is creating. They count towards `max_topics` before Kafka lists them.
+    creating: BTreeMap<String, Instant>,
+}
+
+pub struct ClusterTopics {
+    client: Arc<Client>,
+    create_in_memory: Option<CreateInMemory>,
+    listing: Mutex<Listing>,
+    reading: tokio::sync::Mutex<()>,
+    pub questions: Semaphore,
+    first_counts: Mutex<BTreeMap<String, (Option<TopicId>, u32)>>,
+}
+
+fn unreachable(cause: impl std::fmt::Display) -> RequestError {
+    RequestError::new(
+        ErrorCode::KafkaUnavailable,
+        format!("Kafka cannot be asked for the topic: {cause}"),
+    )
+}
+
+async fn in_time<T>(
+    question: impl Future<Output = Result<T, KafkaError>>,
+) -> Result<T, RequestError> {
+    match timeout(TIMEOUT, question).await {
+        Ok(answer) => answer.map_err(unreachable),
+        Err(_) => Err(unreachable("it does not answer")),
+    }
+}
+
+impl ClusterTopics {
+    pub fn new(client: Arc<Client>, create_in_memory: Option<CreateInMemory>) -> Self {
+        Self {
+            client,
+            create_in_memory,
+            listing: Mutex::default(),
+            reading: tokio::sync::Mutex::default(),
+            questions: Semaphore::new(MAX_QUESTIONS_AT_ONCE),
+            first_counts: Mutex::default(),
+        }
+    }
+
+    pub async fn exists(&self, name: &str) -> Result<bool, RequestError> {
+        if self.listing.lock().names.get(name) == Some(&Ok(())) {
+            return Ok(true);
+        }
+        self.read_unless_fresh().await;
+        let listing = self.listing.lock();
+        match (listing.names.get(name), &listing.error) {
+            (Some(known), _) => known.clone().map(|()| true),
+            (None, Some(error)) => Err(error.clone()),
+            (None, None) => Ok(false),
+        }
+    }
+
+    /// As far as Kafka answers.
+    pub async fn names(&self) -> Vec<String> {
+        self.read_unless_fresh().await;
+        self.listing.lock().names.keys().cloned().collect()
+    }
+
+    async fn read_unless_fresh(&self) {
+        let _reading = self.reading.lock().await;
+        if self
+            .listing
+            .lock()
+            .read_at
+            .is_some_and(|read_at| read_at.elapsed() < FRESH_FOR)
+        {
+            return;
+        }
+        let result = in_time(self.client.metadata(None)).await;
+        let mut listing = self.listing.lock();
+        listing.read_at = Some(Instant::now());
+        listing.error = result.as_ref().err().cloned();
+        listing
+            .creating
+            .retain(|_, since| since.elapsed() < 3 * TIMEOUT);
+        if let Ok(metadata) = result {
+            listing.names = metadata
+                .topics
+                .into_keys()
+                .map(|name| (name, Ok(())))
+                .collect();
+        }
+    }
+
+    /// Gives later requests for the topic this error, until the list is next read.
+    pub fn remember_error(&self, name: &str, error: &RequestError) {
+        if let Some(known) = self.listing.lock().names.get_mut(name) {
+            *known = Err(error.clone());
+        }
+    }
+
+    pub fn forget(&self, name: &str) {
+        self.listing.lock().names.remove(name);
+        self.first_counts.lock().remove(name);
+    }
+
+    /// `None` if Kafka lacks the topic.
+    pub async fn describe(
+        &self,
+        name: &str,
+        entry: &TopicEntry,
+    ) -> Result<Option<TopicState>, RequestError> {
+        let names = [name.to_owned()];
+        let described = in_time(self.client.metadata(Some(&names)))
+            .await?
+            .topics
+            .remove(name);
+        let description =
+            match described.map(|described| described.and_then(TopicDescription::require_write)) {
+                None | Some(Err(TopicError::Missing)) => return Ok(None),
+                Some(Err(cause)) => reject!(
+                    TopicUnavailable,
+                    "the topic `{name}` is unavailable: {cause}"
+                ),
+                Some(Ok(description)) => description,
+            };
+        let configs = in_time(self.client.topic_configs(&names))
+            .await?
+            .remove(name);
+        Ok(Some(TopicState::new(
+            Ok(description),
+            Arc::new(configs.unwrap_or_default()),
+            entry.settings.assume,
+        )))
+    }
+
+    /// Says why the entry cannot create another topic just now.
+    pub fn check_creation(
+        &self,
+        config: &Config,
+        entry: &TopicEntry,
+        name: &str,
+    ) -> Result<(), RequestError> {
+        self.listing.lock().check_creation(config, entry, name)
+    }
+
+    /// Waits until a broker describes the new topic, and its partitions have leaders or time is up.
+    pub async fn create(
+        &self,
+        config: &Config,
+        entry: &TopicEntry,
+        name: &str,
+    ) -> Result<TopicState, RequestError> {
+        {
+            let mut listing = self.listing.lock();
+            listing.check_creation(config, entry, name)?;
+            listing.creating.insert(name.to_owned(), Instant::now());
+        }
+        if let Err(cause) = self.send_creation(entry, name).await {
+            tracing::warn!(topic = name, cause, "a topic could not be created");
+            // The error is also given to callers that must not learn this name.
+            let detail = format!(
+                "Kafka does not create the topic: {}",
+                cause.replace(name, &entry.name)
+            );
+            let error = RequestError::new(ErrorCode::TopicUnavailable, detail);
+            let mut listing = self.listing.lock();
+            listing.creating.remove(name);
+            listing
+                .creation_errors
+                .insert(entry.name.clone(), (Instant::now(), error.clone()));
+            return Err(error);
+        }
+        tracing::info!(topic = name, "created a topic");
+        self.listing.lock().names.insert(name.to_owned(), Ok(()));
+        let deadline = Instant::now() + TIMEOUT;
+        loop {
+            let is_late = Instant::now() >= deadline;
+            match self.describe(name, entry).await? {
+                Some(state)
+                    if is_late
+                        || (!state.writable.is_empty() && !state.writable.contains(&false)) =>
+                {
+                    return Ok(state);
+                }
+                None if is_late => reject!(
+                    TopicUnavailable,
+                    "the topic `{name}` has been created, but the brokers do not know it yet"
+                ),
+                _ => tokio::time::sleep(ASK_AGAIN_AFTER).await,
+            }
+        }
+    }
+
+    async fn send_creation(&self, entry: &TopicEntry, name: &str) -> Result<(), String> {
+        let needed = entry.decoder.router.needed_partitions();
+        let partitions = (needed > 0 && !entry.settings.follows_kafka()).then_some(needed);
+        if let Some(create) = &self.create_in_memory {
+            create(name, partitions);
+            return Ok(());
+        }
+        let create = entry.settings.create.clone().unwrap_or_default();
+        let new = NewTopic {
+            name,
+            partitions,
+            replicas: create.replicas.map(|replicas| replicas as i16),
+            configs: create
+                .config
+                .iter()
+                .map(|(name, value)| (name.as_str(), value.0.as_str()))
+                .collect(),
+        };
+        match timeout(2 * TIMEOUT, self.client.create_topic(&new)).await {
+            Ok(result) => result.map_err(|error| error.to_string()),
+            Err(_) => Err("it does not answer".into()),
+        }
+    }
+
+    /// The count that this process first saw the topic have. It outlives an idle stop, or a topic that had grown
+    /// would start again with its keys elsewhere.
+    pub fn first_count(&self, name: &str, description: &TopicDescription) -> u32 {
+        let now = (description.id, description.partitions.len() as u32);
+        let mut counts = self.first_counts.lock();
+        let first = counts.entry(name.to_owned()).or_insert(now);
+        let was_made_again = first.0 != now.0 || first.1 > now.1;
+        if was_made_again {
+            *first = now;
+        }
+        first.1
+    }
+}
+
+impl Listing {
+    fn check_creation(
+        &self,
+        config: &Config,
+        entry: &TopicEntry,
+        name: &str,
+    ) -> Result<(), RequestError> {
+        if let Some((at, error)) = self.creation_errors.get(&entry.name)
+            && at.elapsed() < FRESH_FOR
+        {
+            return Err(error.clone());
+        }
+        let unlisted = self
+            .creating
+            .keys()
+            .filter(|other| !self.names.contains_key(*other));
+        let others = self
+            .names
+            .keys()
+            .chain(unlisted)
+            .filter(|other| *other != name);
+        let limit = entry.settings.topic_limit();
+        if others
+            .filter(|other| config.entry_name(other) == Some(&entry.name))
+            .count()
+            >= limit
+        {
+            reject!(
+                TooManyTopics,
+                "Kafka has {limit} topics that match `{}`, which is its `max_topics`",
+                entry.name
+            );
+        }
+        Ok(())
+    }
+}
