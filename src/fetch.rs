@@ -1,4 +1,4 @@
-//! Outgoing HTTP, for token endpoints, key sets, other replicas and `keyway verify`.
+//! Outgoing HTTP, for token endpoints, key sets, the schema registry, other replicas and `keyway verify`.
 
 use std::time::Duration;
 
@@ -32,13 +32,20 @@ pub fn client_for(url: &str, timeout: Duration) -> reqwest::ClientBuilder {
 }
 
 /// The body of an answer that should be small.
-pub async fn small_body(mut response: reqwest::Response) -> anyhow::Result<Vec<u8>> {
-    const LIMIT: usize = 1 << 20;
+pub async fn small_body(response: reqwest::Response) -> anyhow::Result<Vec<u8>> {
+    body_within(response, 1 << 20).await
+}
+
+pub async fn body_within(mut response: reqwest::Response, limit: usize) -> anyhow::Result<Vec<u8>> {
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await? {
+    while let Some(chunk) = response
+        .chunk()
+        .await
+        .map_err(reqwest::Error::without_url)?
+    {
         body.extend_from_slice(&chunk);
-        if body.len() > LIMIT {
-            bail!("the answer is over {LIMIT} bytes");
+        if body.len() > limit {
+            bail!("the answer is over {limit} bytes");
         }
     }
     Ok(body)

@@ -21,6 +21,7 @@ mod plan;
 mod producer;
 mod publish;
 mod routing;
+mod schema;
 mod skew;
 mod tasks;
 #[cfg(test)]

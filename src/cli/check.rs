@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Context;
 
-use super::{load, print};
+use super::{check_schemas, load, print};
 use crate::{
     cluster::{self, FENCE_WARNING, OwnerSettings, Peers},
     config::{self, At, ConfigErrors, Delivery},
@@ -79,10 +79,11 @@ fn describe(setup: &Setup) {
             Some(destination) => format!("entrance to {destination}"),
             None => config::word(entry.decoder.router.policy),
         };
-        print(format!(
-            "{name}: {way}, fingerprint {}\n",
-            entry.decoder.fingerprint
-        ));
+        let fingerprint = match entry.settings.schema.key {
+            Some(_) => "depends on the id of its key schema",
+            None => &entry.decoder.fingerprint,
+        };
+        print(format!("{name}: {way}, fingerprint {fingerprint}\n"));
     }
     for (name, entry) in &setup.entries {
         if entry.settings.follows_kafka() {
@@ -171,6 +172,7 @@ struct ClusterCheck<'a> {
 impl ClusterCheck<'_> {
     async fn run(&mut self) -> Result<(), KafkaError> {
         let names = self.topic_names().await?;
+        check_schemas::run(self.setup, &names, self.errors).await;
         let metadata = self.client.metadata(Some(&names)).await?;
         let configs = self.client.topic_configs(&names).await.unwrap_or_default();
         let mut leaders = BTreeMap::new();

@@ -24,3 +24,7 @@ topics:
     delivery: exactly_once
     id: "{/event_id}"
     order_by: {field: /version, contiguous: true, wait: 5s, unknown_key: accept}
+  invoices:
+    partitions: 12
+    key: "{/invoice_id}"
+    schema: {value: {}}

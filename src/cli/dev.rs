@@ -6,6 +6,7 @@ use std::{
     sync::Arc,
 };
 
+use anyhow::Context;
 use parking_lot::Mutex;
 
 use super::print;
@@ -13,10 +14,12 @@ use crate::{
     app::App,
     config::{self, Config, ConfigErrors, Kafka, Time},
     gateway::{Adjust, CreateInMemory, Setup},
+    http::dev_registry,
     kafka::MockBroker,
 };
 
 const DEMO: &str = include_str!("demo.yaml");
+const DEMO_SCHEMA: &str = include_str!("demo_invoice.avsc");
 /// For a topic whose settings name no count.
 const DEFAULT_PARTITIONS: u32 = 12;
 
@@ -31,6 +34,9 @@ pub struct Dev {
     /// The admin port, on loopback; 0 takes a free one
     #[arg(long)]
     admin_port: Option<u16>,
+    /// The port of the in-memory schema registry, on loopback; 0 takes a free one
+    #[arg(long, default_value_t = 0)]
+    registry_port: u16,
 }
 
 impl Dev {
@@ -39,13 +45,34 @@ impl Dev {
         let address = broker.address();
         let broker = Arc::new(Mutex::new(broker));
         let ports = [self.port, self.admin_port];
+        let demo_schemas = [("invoices-value", DEMO_SCHEMA)];
+        let preloaded = if self.config.is_none() {
+            &demo_schemas[..]
+        } else {
+            &[]
+        };
+        let registry = dev_registry::start(self.registry_port, preloaded)
+            .context("cannot start the schema registry")?;
         let creator = broker.clone();
         let create: CreateInMemory = Box::new(move |name, partitions| {
             creator
                 .lock()
                 .ensure_topic(name, partitions.unwrap_or(DEFAULT_PARTITIONS));
         });
-        let adjust: Box<Adjust> = Box::new(move |config| adapt(config, &mut broker.lock(), ports));
+        let adjust: Box<Adjust> = Box::new(move |config| {
+            adapt(config, &mut broker.lock(), ports);
+            config
+                .schema_registry
+                .get_or_insert_with(|| config::SchemaRegistry {
+                    url: format!("http://{registry}"),
+                    username: None,
+                    password: None,
+                    token: None,
+                    ca: None,
+                    identity: None,
+                    refresh: Time::seconds(1),
+                });
+        });
         let setup = match &self.config {
             Some(path) => Setup::load(path, &adjust)?,
             None => Setup::build(
@@ -73,7 +100,7 @@ let events = format!("{}://{events}", schemes.0);
 let admin = format!("{}://{admin}", schemes.1);
             print(format!(
                 "Keyway is running on an in-memory broker. Nothing is kept.\n\n  {}\n\n\
-                 Topics:       {topics}\nAPI page:     {events}/docs/\nStatus page:  {admin}/\nKafka broker: {address}\n",
+                 Topics:       {topics}\nAPI page:     {events}/docs/\nStatus page:  {admin}/\nKafka broker: {address}\nRegistry:     http://{registry}\n",
                 example.replace("{url}", &events)
             ));
         })

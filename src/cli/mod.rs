@@ -1,6 +1,7 @@
 //! The commands.
 
 mod check;
+mod check_schemas;
 mod credentials;
 mod dev;
 mod follow_move;

@@ -47,9 +47,11 @@ pub struct Plan {
 impl Plan {
     /// Against a topic, a key that would move is a finding; with `--group`, only a group that is not ready is.
     pub async fn run(self) -> anyhow::Result<bool> {
-        let (setup, decoder) = self.load(&self.config)?;
+        let (setup, decoder) = self.load(&self.config).await?;
         let mut plan = if let Some(path) = &self.keys {
-            let (_, old) = self.load(self.from.as_ref().unwrap_or(&self.config))?;
+            let (_, old) = self
+                .load(self.from.as_ref().unwrap_or(&self.config))
+                .await?;
             let is_table = path
                 .extension()
                 .is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
@@ -82,7 +84,7 @@ impl Plan {
     }
 
     /// A pinned fingerprint is set aside, since finding out what a change does comes before pinning it.
-    fn load(&self, path: &Path) -> anyhow::Result<(Setup, Arc<Decoder>)> {
+    async fn load(&self, path: &Path) -> anyhow::Result<(Setup, Arc<Decoder>)> {
         let setup = Setup::load(path, &|config| {
             config
                 .topics
@@ -103,7 +105,17 @@ impl Plan {
             );
             return Err(Usage(cause).into());
         }
-        let decoder = entry.map(|entry| entry.decoder.clone());
+        let decoder = match entry {
+            Some(entry) => Some(
+                setup
+                    .with_key_schema(entry, &self.topic)
+                    .await
+                    .map_err(|error| anyhow::anyhow!(error.detail))?
+                    .decoder
+                    .clone(),
+            ),
+            None => None,
+        };
         Ok((
             setup,
             decoder.ok_or_else(|| {

@@ -9,7 +9,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Auth, Fleet, Literal, Secret, Size, Time, Topic};
+use super::{Auth, Fleet, Literal, SchemaRegistry, Secret, Size, Time, Topic};
 
 /// The configuration file of a Keyway gateway.
 #[derive(Clone, Deserialize, JsonSchema)]
@@ -51,6 +51,8 @@ pub struct Config {
     pub peers: Option<Peers>,
     /// Lets replicas agree on each topic's routing through Kafka, which `moves` needs. A change needs a restart.
     pub fleet: Option<Fleet>,
+    /// The registry of the topics with `schema`, and of REST Proxy's schema formats.
+    pub schema_registry: Option<SchemaRegistry>,
     /// The topics that are served, by their name in Kafka. A name with `*` is a pattern; an exact name wins, and then the first pattern.
     pub topics: BTreeMap<String, Topic>,
     /// The names in `topics` that are patterns, in the file's order.
@@ -95,6 +97,7 @@ impl Default for Config {
             kafka: Kafka::default(),
             peers: None,
             fleet: None,
+            schema_registry: None,
             topics: BTreeMap::new(),
             patterns: Vec::new(),
         }

@@ -64,7 +64,10 @@ impl Topic {
 
     /// Whether the entry with this name needs an answer from outside before it can serve a topic.
     pub fn starts_on_demand(&self, entry: &str) -> bool {
-        is_pattern(entry) || self.follows_kafka() || self.create.is_some()
+        is_pattern(entry)
+            || self.follows_kafka()
+            || self.create.is_some()
+            || self.schema.key.is_some()
     }
 
     pub fn topic_limit(&self) -> usize {

@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cdc, Create, Ddl, Literal, Moves, Partitions, Routing, Size, Time, choice::choice};
+use super::{
+    Cdc, Create, Ddl, Literal, Moves, Partitions, Routing, Size, Time, TopicSchemas, choice::choice,
+};
 
 choice!(KeyEncoding: Text, Json, Int, Long, Uuid);
 choice!(Keyless: Reject, RoundRobin);
@@ -62,6 +64,8 @@ pub struct Topic {
     pub window_memory: Option<Size>,
     /// The topic's limits where Kafka does not let the gateway read them.
     pub assume: Assumed,
+    /// Checks the JSON that callers send against registered schemas, and stores it in their format. Needs `schema_registry`.
+    pub schema: TopicSchemas,
     /// Creates a topic that Kafka lacks, at its first event. Without it, a pattern answers 404 for such a topic.
     pub create: Option<Create>,
     /// For a pattern, the most topics that run on one replica, and the most that `create` lets Kafka have; 1000 when unset.

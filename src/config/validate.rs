@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    At, Config, ConfigErrors, Delivery, Policy, Time, Topic, is_legal_topic_name, is_pattern,
+    At, Config, ConfigErrors, Delivery, Policy, Time, Topic, TopicSchemas, Version,
+    is_legal_topic_name, is_pattern,
 };
 
 /// Each start of a topic copies the table of those that run.
@@ -23,6 +24,7 @@ pub fn validate(config: &Config, errors: &mut ConfigErrors) {
     for (name, topic) in &config.topics {
         topic_name(&name.replace('*', "x"), &At::topic(name), errors);
         pattern(name, topic, config, errors);
+        schemas(name, topic, config, errors);
         if topic.is_entrance() {
             entrance(name, topic, errors);
         }
@@ -78,6 +80,30 @@ fn pattern(name: &str, topic: &Topic, config: &Config, errors: &mut ConfigErrors
     }
 }
 
+fn schemas(name: &str, topic: &Topic, config: &Config, errors: &mut ConfigErrors) {
+    let at = At::topic(name).to("schema");
+    let lacks_registry =
+        config.schema_registry.is_none() && !errors.is_incomplete(&At::top("schema_registry"));
+    if topic.schema != TopicSchemas::default() && lacks_registry {
+        errors.add(
+            &at,
+            "this needs a registry; add `schema_registry: {url: ...}` to the file",
+        );
+    }
+    let Some(key) = &topic.schema.key else {
+        return;
+    };
+    if key.version == Version::Latest && !errors.is_incomplete(&at.to("key")) {
+        errors.add(&at.to("key"), "give `version` a number; a key begins with its schema's id, so a new version would move every key");
+    }
+    if topic.key_encoding.is_some() {
+        errors.add(
+            &at.to("key"),
+            "`key_encoding` and a key schema both say how a key is stored; keep one",
+        );
+    }
+}
+
 fn entrance(name: &str, topic: &Topic, errors: &mut ConfigErrors) {
     let at = At::topic(name);
     if is_pattern(name) {
@@ -99,6 +125,7 @@ fn entrance(name: &str, topic: &Topic, errors: &mut ConfigErrors) {
         ("delivery", topic.delivery != Delivery::Ordered),
         ("order_by", topic.order_by.is_some()),
         ("create", topic.create.is_some()),
+        ("schema", topic.schema != TopicSchemas::default()),
     ] {
         if is_set {
             errors.add(

@@ -19,6 +19,8 @@ struct StoredRouting {
     /// later one's routing unless that uses a new setting.
     settings: Value,
     tables: BTreeMap<PathBuf, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    key_schema: Option<(config::SubjectVersion, config::RegisteredSchema)>,
 }
 
 /// The parts of its text. `errors` has read the topic's lookup tables.
@@ -39,7 +41,17 @@ pub fn store(topic: &config::Topic, errors: &ConfigErrors) -> Vec<String> {
         let content = errors.table(path).unwrap_or_default();
         tables.insert(path.clone(), String::from_utf8_lossy(content).into_owned());
     }
-    let text = json!(StoredRouting { settings, tables }).to_string();
+    let key_schema = topic
+        .schema
+        .key
+        .clone()
+        .zip(topic.schema.key_schema.clone());
+    let text = json!(StoredRouting {
+        settings,
+        tables,
+        key_schema
+    })
+    .to_string();
     let mut rest = text.as_str();
     let mut parts = Vec::new();
     while !rest.is_empty() {
@@ -110,6 +122,7 @@ pub fn decoder(
         destination: placing.destination,
         ..file.clone()
     };
+    (topic.schema.key, topic.schema.key_schema) = stored.key_schema.unzip();
     // Only the side topics that the file names are running.
     if let Some(cdc) = &mut topic.cdc {
         cdc.ddl = file

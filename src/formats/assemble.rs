@@ -5,16 +5,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 
 use super::{
-    Context, Decoder, Sorted,
+    Context, Decoder, Sorted, Stream,
     identity::{self, IdentityReader},
     timestamp, trace,
 };
 use crate::{
+    config::Role,
     json::{Found, Scanner},
     model::{
-        ErrorCode, ErrorKind, Event, Events, RequestError, Skip, Span, Target, Via, quote, reject,
+        ErrorCode, ErrorKind, Event, Events, KeyHash, Rejected, RequestError, Skip, Span, Target,
+        Via, quote, reject,
     },
     routing::{Key, KeyKind, KeyText, Named, Place, Subject, Template},
+    schema::Dialect,
 };
 
 /// How many times `limits.body` a request may come to once it is split into records.
@@ -32,6 +35,8 @@ pub struct Draft<'d> {
     pub value: Option<&'d [u8]>,
     /// The JSON that templates read, which is usually the value.
     pub data: Option<&'d [u8]>,
+    /// What is stored in place of the value, where the caller has chosen its schema.
+    pub framed: Option<&'d [u8]>,
     /// The database, schema and table of a change.
     pub table: [Option<&'d [u8]>; 3],
     pub headers: &'d [Named<'d>],
@@ -63,6 +68,10 @@ pub struct Assembler<'a> {
     /// The headers that the request gives every event.
     shared_headers: Span,
     scratch: Vec<u8>,
+    framed: Vec<u8>,
+    /// In a stream, the key of the message being read, and the keys that have failed since this chunk began.
+    current_key: Option<KeyHash>,
+    failed_here: Stream,
     turn: usize,
     total_size: usize,
     /// How many derived bytes there were when memory was last reserved.
@@ -100,12 +109,15 @@ impl<'a> Assembler<'a> {
         let identity = decoder
             .identity
             .as_ref()
-            .map(|identity| identity.start(context.headers, &events.body));
+            .map(|identity| identity.start(context, &events.body));
         Self {
             decoder,
             context,
             identity,
-            checks_each_event: decoder.dead_letters,
+            checks_each_event: decoder.dead_letters || context.stream.is_some(),
+            framed: Vec::new(),
+            current_key: None,
+            failed_here: Stream::default(),
             sorted: Sorted::default(),
             events,
             shared_headers,
@@ -153,6 +165,7 @@ impl<'a> Assembler<'a> {
         read: impl FnOnce(&mut Self) -> Result<(), RequestError>,
     ) -> Result<(), RequestError> {
         let first = self.events.list.len();
+        self.current_key = None;
         if self.decoder.destination.is_some() {
             self.sorted.begin_message(original, &mut self.events);
         }
@@ -162,11 +175,91 @@ impl<'a> Assembler<'a> {
         self.events.list.truncate(first);
         self.events.identities.truncate(first);
         self.sorted.discard_message(self.events.messages);
-        if !self.decoder.dead_letters || !is_about_one_message(error.code) {
+        let follows_failure = matches!(
+            error.code,
+            ErrorCode::EarlierEventRefused | ErrorCode::EarlierEventFailed
+        );
+        if self.decoder.dead_letters && is_about_one_message(error.code) && !follows_failure {
+            let original = self.events.intern(original);
+            return self.dead_letter(original, &error);
+        }
+        let is_own_matter = is_about_one_message(error.code)
+            || follows_failure
+            || error.code == ErrorCode::SchemaUnavailable;
+        if self.context.stream.is_none() || !is_own_matter {
             return Err(error);
         }
-        let original = self.events.intern(original);
-        self.dead_letter(original, &error)
+        if let Some(key) = self.current_key {
+            self.failed_here
+                .failed_keys
+                .entry(key)
+                .or_insert(error.code);
+        }
+        self.events.rejected.push(Rejected {
+            message: self.events.messages,
+            key: self.current_key,
+            error,
+        });
+        self.check_count()
+    }
+
+    /// Works out a stream's key early, as far as that is possible, for a message that may fail before it is routed.
+    pub fn note_key_in(&mut self, explicit: Option<&KeyText>, data: &[u8]) {
+        let mut fields = Found::default();
+        if !self.decoder.pointers.is_empty() {
+            self.read_fields(data, &mut fields).ok();
+        }
+        let subject = Subject {
+            fields: &fields,
+            value: Some(data),
+            record_headers: &[],
+            request_headers: self.context.headers,
+            attributes: &[],
+        };
+        let mut scratch = Vec::new();
+        let key = self
+            .decoder
+            .router
+            .keying
+            .key(explicit.cloned(), &subject, &mut scratch);
+        self.current_key = key.ok().flatten().map(|key| KeyHash::of(Some(&key.bytes)));
+    }
+
+    /// Refuses an event that follows a failed one of its key.
+    fn check_stream(&mut self, key: KeyHash) -> Result<(), RequestError> {
+        let Some(stream) = self.context.stream else {
+            return Ok(());
+        };
+        self.current_key = Some(key);
+        stream.check(key)?;
+        self.failed_here.check(key)
+    }
+
+    /// The span of what is stored for the draft. Keys, rules and ids have been taken from what was sent by now, so
+    /// they do not change with the schema's version.
+    fn stored_value(&mut self, draft: &Draft) -> Result<Option<Span>, RequestError> {
+        let schema = self
+            .context
+            .schemas
+            .value
+            .as_ref()
+            .filter(|_| !matches!(draft.destination, Destination::SchemaChanges));
+        let stored = match (draft.framed, draft.value, schema) {
+            (Some(framed), ..) => framed,
+            (None, None, _) => return Ok(None),
+            (None, Some(value), None) => value,
+            (None, Some(value), Some(schema)) => {
+                let serializer = &schema.as_ref().map_err(RequestError::clone)?.serializer;
+                let encoded = serializer.encode(
+                    crate::text::without_bom(value),
+                    Dialect::Plain,
+                    &mut self.framed,
+                );
+                encoded.map_err(|misfit| misfit.into_error(Role::Value, serializer))?;
+                &self.framed
+            }
+        };
+        Ok(Some(self.events.intern(stored)))
     }
 
     pub fn skip(&mut self, why: Skip) -> Result<(), RequestError> {
@@ -274,6 +367,9 @@ impl<'a> Assembler<'a> {
         };
         let explicit_kind = explicit.as_ref().map(|key| key.kind);
         let key = keying.key(explicit, &subject, scratch)?;
+        if let Some(key) = key.as_ref().filter(|_| context.stream.is_some()) {
+            self.check_stream(KeyHash::of(Some(&key.bytes)))?;
+        }
         let limit = context.limits.key.0;
         if let Some(key) = key.as_ref().filter(|key| key.bytes.len() > limit) {
             reject!(
@@ -312,16 +408,23 @@ impl<'a> Assembler<'a> {
         let mut event = Event {
             timestamp: timestamp::read(decoder, draft.timestamp, fields)?,
             key: key.as_ref().map(|key| self.events.intern(&key.bytes)),
-            value: value.map(|value| self.events.intern(value)),
+            value: self.stored_value(&draft)?,
             headers: self.headers(draft.headers),
             ..Event::default()
         };
+        // A stream's report says when the record was stamped, so that cannot be left to the producer.
+        if context.stream.is_some() && event.timestamp == 0 {
+            event.timestamp = jiff::Timestamp::now().as_millisecond();
+        }
         match draft.destination {
             Destination::Routed => {
                 let (place, via) = decoder
                     .router
                     .route(key.as_ref(), draft.partition, &subject)?;
                 (event.partition, event.via) = (self.settle(place), via);
+                if context.stream.is_some() && key.is_none() {
+                    self.check_stream(Stream::key_of(&self.events, &event))?;
+                }
                 self.add(event)
             }
             Destination::SchemaChanges => self.add(Event {
@@ -491,7 +594,12 @@ impl<'a> Assembler<'a> {
 
     fn check_count(&self) -> Result<(), RequestError> {
         let limit = self.context.limits.events;
-        if self.events.list.len() + self.events.skipped.len() + self.sorted.count() > limit {
+        if self.events.list.len()
+            + self.events.skipped.len()
+            + self.events.rejected.len()
+            + self.sorted.count()
+            > limit
+        {
             reject!(
                 TooManyEvents,
                 "the request has more than limits.events of {limit}"

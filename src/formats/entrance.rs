@@ -11,7 +11,7 @@ use super::{
 use crate::{
     config::{self, At, ConfigErrors, Format},
     json::{Found, Pointers},
-    model::{ErrorCode, Events, RequestError, Span, quote, reject},
+    model::{ErrorCode, Events, Rejected, RequestError, Span, quote, reject},
     routing::{KeyKind, KeyText, Named, Subject, TABLE_PARTS, Template},
 };
 
@@ -321,6 +321,7 @@ impl Decoder {
             return Ok(Events {
                 messages: events.messages,
                 skipped: events.skipped,
+                rejected: events.rejected,
                 ..Events::default()
             });
         }
@@ -328,17 +329,27 @@ impl Decoder {
         refused.dedup_by_key(|refused| refused.message);
         let messages = events.messages;
         let mut out = Assembler::resume(self, context, events);
+        let mut rejected = Vec::new();
         for Refused {
             message,
             original,
             error,
         } in refused
         {
-            out.go_to_message(message);
-            out.dead_letter(original, &error)?;
+            if self.dead_letters {
+                out.go_to_message(message);
+                out.dead_letter(original, &error)?;
+            } else {
+                rejected.push(Rejected {
+                    message,
+                    key: None,
+                    error,
+                });
+            }
         }
         events = out.finish().0;
         events.messages = messages;
+        events.rejected.extend(rejected);
         events.list.sort_by_key(|event| event.message);
         Ok(events)
     }

@@ -1,8 +1,8 @@
 //! Reads each event's id and position, on topics with `exactly_once` or `order_by`.
 
-use http::HeaderMap;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
+use super::Context;
 use crate::{
     config::{self, At, ConfigErrors, Delivery},
     json::{self, Pointers, Slot},
@@ -33,6 +33,9 @@ struct IdempotencyKey<'a> {
     key: &'a [u8],
     /// The key stands for the whole body, so any change to the body is a conflict.
     body_checksum: u32,
+    /// In a stream, how many records came before this chunk. Chunks are cut by chance, so there an id goes by the
+    /// record's place in the whole stream, and its checksum by the record alone.
+    earlier_messages: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -67,8 +70,9 @@ impl IdentityRules {
         })
     }
 
-    pub fn start<'a>(&'a self, headers: &'a HeaderMap, body: &[u8]) -> IdentityReader<'a> {
-        let key = match headers
+    pub fn start<'a>(&'a self, context: &Context<'a>, body: &[u8]) -> IdentityReader<'a> {
+        let key = match context
+            .headers
             .get("idempotency-key")
             .map(|key| key.as_bytes())
             .unwrap_or_default()
@@ -79,6 +83,7 @@ impl IdentityRules {
         let idempotency_key = (!key.is_empty()).then(|| IdempotencyKey {
             key,
             body_checksum: body_checksum(body),
+            earlier_messages: context.stream.map(|stream| stream.earlier_messages),
         });
         IdentityReader {
             rules: self,
@@ -174,6 +179,10 @@ impl IdentityReader<'_> {
             return Ok(self.hash(key, id, record.part, value_checksum()));
         }
         if let Some(request) = self.idempotency_key {
+            if let Some(earlier) = request.earlier_messages {
+                let place = (earlier + u64::from(record.message)).to_le_bytes();
+                return Ok(self.hash(key, [request.key, &place], record.part, value_checksum()));
+            }
             return Ok(self.hash(
                 key,
                 [request.key, &record.message.to_le_bytes()],

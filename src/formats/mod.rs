@@ -9,6 +9,9 @@ mod media;
 mod plain;
 mod records;
 pub mod rest_proxy;
+pub mod rest_proxy_v3;
+pub mod schemas;
+mod stream;
 #[cfg(test)]
 mod tests;
 mod timestamp;
@@ -19,10 +22,14 @@ use std::sync::atomic::AtomicUsize;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName};
 
-pub use self::entrance::{Refused, Sorted, is_about_one_destination};
 use self::{
     assemble::{Assembler, Draft},
     media::Media,
+};
+pub use self::{
+    entrance::{Refused, Sorted, is_about_one_destination},
+    schemas::RequestSchemas,
+    stream::Stream,
 };
 use crate::{
     config::{self, At, ConfigErrors, Format, Limits, Policy, Split, TimeUnit},
@@ -40,6 +47,7 @@ pub enum Form {
         encoding: rest_proxy::Encoding,
         partition: Option<u32>,
     },
+    RestProxyV3(rest_proxy_v3::Layout),
 }
 
 /// What decoding needs besides the body.
@@ -52,6 +60,8 @@ pub struct Context<'a> {
     /// For each of the topic's partitions, whether it can take a write now.
     pub writable: &'a [bool],
     pub admission: &'a dyn Admission,
+    pub schemas: &'a RequestSchemas,
+    pub stream: Option<&'a Stream>,
 }
 
 /// What decoding asks of the write path as it goes. The defaults allow everything.
@@ -180,6 +190,9 @@ impl Decoder {
                 cloudevents::structured(body, &media, &mut out)
             }
             (Form::Events, None) => plain::decode(body, &media, &mut out),
+            (Form::RestProxyV3(layout), _) => {
+                rest_proxy_v3::decode(media.text(body)?, layout, &mut out)
+            }
             (Form::Records, _) => records::decode(media.text(body)?, &mut out),
             (
                 Form::RestProxy {
@@ -203,6 +216,8 @@ impl Decoder {
             limits,
             writable: &[],
             admission: &AdmitAll,
+            schemas: RequestSchemas::NONE,
+            stream: None,
         };
         let mut out = Assembler::new(self, &context, &Bytes::new());
         out.identity = None;

@@ -54,6 +54,9 @@ fn push(
     ] = members.map(present);
     let key = match (key, key_base64) {
         (Some(_), Some(_)) => reject!(Malformed, "give `key` or `key_base64`, not both"),
+        (Some(raw @ [b'{', ..]), _) if out.decoder.router.keying.has_schema() => {
+            Some(KeyText::literal(raw))
+        }
         (Some(raw), _) => Some(scalar_key(raw)?),
         (_, raw) => raw
             .map(|raw| binary(raw, "key_base64").map(KeyText::bytes))
@@ -182,6 +185,22 @@ pub fn read_members<'t, const N: usize>(
     Ok((original.map_err(|error| out.here(error))?, members))
 }
 
+/// The raw value of each known member of a validated object. `what` names it in an error.
+pub fn known_members<'t, const N: usize>(
+    raw: &'t [u8],
+    known: &[&str; N],
+    what: &str,
+) -> Members<'t, N> {
+    let Some(object) = json::Object::parse(raw) else {
+        reject!(Malformed, "{what} must be an object")
+    };
+    let mut members = Ok([None; N]);
+    for (name, raw) in &object.0 {
+        note(&mut members, known, name, raw);
+    }
+    members.map_err(|error| error.within(what))
+}
+
 fn note<'t, const N: usize>(
     members: &mut Members<'t, N>,
     known: &[&str; N],
@@ -224,16 +243,7 @@ pub fn header_list<'t, const N: usize>(
                 "`headers` has more than the limit of {MAX_HEADERS}"
             );
         }
-        let Some(object) = json::Object::parse(raw) else {
-            reject!(Malformed, "header {index} must be an object")
-        };
-        let mut members = Ok([None; N]);
-        for (name, raw) in object.0.iter() {
-            note(&mut members, known, name, raw);
-        }
-        let members = members
-            .map_err(|error| error.within(format_args!("header {index}")))?
-            .map(present);
+        let members = known_members(raw, known, &format!("header {index}"))?.map(present);
         let Some(name) = members[0].and_then(json::string) else {
             reject!(Malformed, "header {index} needs `{}` as a string", known[0])
         };

@@ -37,6 +37,8 @@ pub fn decode(
         .collect();
     let writable = [true, false, true];
     let context = Context {
+        schemas: RequestSchemas::NONE,
+        stream: None,
         form,
         headers: &headers,
         key: None,

@@ -84,6 +84,8 @@ pub struct Gateway {
     cluster_topics: ClusterTopics,
     /// Lends memory to the requests whose topic has yet to start.
     pub starting: Arc<Account>,
+    /// Lends memory to streams, for what they have read and for reports that have yet to be sent.
+    pub streams: Arc<Account>,
     /// How each topic was last served, even if it has since been removed.
     guarded: Mutex<BTreeMap<String, Guarded>>,
     is_serving: AtomicBool,
@@ -116,6 +118,7 @@ impl Gateway {
                 create_in_memory,
             ),
             starting: Account::new(registry.budget.clone()),
+            streams: Account::new(registry.budget.clone()),
             registry,
             metrics,
             current: ArcSwap::from_pointee(Snapshot::new(setup, topics, fleet.as_ref())),

@@ -151,7 +151,7 @@ impl Gateway {
         Ok(Start::Running)
     }
 
-    /// Fills in what the entry leaves to Kafka.
+    /// Fills in what the entry leaves to the schema registry and to Kafka.
     pub(super) async fn complete(
         &self,
         setup: &Setup,
@@ -159,8 +159,9 @@ impl Gateway {
         name: &str,
         state: &TopicState,
     ) -> Result<Arc<TopicEntry>, RequestError> {
+        let entry = setup.with_key_schema(entry, name).await?;
         if !entry.settings.follows_kafka() {
-            return Ok(entry.clone());
+            return Ok(entry);
         }
         let description = state.description.as_ref().map_err(RequestError::clone)?;
         // In a fleet this is only the count that is wanted. Keys stay where they are until a move takes them on.

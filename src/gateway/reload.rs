@@ -37,6 +37,7 @@ pub struct Guarded {
     key_fingerprint: String,
     has_moves: bool,
     partitions: Option<u32>,
+    schemas: config::TopicSchemas,
     owner_settings: Option<OwnerSettings>,
 }
 
@@ -47,7 +48,29 @@ impl Guarded {
             key_fingerprint: entry.decoder.key_fingerprint.clone(),
             has_moves: entry.settings.moves.is_some(),
             partitions: entry.settings.partition_count(),
+            schemas: entry.settings.schema.clone(),
             owner_settings: OwnerSettings::of(&entry.settings),
+        }
+    }
+
+    /// The entry as it would serve this topic, if Kafka and the registry answered as they last did.
+    fn complete(
+        &self,
+        entry: &Arc<TopicEntry>,
+        files: &ConfigErrors,
+    ) -> Result<Arc<TopicEntry>, String> {
+        let mut entry = entry.clone();
+        if let Some(schema) = self
+            .schemas
+            .key_schema
+            .clone()
+            .filter(|_| self.schemas.key == entry.settings.schema.key)
+        {
+            entry = entry.with_key_schema(schema, files)?;
+        }
+        match self.partitions {
+            Some(count) => entry.with_count(count, files),
+            None => Ok(entry),
         }
     }
 
@@ -99,11 +122,18 @@ impl Gateway {
         Ok(())
     }
 
-    pub async fn reload(&self, setup: Setup) -> Result<(), Box<ReloadError>> {
+    pub async fn reload(&self, mut setup: Setup) -> Result<(), Box<ReloadError>> {
         let _changing = self.changing.lock().await;
         let old = self.snapshot();
         let mut errors = setup.errors.clone();
         refuse_restart_settings(&old.setup.config, &setup.config, &mut errors);
+        if let (Some(schemas), Some(earlier)) = (&mut setup.schemas, &old.setup.schemas) {
+            schemas.inherit(earlier);
+        }
+        // The cache is shared by now, and must not be filled from another registry.
+        if !errors.is_empty() && registry_url(&old.setup.config) != registry_url(&setup.config) {
+            return Err(Box::new(ReloadError::Invalid(errors)));
+        }
         let wanted = self.wanted_topics(&setup, &old, &mut errors).await;
         let changed = self.guarded_changes(&setup, &wanted);
         let mut unpaused = BTreeSet::new();
@@ -214,13 +244,11 @@ impl Gateway {
     fn guarded_changes(&self, setup: &Setup, wanted: &Wanted) -> Vec<String> {
         let mut changed = Vec::new();
         for (name, last) in self.guarded.lock().iter() {
-            let entry = match (wanted.get(name), entry_of(setup, name), last.partitions) {
-                (Some(entry), ..) => Ok(entry.clone()),
-                (None, None, _) => continue,
-                (None, Some(entry), Some(count)) if !config::is_pattern(name) => {
-                    entry.with_count(count, &setup.errors)
-                }
-                (None, Some(entry), _) => Ok(entry.clone()),
+            let entry = match (wanted.get(name), entry_of(setup, name)) {
+                (Some(entry), _) => Ok(entry.clone()),
+                (None, Some(entry)) if config::is_pattern(name) => Ok(entry.clone()),
+                (None, Some(entry)) => last.complete(entry, &setup.errors),
+                (None, None) => continue,
             };
             if !entry.is_ok_and(|entry| last.is_compatible(&Guarded::of(&entry))) {
                 changed.push(name.clone());
@@ -290,6 +318,13 @@ async fn compare_with_cluster(
     }
 }
 
+fn registry_url(config: &Config) -> Option<&str> {
+    config
+        .schema_registry
+        .as_ref()
+        .map(|registry| registry.url.as_str())
+}
+
 fn refuse_restart_settings(old: &Config, new: &Config, errors: &mut ConfigErrors) {
     for (at, differs) in [
         (At::top("listen"), old.listen != new.listen),
@@ -300,6 +335,12 @@ fn refuse_restart_settings(old: &Config, new: &Config, errors: &mut ConfigErrors
         (At::top("peers"), old.peers != new.peers),
         (At::top("fleet"), old.fleet != new.fleet),
         (At::top("log"), old.log != new.log),
+        (
+            At::top("schema_registry").to("url"),
+            registry_url(old)
+                .zip(registry_url(new))
+                .is_some_and(|(old, new)| old != new),
+        ),
         (
             At::top("cors_origins"),
             old.cors_origins != new.cors_origins,

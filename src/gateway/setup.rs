@@ -5,10 +5,12 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 use crate::{
     auth::Authenticator,
     cluster::{self, OwnerSettings},
-    config::{self, At, Auth, Config, ConfigErrors},
+    config::{self, At, Auth, Config, ConfigErrors, Role},
     formats::Decoder,
     kafka::{ClientSettings, TopicLimits},
+    model::{ErrorCode, RequestError},
     routing::Fingerprint,
+    schema::{RegistryClient, Schemas},
     topics::TopicEntry,
 };
 
@@ -22,6 +24,7 @@ pub struct Setup {
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub admin_tls: Option<Arc<rustls::ServerConfig>>,
     pub kafka: ClientSettings,
+    pub schemas: Option<Schemas>,
     /// Empty, but it knows the file's lines and inputs.
     pub errors: ConfigErrors,
 }
@@ -58,7 +61,10 @@ impl Setup {
         // A faulty routing has no meaningful fingerprint.
         if errors.is_empty() {
             for (name, topic) in &config.topics {
-                check_fingerprint(topic, &entries[name].decoder, &At::topic(name), &mut errors);
+                // With a key schema, the fingerprint is known only once the registry has given its id.
+                if topic.schema.key.is_none() {
+                    check_fingerprint(topic, &entries[name].decoder, &At::topic(name), &mut errors);
+                }
                 check_destination(&config, &entries[name], &mut errors);
             }
         }
@@ -70,6 +76,10 @@ impl Setup {
             .map(|(name, tls)| super::tls::build(tls.as_ref()?, &At::top(name), &mut errors));
         cluster::validate(&config, &mut errors);
         let kafka = ClientSettings::build(&config.kafka, &mut errors);
+        let registry = config
+            .schema_registry
+            .as_ref()
+            .and_then(|settings| RegistryClient::build(settings, &mut errors));
         if !errors.is_empty() {
             return Err(Box::new(errors));
         }
@@ -81,6 +91,7 @@ impl Setup {
             tls,
             admin_tls,
             kafka,
+            schemas: registry.map(Schemas::new),
             errors,
         })
     }
@@ -88,6 +99,39 @@ impl Setup {
     /// The entry that serves `topic`, which may be any text that a caller has sent.
     pub fn entry_for(&self, topic: &str) -> Option<&Arc<TopicEntry>> {
         self.entries.get(self.config.entry_name(topic)?)
+    }
+
+    /// The entry with the schema of `topic`'s keys, if it has one.
+    pub async fn with_key_schema(
+        &self,
+        entry: &Arc<TopicEntry>,
+        topic: &str,
+    ) -> Result<Arc<TopicEntry>, RequestError> {
+        let (Some(wanted), Some(schemas)) = (&entry.settings.schema.key, &self.schemas) else {
+            return Ok(entry.clone());
+        };
+        let found = schemas.configured(topic, Role::Key, wanted).await?;
+        let unavailable = |cause: String| {
+            RequestError::new(
+                ErrorCode::TopicUnavailable,
+                format!("the topic `{topic}` is unavailable: {cause}"),
+            )
+        };
+        let entry = entry
+            .with_key_schema(found.registered.clone(), &self.errors)
+            .map_err(unavailable)?;
+        let mut errors = self.errors.clone();
+        check_fingerprint(
+            &entry.settings,
+            &entry.decoder,
+            &At::topic(&entry.name),
+            &mut errors,
+        );
+        if errors.is_empty() {
+            Ok(entry)
+        } else {
+            Err(unavailable(errors.to_string()))
+        }
     }
 
     /// The entries that run from the start.

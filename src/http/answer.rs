@@ -12,7 +12,6 @@ use super::problem::{self, Problem};
 use crate::{
     model::{ErrorCode, Event, Outcome, RequestError, Skip, Target, UNKNOWN_OFFSET, Via},
     publish::{Part, Published},
-    routing::key_encoding,
 };
 
 /// About what one result takes.
@@ -124,6 +123,7 @@ impl<'a> Results<'a> {
             if start < next {
                 return Message::Events(start..next);
             }
+            // A message that a stream has rejected is in neither list, and its route reports it.
             let place = skipped.binary_search_by_key(&message, |(message, _)| *message);
             Message::Skipped(place.map_or(Skip::NoRows, |place| skipped[place].1))
         })
@@ -181,10 +181,13 @@ impl<'a> Results<'a> {
         let router = &part.served.decoder.router;
         result.status = "routed";
         if let Some(key) = part.admitted.events.key(event) {
-            let digits = key_encoding::integer_text(router.keying.encoding(), key);
-            let text = str::from_utf8(key).ok().filter(|_| digits.is_none());
+            let decoded = router
+                .keying
+                .text_of_binary(key)
+                .and_then(|text| String::from_utf8(text).ok());
+            let text = str::from_utf8(key).ok().filter(|_| decoded.is_none());
             result.key_base64 = text.is_none().then(|| STANDARD.encode(key));
-            result.key = digits.map(Cow::Owned).or(text.map(Cow::Borrowed));
+            result.key = decoded.map(Cow::Owned).or(text.map(Cow::Borrowed));
         }
         if event.target == Target::Own {
             result.rule = Some(match event.via {

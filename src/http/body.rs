@@ -25,6 +25,11 @@ pub struct Incoming {
 }
 
 impl Incoming {
+    /// For a route that reads the body as a stream.
+    pub fn take(&mut self) -> Body {
+        self.body.take().unwrap_or_default()
+    }
+
     pub fn new(body: Body, headers: &HeaderMap) -> Self {
         Self {
             body: Some(body),

@@ -7,6 +7,7 @@ mod admin_status;
 mod answer;
 mod body;
 mod connection;
+pub mod dev_registry;
 mod handshake;
 mod observe;
 pub mod openapi;
@@ -14,6 +15,7 @@ mod params;
 mod peers;
 mod problem;
 mod rest_proxy;
+mod rest_proxy_v3;
 mod schemas;
 pub mod server;
 mod topics;
@@ -55,6 +57,7 @@ fn router(gateway: Shared) -> Router {
             axum::routing::options(handshake::answer),
         )
         .merge(rest_proxy::routes())
+        .merge(rest_proxy_v3::routes())
         .route(
             "/openapi.json",
             axum::routing::get(async || ([(header::CONTENT_TYPE, "application/json")], document)),

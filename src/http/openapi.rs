@@ -59,6 +59,14 @@ pub fn render(version: Version) -> String {
 fn add_problems(path: &str, method: &str, responses: &mut Value) {
     let applies = |code: &&ErrorCode| match code {
         ErrorCode::MethodNotAllowed => false,
+        // Only REST Proxy's routes let a caller name a schema.
+        ErrorCode::InvalidSchema | ErrorCode::MissingKeySchema | ErrorCode::MissingValueSchema => {
+            false
+        }
+        ErrorCode::TooManyTopics
+        | ErrorCode::KafkaUnavailable
+        | ErrorCode::TopicUnavailable
+        | ErrorCode::SchemaUnavailable => path.contains("{topic}"),
         ErrorCode::Unauthenticated | ErrorCode::KeySetUnavailable | ErrorCode::Internal => true,
         ErrorCode::Forbidden | ErrorCode::UnknownTopic | ErrorCode::NotFound => {
             path.contains("{topic}")

@@ -17,6 +17,7 @@ use super::{
     problem, write,
 };
 use crate::{
+    config::Role,
     formats::{Form, rest_proxy::Encoding},
     kafka::PartitionDescription,
     model::{ErrorCode, Outcome, RequestError, Target, reject},
@@ -32,7 +33,7 @@ struct Place {
 }
 
 /// A refusal in REST Proxy's form.
-struct Failure(RequestError);
+pub struct Failure(RequestError);
 
 impl From<RequestError> for Failure {
     fn from(error: RequestError) -> Self {
@@ -50,6 +51,10 @@ impl IntoResponse for Failure {
             }
             ErrorCode::NotFound => 40402,
             ErrorCode::EmptyBody => 422,
+            ErrorCode::MissingKeySchema => 42201,
+            ErrorCode::MissingValueSchema => 42202,
+            ErrorCode::SchemaMismatch => 42203,
+            ErrorCode::InvalidSchema => 42205,
             _ => status.into(),
         };
         let mut response = problem::mark(
@@ -116,6 +121,7 @@ fn options(request: &Request, partition: Option<u32>) -> Result<Options, Request
         },
         key: None,
         is_dry_run: false,
+        stream: None,
     })
 }
 
@@ -158,7 +164,16 @@ fn offsets(published: Published) -> Response {
     serde_json::Serializer::new(&mut body)
         .collect_seq(results.messages().map(offset))
         .expect("offsets are plain data");
-    body.extend(br#","key_schema_id":null,"value_schema_id":null}"#);
+    for role in [Role::Key, Role::Value] {
+        let chosen = published.parts[0]
+            .schemas
+            .chosen
+            .iter()
+            .find(|(choice, _)| choice.role == role);
+        let id = chosen.and_then(|(_, found)| Some(found.as_ref().ok()?.serializer.id));
+        body.extend(format!(",\"{role}_schema_id\":{}", json!(id)).bytes());
+    }
+    body.push(b'}');
     answer::respond(MEDIA_TYPE, body, results.failure(), published)
 }
 

@@ -9,7 +9,11 @@ use utoipa::ToSchema;
 
 use super::{Shared, params::Params};
 use crate::{
-    config::word, gateway::Snapshot, model::RequestError, publish::Access, topics::ServedTopic,
+    config::{Role, word},
+    gateway::Snapshot,
+    model::RequestError,
+    publish::Access,
+    topics::ServedTopic,
 };
 
 /// How a topic is routed.
@@ -26,6 +30,14 @@ pub struct Topic {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     destination: Option<String>,
+    /// The registry's subject that values must fit, where there is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    value_subject: Option<String>,
+    /// The same for keys.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    key_subject: Option<String>,
     /// `hash`, `pinned`, `round_robin` or `rules`.
     #[schema(example = "hash")]
     policy: String,
@@ -79,10 +91,22 @@ impl Topic {
         let topic = served.topic();
         let decoder = &served.decoder;
         let state = topic.state();
+        let subject = |role| {
+            Some(
+                served
+                    .entry
+                    .settings
+                    .schema
+                    .of(role)?
+                    .subject(topic.name(), role),
+            )
+        };
         let owner_settings = served.owner_settings();
         let order_by = owner_settings.and_then(|settings| settings.order_by.as_ref());
         Self {
             name: topic.name().to_owned(),
+            value_subject: subject(Role::Value),
+            key_subject: subject(Role::Key),
             pattern: served.entry.is_pattern().then(|| served.entry.name.clone()),
             destination: decoder.destination().map(ToString::to_string),
             delivery: word(
@@ -132,7 +156,7 @@ pub async fn list_topics(
 /// Describe a topic
 #[utoipa::path(
     get, path = "/v1/topics/{topic}", tag = "topics",
-    params(("topic" = String, Path, description = "A configured topic.", example = "orders")),
+    params(("topic" = String, Path, description = "A configured topic or entrance, or a name that matches a pattern.", example = "orders")),
     responses((status = 200, description = "The topic's routing.", body = Topic)),
 )]
 pub async fn get_topic(

@@ -22,10 +22,11 @@ use crate::{
 ///
 /// The body is one event of any type, or a list: a JSON array, NDJSON, or JSON objects back to back.
 /// CloudEvents and the topic's change format are recognised. The body may be gzip or zstd.
+/// On a topic with a schema, each event is plain JSON, which the gateway checks and encodes.
 #[utoipa::path(
     post, path = "/v1/topics/{topic}/events", tag = "events",
     params(
-        ("topic" = String, Path, description = "A configured topic.", example = "orders"),
+        ("topic" = String, Path, description = "A configured topic or entrance, or a name that matches a pattern.", example = "orders"),
         ("key" = Option<String>, Query, description = "The key of every event.", nullable = false),
         ("Keyway-Key" = Option<String>, Header, description = "The same as `key`.", nullable = false),
         ("dry_run" = Option<bool>, Query, description = "Routes the events and writes nothing.", nullable = false),
@@ -53,7 +54,7 @@ pub async fn send_events(
 #[utoipa::path(
     post, path = "/v1/topics/{topic}/records", tag = "events",
     params(
-        ("topic" = String, Path, description = "A configured topic.", example = "orders"),
+        ("topic" = String, Path, description = "A configured topic or entrance, or a name that matches a pattern.", example = "orders"),
         ("dry_run" = Option<bool>, Query, description = "Routes the records and writes nothing.", nullable = false),
     ),
     request_body(content = Records, example = json!({"records": [
@@ -132,5 +133,6 @@ pub fn options(form: Form, request: &Request) -> Result<Options, RequestError> {
         form,
         key: keys.pop(),
         is_dry_run,
+        stream: None,
     })
 }

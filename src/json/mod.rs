@@ -1,10 +1,12 @@
 //! JSON without a tree: values stay the slices that were sent, so no digit or byte changes.
 
+mod decimal;
 mod pointers;
 mod scan;
 
 use std::borrow::Cow;
 
+pub use decimal::Decimal;
 pub use pointers::{Found, Pointers, Slot};
 pub use scan::{Error, Scanner};
 

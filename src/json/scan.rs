@@ -62,6 +62,11 @@ impl<'a> Scanner<'a> {
         present
     }
 
+    /// How many bytes it has passed over.
+    pub fn position(&self) -> usize {
+        self.at
+    }
+
     pub fn finish(&mut self) -> Result<(), Error> {
         self.peek()
             .map_or(Ok(()), |_| Err(self.expected("the end of the value")))

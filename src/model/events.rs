@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::EventIdentity;
+use super::{EventIdentity, KeyHash, RequestError};
 
 /// Kafka's framing of one record, at its largest.
 pub const RECORD_OVERHEAD: usize = 40;
@@ -97,6 +97,14 @@ impl Skip {
     }
 }
 
+#[derive(Clone, Debug)]
+pub struct Rejected {
+    pub message: u32,
+    /// Where it could be read, the key whose later events must not be written.
+    pub key: Option<KeyHash>,
+    pub error: RequestError,
+}
+
 /// The routed events of one request, in the order sent.
 #[derive(Debug, Default)]
 pub struct Events {
@@ -110,6 +118,8 @@ pub struct Events {
     pub messages: u32,
     /// Messages that gave no event, in order.
     pub skipped: Vec<(u32, Skip)>,
+    /// On a route that answers for each message by itself, those that gave no event because they are invalid.
+    pub rejected: Vec<Rejected>,
 }
 
 impl Events {

@@ -33,7 +33,7 @@ use self::{
 use crate::{
     auth,
     budget::Permit,
-    formats::Form,
+    formats::{Form, Stream},
     gateway::{Gateway, WhenMissing},
     model::{RequestError, quote, reject},
 };
@@ -55,11 +55,29 @@ pub trait Body {
     ) -> impl Future<Output = Result<Bytes, RequestError>> + Send;
 }
 
+/// A chunk of a stream, which has been read already.
+impl Body for Bytes {
+    fn announced(&self, _limit: usize) -> Result<usize, RequestError> {
+        Ok(self.len())
+    }
+
+    async fn read(
+        &mut self,
+        _limit: usize,
+        _timeout: Duration,
+        _permit: &mut Permit,
+    ) -> Result<Bytes, RequestError> {
+        Ok(self.clone())
+    }
+}
+
 /// What a route makes of a request's query and headers.
 pub struct Options {
     pub form: Form,
     pub key: Option<Vec<u8>>,
     pub is_dry_run: bool,
+    /// Set on a route that answers for each record by itself.
+    pub stream: Option<Arc<Stream>>,
 }
 
 pub struct Request<'a> {
@@ -74,6 +92,7 @@ pub struct Request<'a> {
 /// A request that has passed every check.
 struct Accepted {
     prepared: Vec<Prepared>,
+    content: Option<Bytes>,
     /// `None` in a dry run.
     deadline: Option<Instant>,
 }
@@ -88,11 +107,13 @@ pub async fn publish(
         Ok(Accepted {
             prepared,
             deadline: None,
+            ..
         }) => Ok(write::dry_run(prepared)),
         Ok(Accepted {
             prepared,
+            content,
             deadline: Some(deadline),
-        }) => write::write(gateway.clone(), prepared, deadline).await,
+        }) => write::write(gateway.clone(), prepared, content, deadline).await,
         Err(error) => Err(error),
     };
     if let Err(error) = &result {
@@ -175,7 +196,7 @@ async fn accept(
         access: &access,
         headers,
         options: &options,
-        limits: &config.limits,
+        setup: &setup,
         content: &content,
         hold_until: deadline - TIME_TO_WRITE_AFTER_HOLD.min(timeout / 10),
     };
@@ -203,6 +224,7 @@ async fn accept(
     if options.is_dry_run {
         return Ok(Accepted {
             prepared,
+            content: None,
             deadline: None,
         });
     }
@@ -221,8 +243,10 @@ async fn accept(
         // Creating is slow, and the first request should succeed all the same.
         deadline = deadline.max(Instant::now() + timeout / 2);
     }
+    let content = options.stream.is_some().then_some(content);
     Ok(Accepted {
         prepared,
+        content,
         deadline: Some(deadline),
     })
 }

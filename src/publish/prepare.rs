@@ -14,12 +14,16 @@ use super::{
 };
 use crate::{
     budget::Permit,
-    config::Limits,
+    config::Role,
     fleet::Ticket,
-    formats::{Admission, AdmitAll, Context, Decoder, Refused, Sorted, is_about_one_destination},
-    gateway::{Gateway, WhenMissing},
-    model::{Events, RequestError, Target, quote, reject},
+    formats::{
+        Admission, AdmitAll, Context, Decoder, Form, Refused, RequestSchemas, Sorted,
+        is_about_one_destination, rest_proxy::Encoding, schemas,
+    },
+    gateway::{Gateway, Setup, WhenMissing},
+    model::{ErrorCode, Events, RequestError, Target, quote, reject},
     producer::Admitted,
+    schema::Which,
     topics::ServedTopic,
 };
 
@@ -30,6 +34,7 @@ pub struct Prepared {
     pub served: Arc<ServedTopic>,
     pub admitted: Arc<Admitted>,
     pub ticket: Option<Ticket>,
+    pub schemas: RequestSchemas,
     /// Whether the topic has to be created before they can be written.
     pub needs_creation: bool,
 }
@@ -40,7 +45,7 @@ pub struct Preparation<'a> {
     pub access: &'a Access,
     pub headers: &'a HeaderMap,
     pub options: &'a Options,
-    pub limits: &'a Limits,
+    pub setup: &'a Setup,
     pub content: &'a Bytes,
     pub hold_until: Instant,
 }
@@ -48,6 +53,7 @@ pub struct Preparation<'a> {
 /// A topic's events, routed but not yet checked.
 struct Unchecked {
     routed: Routed,
+    schemas: RequestSchemas,
     permit: Permit,
     is_stand_in: bool,
 }
@@ -98,7 +104,10 @@ impl Preparation<'_> {
         for (name, claim) in names.iter().zip(claims) {
             let claim = match claim {
                 Ok(claim) => claim,
-                Err(error) if sets_aside && is_about_one_destination(&error) => {
+                Err(error)
+                    if (sets_aside || self.options.stream.is_some())
+                        && is_about_one_destination(&error) =>
+                {
                     refused.extend(sorted.refuse_all(name, &error));
                     continue;
                 }
@@ -135,7 +144,7 @@ impl Preparation<'_> {
             prepared.push(self.check(unchecked)?);
         }
 
-        let context = self.context(&[], &AdmitAll);
+        let context = self.context(&[], &AdmitAll, RequestSchemas::NONE);
         entrance.routed.events = served.decoder.finish_entrance(source, refused, &context)?;
         // The destinations have their own copies. If the entrance were still charged for the body, one destination
         // that is stuck would use up the share of all that come this way.
@@ -169,12 +178,19 @@ impl Preparation<'_> {
         .await
     }
 
-    fn context<'c>(&'c self, writable: &'c [bool], admission: &'c dyn Admission) -> Context<'c> {
+    fn context<'c>(
+        &'c self,
+        writable: &'c [bool],
+        admission: &'c dyn Admission,
+        schemas: &'c RequestSchemas,
+    ) -> Context<'c> {
         Context {
             form: self.options.form,
             headers: self.headers,
             key: self.options.key.as_deref(),
-            limits: self.limits,
+            limits: &self.setup.config.limits,
+            schemas,
+            stream: self.options.stream.as_deref(),
             writable,
             admission,
         }
@@ -191,9 +207,16 @@ impl Preparation<'_> {
             mut permit,
             is_stand_in,
         } = claim;
+        let schemas = match (&self.setup.schemas, self.options.form) {
+            (None, Form::Events | Form::Records) => RequestSchemas::default(),
+            _ => Box::pin(self.fetch_schemas(&served)).await?,
+        };
         let decode = |served: &ServedTopic, decoder: &Decoder| {
             let admission = WhileDecoding::new(served, &mut permit);
-            decode(decoder, &self.context(admission.writable(), &admission))
+            decode(
+                decoder,
+                &self.context(admission.writable(), &admission, &schemas),
+            )
         };
         let routed = route::route(
             served,
@@ -205,14 +228,68 @@ impl Preparation<'_> {
         .await?;
         Ok(Unchecked {
             routed,
+            schemas,
             permit,
             is_stand_in,
         })
     }
 
+    /// Decoding cannot wait, so the schemas that it will need are fetched first.
+    async fn fetch_schemas(&self, served: &ServedTopic) -> Result<RequestSchemas, RequestError> {
+        let topic = served.topic().name();
+        let settings = &served.entry.settings;
+        let is_v2_schema_format = matches!(
+            self.options.form,
+            Form::RestProxy {
+                encoding: Encoding::Schema(_),
+                ..
+            }
+        );
+        let registry = match &self.setup.schemas {
+            None => Err("a schema format needs `schema_registry` in the gateway's configuration"),
+            Some(_) if settings.is_entrance() => Err(
+                "an entrance takes no schema format; send plain JSON, which its destinations encode",
+            ),
+            Some(registry) => Ok(registry),
+        };
+        if let (Err(cause), true) = (registry, is_v2_schema_format) {
+            reject!(UnsupportedMediaType, "{cause}");
+        }
+        let mut fetched = RequestSchemas::default();
+        if let (Ok(registry), Some(wanted), false) =
+            (registry, &settings.schema.value, is_v2_schema_format)
+        {
+            let value = registry.configured(topic, Role::Value, wanted).await;
+            // A stream's record may bring the first version of the subject with it.
+            if self.options.stream.is_none() {
+                value.as_ref().map_err(RequestError::clone)?;
+            }
+            fetched.value = Some(value);
+        }
+        for choice in schemas::choices(
+            self.options.form,
+            self.content,
+            self.setup.config.limits.depth,
+        ) {
+            if is_v2_schema_format
+                && choice.which == Which::Unstated
+                && settings.schema.of(choice.role).is_none()
+            {
+                continue;
+            }
+            let found = match registry {
+                Ok(registry) => registry.chosen(topic, &settings.schema, &choice).await,
+                Err(cause) => Err(RequestError::new(ErrorCode::InvalidSchema, cause)),
+            };
+            fetched.chosen.push((choice, found));
+        }
+        Ok(fetched)
+    }
+
     fn check(&self, unchecked: Unchecked) -> Result<Prepared, RequestError> {
         let Unchecked {
             routed,
+            schemas,
             mut permit,
             is_stand_in,
         } = unchecked;
@@ -234,6 +311,7 @@ impl Preparation<'_> {
             served,
             admitted,
             ticket,
+            schemas,
             needs_creation,
         })
     }

@@ -5,10 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 
 use super::{dispatch::dispatch, prepare::Prepared};
 use crate::{
+    formats::RequestSchemas,
     gateway::Gateway,
     model::{ErrorCode, Outcome, RequestError},
     producer::Admitted,
@@ -20,6 +22,7 @@ use crate::{
 pub struct Part {
     pub served: Arc<ServedTopic>,
     pub admitted: Arc<Admitted>,
+    pub schemas: RequestSchemas,
     /// One for each event, or `None` after a dry run.
     pub outcomes: Option<Vec<Outcome>>,
 }
@@ -31,6 +34,8 @@ pub struct Published {
     order: Vec<(u32, u32)>,
     /// What else is known about why events failed.
     pub hint: Option<String>,
+    /// The decompressed body, on a route whose answer repeats parts of it.
+    pub content: Option<Bytes>,
 }
 
 impl Published {
@@ -46,7 +51,12 @@ impl Published {
                 parts[part as usize].admitted.events.get(index).message
             });
         }
-        Self { parts, order, hint }
+        Self {
+            parts,
+            order,
+            hint,
+            content: None,
+        }
     }
 
     pub fn event_count(&self) -> usize {
@@ -67,10 +77,14 @@ impl Published {
 
 pub fn dry_run(prepared: Vec<Prepared>) -> Published {
     let part = |Prepared {
-                    served, admitted, ..
+                    served,
+                    admitted,
+                    schemas,
+                    ..
                 }| Part {
         served,
         admitted,
+        schemas,
         outcomes: None,
     };
     Published::new(prepared.into_iter().map(part).collect(), None)
@@ -80,6 +94,7 @@ pub fn dry_run(prepared: Vec<Prepared>) -> Published {
 pub async fn write(
     gateway: Arc<Gateway>,
     prepared: Vec<Prepared>,
+    content: Option<Bytes>,
     deadline: Instant,
 ) -> Result<Published, RequestError> {
     tasks::run_to_completion(async move {
@@ -96,7 +111,10 @@ pub async fn write(
             }
         };
         let hint = parts.iter().find_map(|part| hint(&gateway, part));
-        Ok(Published::new(parts, hint))
+        Ok(Published {
+            content,
+            ..Published::new(parts, hint)
+        })
     })
     .await
 }
@@ -105,6 +123,7 @@ fn finish(prepared: Prepared, outcomes: Vec<Outcome>) -> Part {
     Part {
         served: prepared.served,
         admitted: prepared.admitted,
+        schemas: prepared.schemas,
         outcomes: Some(outcomes),
     }
 }

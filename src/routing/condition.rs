@@ -4,8 +4,7 @@ use hashbrown::HashSet;
 use regex::bytes::Regex;
 
 use super::{
-    Fingerprint,
-    decimal::Decimal,
+    Decimal, Fingerprint,
     key::{Key, Keying},
     subject::{Reading, Source, Subject},
 };

@@ -6,6 +6,7 @@ use regex::bytes::Regex;
 
 use super::{
     Fingerprint, key_encoding,
+    key_schema::KeySchema,
     subject::Subject,
     template::{KeyKind, KeyText, Template},
 };
@@ -13,6 +14,7 @@ use crate::{
     config::{self, At, ConfigErrors, KeyEncoding},
     json::{self, Pointers},
     model::{ErrorCode, RequestError, quote, reject},
+    schema::Serializer,
 };
 
 #[derive(Debug)]
@@ -20,7 +22,16 @@ pub struct Keying {
     pub(super) template: Option<Template>,
     pattern: Option<Regex>,
     encoding: KeyEncoding,
+    schema: KeyFraming,
     optional: bool,
+}
+
+#[derive(Debug)]
+enum KeyFraming {
+    None,
+    /// The file names this subject and version, and the registry has not been asked yet. No event is routed so.
+    Wanted(String),
+    Known(KeySchema),
 }
 
 #[derive(Debug)]
@@ -51,11 +62,25 @@ impl Keying {
             .key_regex
             .as_ref()
             .and_then(|text| errors.ok(&at.to("key_regex"), super::regex(text)));
+        let schema = match (&topic.schema.key, &topic.schema.key_schema) {
+            (None, _) => KeyFraming::None,
+            (Some(wanted), None) => KeyFraming::Wanted(serde_json::json!(wanted).to_string()),
+            (Some(wanted), Some(registered)) => {
+                let compiled = errors.ok(
+                    &at.to("schema"),
+                    Serializer::compile(registered, wanted.message.as_deref()),
+                );
+                compiled.map_or(KeyFraming::None, |serializer| {
+                    KeyFraming::Known(KeySchema::new(serializer))
+                })
+            }
+        };
         let optional = topic.keyless == config::Keyless::RoundRobin;
         Self {
             template,
             pattern,
             encoding: topic.key_encoding.unwrap_or_default(),
+            schema,
             optional,
         }
     }
@@ -121,18 +146,28 @@ impl Keying {
         rendered.map_or(KeyKind::String, |key| key.kind)
     }
 
-    pub fn encoding(&self) -> KeyEncoding {
-        self.encoding
-    }
-
     pub(super) fn encode<'a>(&self, key: KeyText<'a>) -> Result<Cow<'a, [u8]>, RequestError> {
-        key_encoding::encode(self.encoding, key)
+        match &self.schema {
+            KeyFraming::Known(schema) => schema.encode(key),
+            KeyFraming::None | KeyFraming::Wanted(_) => key_encoding::encode(self.encoding, key),
+        }
     }
 
-    /// A key as rules test it and people read it: an integer's digits, and any other key as it is stored.
+    pub fn has_schema(&self) -> bool {
+        !matches!(self.schema, KeyFraming::None)
+    }
+
+    /// The text of a key that is not stored as text: an integer's digits, or what its schema decodes it to.
+    pub fn text_of_binary(&self, key: &[u8]) -> Option<Vec<u8>> {
+        match &self.schema {
+            KeyFraming::Known(schema) => schema.text(key),
+            _ => key_encoding::integer_text(self.encoding, key).map(String::into_bytes),
+        }
+    }
+
+    /// A key as rules test it and people read it.
     pub fn shown<'a>(&self, key: &'a [u8]) -> Cow<'a, [u8]> {
-        key_encoding::integer_text(self.encoding, key)
-            .map_or(key.into(), |digits| digits.into_bytes().into())
+        self.text_of_binary(key).map_or(key.into(), Cow::Owned)
     }
 
     /// The text that key bytes stand for.
@@ -151,6 +186,11 @@ impl Keying {
             print.add("key_regex", pattern.as_str());
         }
         print.add("key_encoding", config::word(self.encoding));
+        match &self.schema {
+            KeyFraming::None => {}
+            KeyFraming::Wanted(subject_version) => print.add("key_schema", subject_version),
+            KeyFraming::Known(schema) => print.add("key_schema_head", schema.head()),
+        }
     }
 }
 

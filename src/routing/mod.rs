@@ -2,11 +2,12 @@
 
 mod build;
 mod condition;
-mod decimal;
+
 mod fingerprint;
 pub mod hash;
 mod key;
 pub mod key_encoding;
+mod key_schema;
 mod subject;
 pub mod table;
 mod template;
@@ -16,12 +17,12 @@ use hashbrown::HashMap;
 use self::condition::Condition;
 pub use self::{
     build::MAX_PARTITIONS,
-    decimal::Decimal,
     fingerprint::Fingerprint,
     key::{Key, Keying},
     subject::{Named, Subject, TABLE_PARTS, is_attribute_name},
     template::{KeyKind, KeyText, Template},
 };
+pub use crate::json::Decimal;
 use crate::{
     config::{Hash, Policy},
     model::{RequestError, Via, quote, reject},

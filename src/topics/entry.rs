@@ -43,8 +43,23 @@ impl TopicEntry {
             partitions: Some(Partitions::Count(count)),
             ..self.settings.clone()
         };
+        self.rebuilt(&settings, files)
+    }
+
+    /// The entry with the schema that the registry has for its `schema.key`.
+    pub fn with_key_schema(
+        &self,
+        schema: config::RegisteredSchema,
+        files: &ConfigErrors,
+    ) -> Result<Arc<Self>, String> {
+        let mut settings = self.settings.clone();
+        settings.schema.key_schema = Some(schema);
+        self.rebuilt(&settings, files)
+    }
+
+    fn rebuilt(&self, settings: &config::Topic, files: &ConfigErrors) -> Result<Arc<Self>, String> {
         let mut errors = files.clone();
-        let entry = Self::build(&self.name, &settings, &mut errors);
+        let entry = Self::build(&self.name, settings, &mut errors);
         if errors.is_empty() {
             Ok(entry)
         } else {

@@ -360,7 +360,7 @@ async fn rest_proxy_clients_get_their_own_dialect() {
             404,
             40401,
         ),
-        (post("/topics/legacy", "avro", record).await, 415, 415),
+        (post("/topics/legacy", "thrift", record).await, 415, 415),
         (post("/topics/legacy", "json", json!([])).await, 422, 422),
         (
             post("/topics/legacy", "binary", json!([{"value": "*"}])).await,

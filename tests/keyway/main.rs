@@ -16,5 +16,6 @@ mod plan;
 mod released;
 mod reload;
 mod repository;
+mod schemas;
 mod support;
 mod tls;

@@ -15,8 +15,9 @@ const ALLOWED_IMPORTS: &[(&str, &str)] = &[
         "model text tasks testing json config metrics budget fetch",
         "",
     ),
-    ("routing", "config json"),
-    ("formats", "config json routing"),
+    ("schema", "config json fetch"),
+    ("routing", "config json schema"),
+    ("formats", "config json routing schema"),
     ("auth", "config fetch"),
     ("skew", "config routing"),
     ("kafka", "config fetch"),
@@ -25,7 +26,7 @@ const ALLOWED_IMPORTS: &[(&str, &str)] = &[
     ("cluster", "config fetch metrics kafka producer"),
     (
         "topics",
-        "config metrics budget routing formats skew kafka producer cluster",
+        "config metrics budget routing formats schema skew kafka producer cluster",
     ),
     ("fleet/core", "skew"),
     (
@@ -34,22 +35,22 @@ const ALLOWED_IMPORTS: &[(&str, &str)] = &[
     ),
     (
         "gateway",
-        "fleet config metrics budget routing formats auth kafka producer cluster topics",
+        "fleet config metrics budget routing formats schema auth kafka producer cluster topics",
     ),
     (
         "publish",
-        "fleet config budget formats auth kafka producer cluster topics gateway",
+        "fleet config budget formats schema auth kafka producer cluster topics gateway",
     ),
     (
         "http",
-        "fleet config metrics budget routing formats skew kafka producer cluster topics gateway publish",
+        "fleet config json metrics budget routing formats schema skew kafka producer cluster topics gateway publish",
     ),
     ("plan", "config json routing formats skew"),
-    ("verify", ""),
+    ("verify", "config"),
     ("app", "config metrics gateway http"),
     (
         "cli",
-        "fleet config fetch formats kafka cluster gateway http plan verify app",
+        "fleet config fetch formats schema topics kafka cluster gateway http plan verify app",
     ),
 ];
 /// Libraries that only one folder may use.

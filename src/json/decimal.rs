@@ -2,6 +2,8 @@
 
 use std::cmp::Ordering;
 
+use num_bigint::BigInt;
+
 /// The number `0.digits` times ten to the power of `exponent`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Decimal {
@@ -43,6 +45,32 @@ impl Decimal {
                 digits,
             }
         })
+    }
+
+    /// How many digits it has after the point. It is negative for a number such as 1200.
+    pub fn decimal_places(&self) -> i64 {
+        self.digits.len() as i64 - self.exponent
+    }
+
+    /// The number itself, if it is whole and fits.
+    pub fn whole(&self) -> Option<i128> {
+        (self.decimal_places() <= 0)
+            .then(|| self.scaled(0))
+            .flatten()
+    }
+
+    /// This number times ten to the power of `scale`, if that is whole and has at most `max_digits`.
+    pub fn unscaled(&self, scale: i64, max_digits: usize) -> Option<BigInt> {
+        if self.sign == 0 {
+            return Some(BigInt::ZERO);
+        }
+        let length = usize::try_from(self.exponent + scale).ok()?;
+        if !(self.digits.len()..=max_digits).contains(&length) {
+            return None;
+        }
+        let mut digits = self.digits.clone();
+        digits.resize(length, b'0');
+        Some(BigInt::parse_bytes(&digits, 10)? * self.sign)
     }
 
     /// The whole part of this number times ten to the power of `shift`, if it fits.

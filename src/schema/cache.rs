@@ -1,0 +1,303 @@
+//! The schemas that the registry has given. One that is known is served at once, also while the registry is down.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::timeout};
+
+use super::{RegistryClient, RegistryError, Serializer};
+use crate::{
+    config::{RegisteredSchema, SchemaType, Version},
+    tasks,
+};
+
+/// For this long after a failure, requests get that failure without asking again.
+const REMEMBER_FAILURE: Duration = Duration::from_secs(1);
+/// For a schema with all its references, including the wait for a turn.
+const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_FETCHES_AT_ONCE: usize = 8;
+/// Callers choose ids and texts, so what is kept of those is bounded. The longest unused goes first.
+const MAX_CALLERS_SCHEMAS: usize = 1000;
+const MAX_CALLERS_BYTES: usize = 16 << 20;
+
+/// A schema, and where the registry has it.
+#[derive(Debug)]
+pub struct Versioned {
+    pub serializer: Arc<Serializer>,
+    pub registered: RegisteredSchema,
+    pub subject: Option<String>,
+    pub version: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Question {
+    Version {
+        subject: String,
+        version: Version,
+        message: Option<String>,
+    },
+    /// With the subject that it must be a version of.
+    Id {
+        id: u32,
+        subject: Option<String>,
+        message: Option<String>,
+    },
+    Text {
+        subject: String,
+        schema_type: SchemaType,
+        text: String,
+        may_register: bool,
+        message: Option<String>,
+    },
+}
+
+struct Slot {
+    answer: Option<Result<Arc<Versioned>, RegistryError>>,
+    asked_at: Instant,
+    used_at: Instant,
+    is_configured: bool,
+    /// Held while the registry is being asked, so that requests that come together share one answer.
+    asking: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(Clone)]
+pub struct Schemas {
+    pub client: Arc<RegistryClient>,
+    slots: Arc<Mutex<HashMap<Question, Slot>>>,
+    fetches: Arc<Semaphore>,
+}
+
+impl Schemas {
+    pub fn new(client: RegistryClient) -> Self {
+        Self {
+            client: Arc::new(client),
+            slots: Arc::default(),
+            fetches: Arc::new(Semaphore::new(MAX_FETCHES_AT_ONCE)),
+        }
+    }
+
+    /// Keeps what was fetched before a reload, in case the registry is down now.
+    pub fn inherit(&mut self, earlier: &Self) {
+        self.slots = earlier.slots.clone();
+    }
+
+    /// `is_configured` says that the file names it, and not a caller.
+    pub(super) async fn get(
+        &self,
+        question: Question,
+        is_configured: bool,
+    ) -> Result<Arc<Versioned>, RegistryError> {
+        let asking = {
+            let mut slots = self.slots.lock();
+            if let Some(answer) = self.known(&mut slots, &question, is_configured) {
+                return answer;
+            }
+            if !slots.contains_key(&question) {
+                make_room(&mut slots);
+            }
+            let now = Instant::now();
+            let new = || Slot {
+                answer: None,
+                asked_at: now,
+                used_at: now,
+                is_configured,
+                asking: Arc::default(),
+            };
+            slots
+                .entry(question.clone())
+                .or_insert_with(new)
+                .asking
+                .clone()
+        };
+        let _asking = asking.lock().await;
+        if let Some(answer) = self.known(&mut self.slots.lock(), &question, is_configured) {
+            return answer;
+        }
+        self.ask(&question).await
+    }
+
+    fn known(
+        &self,
+        slots: &mut HashMap<Question, Slot>,
+        question: &Question,
+        is_configured: bool,
+    ) -> Option<Result<Arc<Versioned>, RegistryError>> {
+        let slot = slots.get_mut(question)?;
+        slot.used_at = Instant::now();
+        slot.is_configured |= is_configured;
+        let age = slot.used_at - slot.asked_at;
+        let answer = slot
+            .answer
+            .clone()
+            .filter(|answer| answer.is_ok() || age < REMEMBER_FAILURE)?;
+        let follows_latest = matches!(
+            question,
+            Question::Version {
+                version: Version::Latest,
+                ..
+            }
+        );
+        // No request waits for the refresh, so a slow registry delays none.
+        if answer.is_ok() && follows_latest && age >= self.client.refresh_interval() {
+            slot.asked_at = slot.used_at;
+            let schemas = self.clone();
+            let question = question.clone();
+            tasks::spawn_supervised("schema", async move {
+                if let Err(error) = schemas.ask(&question).await {
+                    tracing::warn!(?question, %error, "the last known version of a schema stays in use");
+                }
+            });
+        }
+        Some(answer)
+    }
+
+    async fn ask(&self, question: &Question) -> Result<Arc<Versioned>, RegistryError> {
+        let fetch = async {
+            let _turn = self.fetches.acquire().await;
+            self.fetch(question).await
+        };
+        let too_slow = || Err(RegistryError::Unreachable("it does not answer".into()));
+        let answer = timeout(FETCH_TIMEOUT, fetch)
+            .await
+            .unwrap_or_else(|_| too_slow())
+            .map(Arc::new);
+        if let Some(slot) = self.slots.lock().get_mut(question) {
+            slot.asked_at = Instant::now();
+            if answer.is_ok() || !matches!(slot.answer, Some(Ok(_))) {
+                slot.answer = Some(answer.clone());
+            }
+        }
+        answer
+    }
+
+    async fn fetch(&self, question: &Question) -> Result<Versioned, RegistryError> {
+        let client = &self.client;
+        let (registered, subject, version, message) = match question {
+            Question::Version {
+                subject,
+                version,
+                message,
+            } => {
+                let (registered, number) = client.version(subject, *version).await?;
+                (registered, Some(subject), number, message)
+            }
+            Question::Id {
+                id,
+                subject: None,
+                message,
+            } => (client.by_id(*id).await?, None, None, message),
+            Question::Id {
+                id,
+                subject: Some(subject),
+                message,
+            } => {
+                let Some(version) = client.version_of(*id, subject).await? else {
+                    return Err(RegistryError::NotFound(format!(
+                        "schema {id} is no version of the subject `{subject}`"
+                    )));
+                };
+                (
+                    client.by_id(*id).await?,
+                    Some(subject),
+                    Some(version),
+                    message,
+                )
+            }
+            Question::Text {
+                subject,
+                schema_type,
+                text,
+                may_register,
+                message,
+            } => {
+                let (id, version) = match client.look_up(subject, *schema_type, text).await {
+                    Err(RegistryError::NotFound(_)) if *may_register => {
+                        // What the gateway could not use must not become the subject's latest version.
+                        let unregistered = RegisteredSchema {
+                            id: 0,
+                            schema_type: *schema_type,
+                            text: text.clone(),
+                            references: Vec::new(),
+                        };
+                        compile(unregistered, None).await?;
+                        client.register(subject, *schema_type, text).await?
+                    }
+                    Err(RegistryError::NotFound(_)) => {
+                        let cause = format!(
+                            "it is no version of `{subject}`, and the topic does not say `schema: {{register: true}}`"
+                        );
+                        return Err(RegistryError::NotFound(cause));
+                    }
+                    found => found?,
+                };
+                (client.by_id(id).await?, Some(subject), version, message)
+            }
+        };
+        let (registered, serializer) = compile(registered, message.clone()).await?;
+        Ok(Versioned {
+            serializer: Arc::new(serializer),
+            registered,
+            subject: subject.cloned(),
+            version,
+        })
+    }
+}
+
+/// A large schema takes long enough to hold up the requests that share its thread.
+async fn compile(
+    registered: RegisteredSchema,
+    message: Option<String>,
+) -> Result<(RegisteredSchema, Serializer), RegistryError> {
+    let compiled = tokio::task::spawn_blocking(move || {
+        Serializer::compile(&registered, message.as_deref())
+            .map(|serializer| (registered, serializer))
+    });
+    let compiled = compiled
+        .await
+        .unwrap_or_else(|_| Err("its parser gave up".into()));
+    compiled.map_err(|cause| {
+        RegistryError::Unusable(
+            cause
+                .chars()
+                .filter(|c| !c.is_control())
+                .take(300)
+                .collect(),
+        )
+    })
+}
+
+fn make_room(slots: &mut HashMap<Question, Slot>) {
+    let size = |question: &Question, slot: &Slot| {
+        let asked = match question {
+            Question::Text { text, .. } => text.len(),
+            _ => 0,
+        };
+        let known = slot.answer.iter().flatten().map(|known| &known.registered);
+        let texts = known.flat_map(|known| {
+            known
+                .references
+                .iter()
+                .map(|(_, text)| text)
+                .chain([&known.text])
+        });
+        asked + texts.map(String::len).sum::<usize>()
+    };
+    loop {
+        let callers = || slots.iter().filter(|(_, slot)| !slot.is_configured);
+        let bytes: usize = callers().map(|(question, slot)| size(question, slot)).sum();
+        if callers().count() < MAX_CALLERS_SCHEMAS && bytes < MAX_CALLERS_BYTES {
+            return;
+        }
+        // Failures go first, so that a flood of unknown ids does not push out the schemas in use.
+        let oldest =
+            callers().min_by_key(|(_, slot)| (matches!(slot.answer, Some(Ok(_))), slot.used_at));
+        let Some(question) = oldest.map(|(question, _)| question.clone()) else {
+            return;
+        };
+        slots.remove(&question);
+    }
+}
