@@ -9,6 +9,7 @@ mod cli;
 mod cluster;
 mod config;
 mod fetch;
+mod find;
 mod fleet;
 mod formats;
 mod gateway;
@@ -22,12 +23,14 @@ mod producer;
 mod publish;
 mod routing;
 mod schema;
+mod send;
 mod skew;
 mod tasks;
 #[cfg(test)]
 mod testing;
 mod text;
 mod topics;
+mod traces;
 mod verify;
 
 pub use cli::run;

@@ -11,6 +11,8 @@ pub fn start(log: config::Log) {
         "keyway",
         config::word(log.level).parse().unwrap_or(Level::INFO),
     );
+    // The exception is the one that says when spans cannot be sent.
+    let filter = filter.with_target("opentelemetry_sdk", Level::WARN);
     let lines = fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)

@@ -14,6 +14,7 @@ use tokio::{
 use crate::{
     gateway::{Adjust, CreateInMemory, Gateway, Setup},
     http::server::{self, Port, Server},
+    traces,
 };
 
 /// Beyond `request_timeout`, the time that the last answers get to leave.
@@ -32,12 +33,16 @@ impl App {
     /// `started` gets the addresses of the events port and the admin port.
     pub fn run(self, started: impl FnOnce(SocketAddr, SocketAddr)) -> anyhow::Result<()> {
         logging::start(self.setup.config.log);
+        let exporter = traces::Exporter::start_if_asked()?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .thread_name("http")
             .enable_all()
             .build()?;
         let result = runtime.block_on(self.serve(started));
         runtime.shutdown_background();
+        if let Some(exporter) = exporter {
+            exporter.stop();
+        }
         result
     }
 

@@ -3,6 +3,7 @@
 mod jwt;
 mod rate;
 mod webhook;
+mod webhook_scheme;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -43,7 +44,7 @@ pub struct Authenticator {
     /// By the SHA-256 of the token, in hex, so that comparing takes the same time whatever its length.
     tokens: Vec<(String, Arc<Caller>)>,
     jwt: Option<Verifier>,
-    webhooks: Vec<(webhook::Secret, Arc<Caller>)>,
+    webhooks: Vec<webhook::Signer>,
 }
 
 impl Authenticator {
@@ -114,14 +115,7 @@ impl Authenticator {
         for (index, hook) in config.webhooks.iter().enumerate() {
             let at = at.to("webhooks").to(index);
             let caller = caller(&hook.name, &hook.topics, false, hook.rate, &at, errors);
-            webhooks.extend(
-                errors
-                    .ok(
-                        &at.to("secret"),
-                        webhook::Secret::parse(hook.secret.expose()),
-                    )
-                    .map(|secret| (secret, caller)),
-            );
+            webhooks.extend(webhook::Signer::build(hook, caller, &at, errors));
         }
         let jwt = config
             .jwt
@@ -163,25 +157,20 @@ impl Authenticator {
     }
 
     /// The request's webhook signature, if that is how it authenticates. Only its body can confirm it.
-    pub fn signature<'a>(
-        &'a self,
-        headers: &'a HeaderMap,
+    pub fn signature(
+        &self,
+        headers: &HeaderMap,
         topic: &str,
-    ) -> Option<Result<webhook::Signature<'a>, RequestError>> {
-        let is_signed = !self.webhooks.is_empty()
-            && headers.contains_key("webhook-signature")
-            && !headers.contains_key(AUTHORIZATION);
-        let signers = self
-            .webhooks
-            .iter()
-            .filter(|(_, caller)| caller.may_use(topic));
-        is_signed.then(|| {
-            webhook::Signature::read(
-                headers,
-                signers.collect(),
-                jiff::Timestamp::now().as_second(),
-            )
-        })
+    ) -> Result<Option<webhook::Signature<'_>>, RequestError> {
+        if headers.contains_key(AUTHORIZATION) {
+            return Ok(None);
+        }
+        webhook::Signature::read(
+            &self.webhooks,
+            headers,
+            topic,
+            jiff::Timestamp::now().as_second(),
+        )
     }
 }
 

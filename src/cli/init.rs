@@ -56,6 +56,9 @@ impl Init {
             "listen: 127.0.0.1:8080\nadmin_listen: 127.0.0.1:8081\nkafka:\n  brokers: {}\n",
             json!(self.cluster.brokers)
         );
+        if let Some(region) = &self.cluster.aws_iam {
+            file += &format!("  aws_iam: {{region: {region}}}\n");
+        }
         if !self.cluster.properties.is_empty() {
             file += "  properties:\n";
         }

@@ -4,9 +4,11 @@ mod check;
 mod check_schemas;
 mod credentials;
 mod dev;
+mod find;
 mod follow_move;
 mod init;
 mod plan;
+mod send;
 mod verify;
 mod verify_group;
 
@@ -57,6 +59,10 @@ enum Command {
     Plan(plan::Plan),
     /// Follow a live move of keys until it has settled
     Move(follow_move::FollowMove),
+    /// Send files of NDJSON through a gateway, in order
+    Send(send::Send),
+    /// Show where a key's events are, and which groups have read them
+    Find(find::Find),
     /// Check the promises on a running deployment, by writing to a scratch topic
     Verify(verify::Verify),
     /// Print the API document
@@ -80,6 +86,9 @@ struct Cluster {
     /// A librdkafka setting, such as security.protocol=SASL_SSL; the value may be ${ENV} or ${file:PATH}
     #[arg(long = "property", short = 'X', value_name = "NAME=VALUE", value_parser = property)]
     properties: Vec<(String, String)>,
+    /// Log in to Amazon MSK in this region with the usual AWS credentials
+    #[arg(long, value_name = "REGION")]
+    aws_iam: Option<String>,
 }
 
 fn property(text: &str) -> Result<(String, String), &'static str> {
@@ -91,8 +100,11 @@ fn property(text: &str) -> Result<(String, String), &'static str> {
 impl Cluster {
     fn settings(&self) -> Result<ClientSettings, Box<ConfigErrors>> {
         let properties = serde_json::Value::from_iter(self.properties.iter().cloned());
-        let settings =
+        let mut settings =
             serde_json::json!({"kafka": {"brokers": self.brokers, "properties": properties}});
+        if let Some(region) = &self.aws_iam {
+            settings["kafka"]["aws_iam"] = serde_json::json!({"region": region});
+        }
         let mut errors = ConfigErrors::new(Path::new("arguments"));
         let parsed = config::parse(settings.to_string().as_bytes(), &mut errors);
         let connection =
@@ -147,6 +159,8 @@ impl Command {
             Self::Init(init) => block_on(init.run())?,
             Self::Plan(plan) => return block_on(plan.run()),
             Self::Move(follow) => return block_on(follow.run()),
+            Self::Send(send) => block_on(send.run())?,
+            Self::Find(find) => return block_on(find.run()),
             Self::Verify(verify) => return block_on(verify.run()),
             Self::Openapi { spec } => print(openapi::render(spec)),
             Self::Schema => print(format!("{:#}\n", config::schema())),

@@ -93,7 +93,7 @@ impl OwnedTopic {
         topic
     }
 
-    /// Applies `window_memory`. The other settings change only by a stop and a new start.
+    /// Applies `window_memory` and `on_id_conflict`. The other settings change only by a stop and a new start.
     pub async fn configure(&self, settings: &OwnerSettings) {
         let key = self.key;
         let filters = settings.filters();

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::{
     config::{
-        self, At, Config, ConfigErrors, Delivery, Keyless, OrderBy, Policy, Time, UnknownKey,
+        self, At, Config, ConfigErrors, Delivery, Keyless, OnIdConflict, OrderBy, Policy, Time,
+        UnknownKey,
     },
     kafka::TopicLimits,
     producer::core::{FilterSettings, ID_BYTES},
@@ -31,6 +32,7 @@ pub struct OwnerSettings {
     pub order_by: Option<OrderBy>,
     pub window: Time,
     pub window_memory: usize,
+    on_id_conflict: OnIdConflict,
     id_template: Option<String>,
 }
 
@@ -41,11 +43,12 @@ impl OwnerSettings {
             order_by: topic.order_by.clone(),
             window: topic.window.unwrap_or(DEFAULT_WINDOW),
             window_memory: topic.window_memory.map_or(DEFAULT_MEMORY, |size| size.0),
+            on_id_conflict: topic.on_id_conflict,
             id_template: topic.id.clone(),
         })
     }
 
-    /// Whether a running topic can go from one to the other. Only `window_memory` may differ.
+    /// Whether a running topic can go from one to the other. Only `window_memory` and `on_id_conflict` may differ.
     pub fn is_compatible(&self, other: &Self) -> bool {
         self.delivery == other.delivery
             && self.order_by == other.order_by
@@ -76,6 +79,7 @@ impl OwnerSettings {
             order_by: self.order_by.clone(),
             window: self.window.0,
             window_memory: self.window_memory,
+            on_id_conflict: self.on_id_conflict,
         }
     }
 
@@ -177,11 +181,19 @@ fn validate_unused(topic: &config::Topic, at: &At, errors: &mut ConfigErrors) {
     if errors.is_incomplete(&at.to("delivery")) || errors.is_incomplete(&at.to("order_by")) {
         return;
     }
-    if topic.id.is_some() && topic.delivery != Delivery::ExactlyOnce {
-        errors.add(
-            &at.to("id"),
-            "has no effect without `delivery: exactly_once`",
-        );
+    for (setting, is_set) in [
+        ("id", topic.id.is_some()),
+        (
+            "on_id_conflict",
+            topic.on_id_conflict != OnIdConflict::Reject,
+        ),
+    ] {
+        if is_set && topic.delivery != Delivery::ExactlyOnce {
+            errors.add(
+                &at.to(setting),
+                "has no effect without `delivery: exactly_once`",
+            );
+        }
     }
     for (setting, is_set) in [
         ("window", topic.window.is_some()),

@@ -5,7 +5,10 @@ use std::{borrow::Cow, fmt, num::NonZeroU32, path::PathBuf};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, de};
 
-use super::{Secret, Size};
+use super::{Secret, Size, choice::choice};
+
+choice!(HmacHash: Sha256, Sha1, Sha512);
+choice!(HmacEncoding: Hex, Base64);
 
 #[derive(Clone)]
 pub enum Auth {
@@ -20,7 +23,7 @@ pub struct Callers {
     pub tokens: Vec<Token>,
     /// JWTs from one issuer, sent the same way.
     pub jwt: Option<Jwt>,
-    /// Senders that sign requests by the Standard Webhooks scheme, such as Debezium Server.
+    /// Senders that sign their requests, such as Stripe, GitHub or Debezium Server. List one twice to rotate its secret.
     pub webhooks: Vec<Webhook>,
 }
 
@@ -72,12 +75,44 @@ pub struct Jwt {
 pub struct Webhook {
     /// The caller's name in logs.
     pub name: String,
-    /// The signing secret: base64, after an optional `whsec_`.
+    /// How requests are signed. `standard` is the Standard Webhooks scheme.
+    #[serde(default)]
+    pub scheme: Scheme,
+    /// The signing secret, as the sender shows it. For `standard`, that is base64 after an optional `whsec_`.
     pub secret: Secret,
     /// The topics that the caller may write to.
     pub topics: Vec<String>,
     /// The caller's rate on each replica.
     pub rate: Option<Rate>,
+}
+
+#[derive(Clone, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Scheme {
+    #[default]
+    Standard,
+    Stripe,
+    Github,
+    Shopify,
+    Slack,
+    /// For any other sender that puts an HMAC of the body in a header.
+    Hmac(Hmac),
+}
+
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Hmac {
+    /// The header that holds the signature.
+    pub header: String,
+    /// The hash function.
+    #[serde(default)]
+    pub hash: HmacHash,
+    /// How the signature is written.
+    #[serde(default)]
+    pub encoding: HmacEncoding,
+    /// The text before the signature, such as `sha256=`.
+    #[serde(default)]
+    pub prefix: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]

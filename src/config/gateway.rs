@@ -188,8 +188,17 @@ pub struct Kafka {
     pub first_produce_timeout: Time,
     /// One consumer group for all topics with `exactly_once` or `order_by`, in place of `keyway.TOPIC` for each. A change needs a restart.
     pub owner_group: Option<String>,
+    /// Logs in to Amazon MSK with the credentials that the usual AWS chain finds.
+    pub aws_iam: Option<AwsIam>,
     /// librdkafka settings, such as those for TLS and SASL. Any that would break a promise is refused.
     pub properties: BTreeMap<String, Literal>,
+}
+
+#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct AwsIam {
+    /// The cluster's region, such as `eu-west-1`.
+    pub region: String,
 }
 
 impl Default for Kafka {
@@ -200,6 +209,7 @@ impl Default for Kafka {
             producers: 4,
             first_produce_timeout: Time::seconds(1),
             owner_group: None,
+            aws_iam: None,
             properties: BTreeMap::new(),
         }
     }

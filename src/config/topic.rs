@@ -11,6 +11,7 @@ choice!(KeyEncoding: Text, Json, Int, Long, Uuid);
 choice!(Keyless: Reject, RoundRobin);
 choice!(Format: Plain, Canal, Debezium, Maxwell);
 choice!(Delivery: Ordered, ExactlyOnce);
+choice!(OnIdConflict: Reject, KeepFirst);
 choice!(Late: Reject, Write);
 choice!(UnknownKey: Accept, Reject);
 choice!(TimeUnit: Ms, S, Us, Ns);
@@ -56,6 +57,8 @@ pub struct Topic {
     pub delivery: Delivery,
     /// The template of an event's id, such as `"{/event_id}"`. Needs `delivery: exactly_once`.
     pub id: Option<String>,
+    /// What becomes of an event whose id was written with other content. `keep_first` answers it as a duplicate.
+    pub on_id_conflict: OnIdConflict,
     /// Writes each key's events in the order of a field.
     pub order_by: Option<OrderBy>,
     /// How long ids and positions are remembered; `10m` when unset.

@@ -7,6 +7,7 @@ mod fleet_topic;
 mod followed_topic;
 mod gate;
 mod groups;
+mod history;
 mod membership;
 mod mover;
 mod status;
@@ -29,6 +30,7 @@ use self::{
 pub use self::{
     fleet_topic::check_configs,
     gate::{Gate, Placement, Ticket},
+    history::{Period, remembered_routings},
     status::{MoveState, MoveStatus},
 };
 use crate::{

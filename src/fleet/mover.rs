@@ -139,7 +139,10 @@ impl Mover {
         let next = match (step, &decision, moving, from, to) {
             (Step::Wait(reason), ..) => return Err(reason),
             (Step::Propose(next), ..) => *next,
-            (Step::Adopt, ..) => Decision::adopt(self.store(&file, next_version, &mut records)),
+            (Step::Adopt, previous, ..) => Decision::adopt(
+                self.store(&file, next_version, &mut records),
+                previous.as_ref(),
+            ),
             (Step::Begin, Some(decision), _, Some(from), _) => {
                 check_topic(&file, &file.served.decoder)?;
                 let to = self.store(&file, next_version, &mut records);

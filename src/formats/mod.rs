@@ -207,6 +207,16 @@ impl Decoder {
 
     /// The key and partition that Keyway would give a lone event, where they are certain.
     pub fn place(&self, key: Option<KeyText>, value: Option<&[u8]>) -> Option<(Vec<u8>, u32)> {
+        let (key, event) = self.route_alone(key, value)?;
+        Some((key, event.partition))
+    }
+
+    /// The same, with the whole event.
+    pub fn route_alone(
+        &self,
+        key: Option<KeyText>,
+        value: Option<&[u8]>,
+    ) -> Option<(Vec<u8>, Event)> {
         let headers = &HeaderMap::new();
         let limits = &Limits::default();
         let context = Context {
@@ -234,7 +244,7 @@ impl Decoder {
         let event = events.list.last().filter(|event| {
             event.target == Target::Own && self.router.policy != Policy::RoundRobin
         })?;
-        Some((events.key(event)?.to_vec(), event.partition))
+        Some((events.key(event)?.to_vec(), *event))
     }
 }
 

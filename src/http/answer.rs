@@ -2,15 +2,19 @@
 
 use std::{borrow::Cow, ops::Range};
 
-use axum::response::Response;
+use axum::{
+    Json,
+    response::{IntoResponse, Response},
+};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use serde::{Serialize, Serializer};
+use serde_json::json;
 use utoipa::ToSchema;
 
 use super::problem::{self, Problem};
 use crate::{
-    model::{ErrorCode, Event, Outcome, RequestError, Skip, Target, UNKNOWN_OFFSET, Via},
+    model::{ErrorCode, Event, Outcome, RequestError, Skip, Target, UNKNOWN_OFFSET},
     publish::{Part, Published},
 };
 
@@ -21,9 +25,35 @@ const UNBUDGETED_BYTES: usize = 16 << 10;
 /// Every event is in Kafka, was skipped by a setting, or was only routed in a dry run.
 #[derive(Serialize, ToSchema)]
 pub struct Answer<'a> {
-    /// One result for each event, in the order sent.
+    /// One result for each event, in the order sent. It is empty in the answer to `Prefer: return=minimal`.
     #[schema(value_type = Vec<EventResult>)]
-    results: Results<'a>,
+    #[serde(serialize_with = "list_or_empty")]
+    results: Option<Results<'a>>,
+    /// Only in the answer to `Prefer: return=minimal`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    counts: Option<Counts>,
+}
+
+fn list_or_empty<S: Serializer>(
+    results: &Option<Results>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    match results {
+        Some(results) => results.serialize(serializer),
+        None => [(); 0].serialize(serializer),
+    }
+}
+
+/// How many of a request's events fared in each way.
+#[derive(Default, Serialize, ToSchema)]
+pub struct Counts {
+    /// The events that are in Kafka, duplicates included.
+    written: i64,
+    /// Of those, the events whose id had been written before.
+    duplicates: i64,
+    /// The events that a setting skipped or sent to the dead-letter topic.
+    skipped: i64,
 }
 
 /// What became of one event.
@@ -190,24 +220,35 @@ impl<'a> Results<'a> {
             result.key = decoded.map(Cow::Owned).or(text.map(Cow::Borrowed));
         }
         if event.target == Target::Own {
-            result.rule = Some(match event.via {
-                Via::Rule(rule) => router.rule_names[usize::from(rule)].as_str().into(),
-                Via::Policy => crate::config::word(router.policy).into(),
-                Via::Caller => "caller".into(),
-                Via::Broadcast => "broadcast".into(),
-            });
+            result.rule = Some(router.rule_name(event.via));
         }
+    }
+
+    /// Only for a request in which nothing has failed.
+    fn counts(self) -> Counts {
+        let mut counts = Counts::default();
+        for message in self.messages() {
+            let Message::Events(indexes) = message else {
+                counts.skipped += 1;
+                continue;
+            };
+            let result = self.event(self.worst(indexes));
+            if result.status == "written" {
+                counts.written += 1;
+                counts.duplicates += i64::from(result.duplicate.is_some());
+            } else {
+                counts.skipped += 1;
+            }
+        }
+        counts
     }
 
     /// What the request as a whole is answered with, unless that is 200.
     pub fn failure(self) -> Option<RequestError> {
         let total = self.0.event_count();
-        let outcomes = self
+        let failed = self
             .0
-            .parts
-            .iter()
-            .flat_map(|part| part.outcomes.iter().flatten());
-        let failed = outcomes
+            .outcomes()
             .filter(|outcome| outcome.failure().is_some())
             .count();
         if failed == 0 {
@@ -268,12 +309,21 @@ impl Serialize for Results<'_> {
 
 /// The answer of the `/v1` routes.
 pub fn native(published: Published) -> Response {
+    if let Some(challenge) = &published.challenge {
+        return Json(json!({"challenge": challenge})).into_response();
+    }
     let results = Results(&published);
     let failure = results.failure();
     let mut body = Vec::with_capacity(RESULT_BYTES * (1 + results.message_count()));
     let written = match &failure {
         Some(error) => serde_json::to_writer(&mut body, &Problem::new(error, Some(results))),
-        None => serde_json::to_writer(&mut body, &Answer { results }),
+        None => serde_json::to_writer(
+            &mut body,
+            &Answer {
+                results: Some(results),
+                counts: None,
+            },
+        ),
     };
     written.expect("results are plain data");
     let media_type = if failure.is_some() {
@@ -282,6 +332,19 @@ pub fn native(published: Published) -> Response {
         "application/json"
     };
     respond(media_type, body, failure, published)
+}
+
+/// The answer to `Prefer: return=minimal`. A caller needs each result after a failure, and asks for them in a dry run.
+pub fn minimal(published: Published) -> Response {
+    let results = Results(&published);
+    if published.outcomes().next().is_none() || results.failure().is_some() {
+        return native(published);
+    }
+    let answer = Answer {
+        results: None,
+        counts: Some(results.counts()),
+    };
+    ([("preference-applied", "return=minimal")], Json(answer)).into_response()
 }
 
 /// A large answer holds its request's memory until it has been sent, so that slow readers stay inside the budget.

@@ -2,6 +2,7 @@
 
 mod activity;
 mod admin;
+mod admin_find;
 mod admin_fleet;
 mod admin_status;
 mod answer;

@@ -15,6 +15,7 @@ use crate::{
     gateway::Gateway,
     metrics::Metrics,
     model::{ErrorCode, RequestError},
+    traces,
 };
 
 /// The route label is one of these, so that no path makes a new series.
@@ -41,31 +42,38 @@ impl RequestMetrics {
     }
 }
 
-fn route(request: &Request) -> &'static str {
-    match request
-        .extensions()
-        .get::<MatchedPath>()
-        .map_or("", MatchedPath::as_str)
-    {
+fn route_label(matched: &str) -> &'static str {
+    match matched {
+        path if path.starts_with("/topics") || path.contains("/v3/") || path == "/brokers" => {
+            "rest_proxy"
+        }
         path if path.ends_with("/events") => "events",
         path if path.ends_with("/records") => "records",
         path if path.starts_with("/v1/") => "topics",
-        path if path.starts_with("/topics") || path == "/brokers" => "rest_proxy",
+
         _ => "other",
     }
 }
 
 pub async fn observe(
     State(metrics): State<Arc<RequestMetrics>>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Response {
     let started = Instant::now();
-    let route = route(&request);
+    let matched = request.extensions().get::<MatchedPath>().cloned();
+    let matched = matched.as_ref().map_or("", MatchedPath::as_str);
+    let route = route_label(matched);
+    let span =
+        traces::Span::start_request(&request.method().clone(), matched, request.headers_mut());
     let uri = request.uri().clone();
     let id = request.headers().get(REQUEST_ID).cloned();
     let response = next.run(request).await;
     let status = response.status();
+    let error = response.extensions().get::<RequestError>();
+    if let Some(span) = span {
+        span.end_request(status, error.map(|error| error.code));
+    }
     let seconds = started.elapsed().as_secs_f64();
     metrics
         .0
@@ -81,7 +89,7 @@ pub async fn observe(
     let request_id = id.as_ref().and_then(|id| id.to_str().ok());
     let path = uri.path();
     let status = status.as_u16();
-    match response.extensions().get::<RequestError>() {
+    match error {
         Some(error) => {
             tracing::info!(
                 request_id,

@@ -62,6 +62,10 @@ pub struct Topic {
     /// `ordered`, or `exactly_once` where a repeated id is recognised.
     #[schema(example = "ordered")]
     delivery: String,
+    /// For how long ids and positions are remembered, on a topic with `exactly_once` or `order_by`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    window_seconds: Option<i64>,
     /// The field that each key's events are written in the order of, where there is one.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
@@ -114,6 +118,7 @@ impl Topic {
                     .map(|settings| settings.delivery)
                     .unwrap_or_default(),
             ),
+            window_seconds: owner_settings.map(|settings| settings.window.0.as_secs() as i64),
             order_by: order_by.map(|order_by| order_by.field.clone()),
             order_start: order_by.and_then(|order_by| order_by.first()),
             policy: word(decoder.router.policy),

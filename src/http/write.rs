@@ -30,6 +30,7 @@ use crate::{
         ("key" = Option<String>, Query, description = "The key of every event.", nullable = false),
         ("Keyway-Key" = Option<String>, Header, description = "The same as `key`.", nullable = false),
         ("dry_run" = Option<bool>, Query, description = "Routes the events and writes nothing.", nullable = false),
+        ("Prefer" = Option<String>, Header, description = "`return=minimal` asks for counts in place of results, if every event succeeds.", nullable = false),
     ),
     request_body(content(
         (Value = "application/json", example = json!([{"order_id": "order-1", "state": "paid"}])),
@@ -43,9 +44,7 @@ pub async fn send_events(
     Params(topic): Params<String>,
     request: Request,
 ) -> Result<Response, RequestError> {
-    let options = options(Form::Events, &request);
-    let published = publish(&gateway, &topic, request, options, false).await?;
-    Ok(answer::native(published))
+    send(&gateway, &topic, Form::Events, request).await
 }
 
 /// Send records with keys, headers, timestamps or tombstones
@@ -56,6 +55,7 @@ pub async fn send_events(
     params(
         ("topic" = String, Path, description = "A configured topic or entrance, or a name that matches a pattern.", example = "orders"),
         ("dry_run" = Option<bool>, Query, description = "Routes the records and writes nothing.", nullable = false),
+        ("Prefer" = Option<String>, Header, description = "`return=minimal` asks for counts in place of results, if every event succeeds.", nullable = false),
     ),
     request_body(content = Records, example = json!({"records": [
         {"value": {"order_id": "order-1", "state": "paid"}, "headers": [{"name": "source", "value": "shop"}]},
@@ -68,9 +68,36 @@ pub async fn send_records(
     Params(topic): Params<String>,
     request: Request,
 ) -> Result<Response, RequestError> {
-    let options = options(Form::Records, &request);
-    let published = publish(&gateway, &topic, request, options, false).await?;
-    Ok(answer::native(published))
+    send(&gateway, &topic, Form::Records, request).await
+}
+
+async fn send(
+    gateway: &Shared,
+    topic: &str,
+    form: Form,
+    request: Request,
+) -> Result<Response, RequestError> {
+    let options = options(form, &request);
+    let is_minimal = prefers_minimal(&request);
+    let published = publish(gateway, topic, request, options, false).await?;
+    Ok(if is_minimal {
+        answer::minimal(published)
+    } else {
+        answer::native(published)
+    })
+}
+
+/// RFC 7240 allows several preferences in a header, each with parameters.
+fn prefers_minimal(request: &Request) -> bool {
+    let values = request.headers().get_all("prefer").iter();
+    values
+        .filter_map(|value| value.to_str().ok())
+        .flat_map(|value| value.split([',', ';']))
+        .any(|preference| {
+            preference
+                .replace([' ', '"'], "")
+                .eq_ignore_ascii_case("return=minimal")
+        })
 }
 
 /// Sends a request down the write path. Every route that writes comes through here.

@@ -7,7 +7,7 @@ use std::{
 
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, DescribeGroupsRequest,
-    DescribeGroupsResponse,
+    DescribeGroupsResponse, ListGroupsRequest,
 };
 
 use super::{
@@ -108,6 +108,24 @@ impl ConsumerGroup {
         }
         Ok(assigned)
     }
+}
+
+/// Each broker lists the groups that it coordinates, and of those only the ones that this client may describe.
+pub async fn list_groups(client: &Client) -> Result<BTreeSet<String>, KafkaError> {
+    let mut names = BTreeSet::new();
+    for broker in client.metadata(Some(&[])).await?.brokers.values() {
+        let response = client.send(broker, &ListGroupsRequest::default()).await?;
+        if let Some(error) = ResponseError::try_from_code(response.error_code) {
+            return Err(KafkaError::Broker(error));
+        }
+        names.extend(
+            response
+                .groups
+                .iter()
+                .map(|group| group.group_id.to_string()),
+        );
+    }
+    Ok(names)
 }
 
 fn unless_missing<T: Default>(result: Result<T, KafkaError>) -> Result<T, KafkaError> {

@@ -5,6 +5,8 @@
 //! broker, and is the independent consumer that `keyway verify` judges by.
 #![allow(unsafe_code)]
 
+mod aws_context;
+mod aws_iam;
 mod client;
 mod connection;
 mod consumer;
@@ -22,6 +24,7 @@ mod metadata_cache;
 mod mock;
 mod oauth;
 mod offsets;
+mod oidc;
 mod processing_group;
 mod produce;
 mod producer_id;
@@ -37,7 +40,7 @@ pub use self::{
     client::Client,
     connection::{Backoff, BrokerConnection},
     consumer::Consumer,
-    consumer_group::{ASSIGNMENT_SETTLES_IN, ConsumerGroup, GroupProgress},
+    consumer_group::{ASSIGNMENT_SETTLES_IN, ConsumerGroup, GroupProgress, list_groups},
     error::KafkaError,
     group::{Assignment, Generation, GroupMember, Subscription},
     log::PartitionLog,

@@ -1,32 +1,43 @@
-//! SASL OAUTHBEARER tokens by the client-credentials grant. The property names are librdkafka's.
+//! SASL OAUTHBEARER tokens, which all connections share and renew.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use serde::Deserialize;
+
 use serde_json::json;
 use tokio::sync::Mutex;
 
-use super::KafkaError;
-use crate::{
-    config::{At, ConfigErrors},
-    fetch,
-    model::quote,
-};
+use super::{KafkaError, aws_iam, oidc::Grant};
 
 /// Below `socket.connection.setup.timeout.ms`, so that a login can still fall back on the cached token.
-const ISSUER_TIMEOUT: Duration = Duration::from_secs(4);
+pub const ISSUER_TIMEOUT: Duration = Duration::from_secs(4);
 /// After a failed renewal, logins use the cached token for this long without asking again.
 const RETRY_AFTER_MS: i64 = 5000;
-const DEFAULT_LIFETIME_SECONDS: i64 = 300;
-const MAX_LIFETIME_SECONDS: i64 = 365 * 86_400;
+
+pub enum Issuer {
+    Oidc(Grant),
+    AwsIam { region: String },
+}
+
+impl Issuer {
+    async fn request_token(&self) -> Result<Token, String> {
+        match self {
+            Self::Oidc(grant) => grant.request_token().await.map_err(|cause| {
+                format!(
+                    "no OAuth token from {}: {cause}",
+                    grant.url.origin().ascii_serialization()
+                )
+            }),
+            Self::AwsIam { region } => tokio::time::timeout(ISSUER_TIMEOUT, aws_iam::token(region))
+                .await
+                .unwrap_or_else(|_| Err("the search for credentials timed out".into()))
+                .map_err(|cause| format!("no AWS IAM token: {cause}")),
+        }
+    }
+}
 
 pub struct TokenSource {
-    url: reqwest::Url,
-    client_id: String,
-    secret: String,
-    scope: Option<String>,
-    extensions: Vec<(String, String)>,
+    issuer: Issuer,
     /// Locked while the issuer is asked, so that connections that open together ask it once.
     cached: Mutex<Option<CachedToken>>,
 }
@@ -43,52 +54,12 @@ struct CachedToken {
     renew_ms: i64,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct IssuerResponse {
-    access_token: Option<String>,
-    /// Some issuers send this number as a string.
-    expires_in: serde_json::Value,
-    error: String,
-}
-
 impl TokenSource {
-    /// Removes the properties that describe the grant, if they ask for one.
-    pub fn take_from(
-        properties: &mut BTreeMap<String, String>,
-        at: &At,
-        errors: &mut ConfigErrors,
-    ) -> Option<Self> {
-        let mut take = |name: &str| properties.remove(&format!("sasl.oauthbearer.{name}"));
-        if !take("method").is_some_and(|method| method.eq_ignore_ascii_case("oidc")) {
-            return None;
-        }
-        let scope = take("scope");
-        let mut extensions = Vec::new();
-        for pair in take("extensions").unwrap_or_default().split(',') {
-            if let Some((name, value)) = pair.split_once('=') {
-                extensions.push((name.trim().to_owned(), value.trim().to_owned()));
-            }
-        }
-        let mut require = |name: &str| {
-            let value = take(name).ok_or("required with `sasl.oauthbearer.method: oidc`");
-            errors.ok(&at.to(format!("sasl.oauthbearer.{name}")), value)
-        };
-        let url = require("token.endpoint.url");
-        let client_id = require("client.id");
-        let secret = require("client.secret");
-        let url = errors.ok(
-            &at.to("sasl.oauthbearer.token.endpoint.url"),
-            fetch::secure_url(&url?),
-        )?;
-        Some(Self {
-            url,
-            client_id: client_id?,
-            secret: secret?,
-            scope,
-            extensions,
+    pub fn new(issuer: Issuer) -> Self {
+        Self {
+            issuer,
             cached: Mutex::default(),
-        })
+        }
     }
 
     /// A token is renewed at half its life, and serves until it expires if the issuer is down.
@@ -97,7 +68,7 @@ impl TokenSource {
         if let Some(cached) = cached.as_ref().filter(|cached| now_ms() < cached.renew_ms) {
             return Ok(cached.token.clone());
         }
-        let cause = match self.request_token().await {
+        let cause = match self.issuer.request_token().await {
             Ok(token) => {
                 *cached = Some(CachedToken {
                     renew_ms: now_ms().midpoint(token.expires_ms),
@@ -105,10 +76,7 @@ impl TokenSource {
                 });
                 return Ok(token);
             }
-            Err(cause) => format!(
-                "no OAuth token from {}: {cause}",
-                self.url.origin().ascii_serialization()
-            ),
+            Err(cause) => cause,
         };
         let Some(cached) = cached
             .as_mut()
@@ -122,50 +90,6 @@ impl TokenSource {
         );
         cached.renew_ms = cached.token.expires_ms.min(now_ms() + RETRY_AFTER_MS);
         Ok(cached.token.clone())
-    }
-
-    async fn request_token(&self) -> Result<Token, String> {
-        let asked_ms = now_ms();
-        let client = fetch::client_for(self.url.as_str(), ISSUER_TIMEOUT)
-            .build()
-            .map_err(fetch::describe)?;
-        let request = client
-            .post(self.url.clone())
-            .basic_auth(&self.client_id, Some(&self.secret))
-            .header("content-type", "application/x-www-form-urlencoded")
-            .body(self.form());
-        let response = request.send().await.map_err(fetch::describe)?;
-        let status = response.status();
-        let body = fetch::small_body(response)
-            .await
-            .map_err(|error| error.to_string())?;
-        let response: IssuerResponse = serde_json::from_slice(&body).unwrap_or_default();
-        if !status.is_success() {
-            return Err(format!("it answered {status} {}", quote(response.error)));
-        }
-        let seconds = response
-            .expires_in
-            .as_i64()
-            .or_else(|| response.expires_in.as_str()?.parse().ok());
-        let seconds = seconds
-            .unwrap_or(DEFAULT_LIFETIME_SECONDS)
-            .clamp(1, MAX_LIFETIME_SECONDS);
-        Ok(Token {
-            value: response
-                .access_token
-                .ok_or("its answer has no access_token")?,
-            extensions: self.extensions.clone(),
-            expires_ms: asked_ms + seconds * 1000,
-        })
-    }
-
-    fn form(&self) -> String {
-        let mut form = form_urlencoded::Serializer::new(String::new());
-        form.append_pair("grant_type", "client_credentials");
-        if let Some(scope) = &self.scope {
-            form.append_pair("scope", scope);
-        }
-        form.finish()
     }
 }
 
@@ -204,6 +128,6 @@ impl Token {
     }
 }
 
-fn now_ms() -> i64 {
+pub fn now_ms() -> i64 {
     jiff::Timestamp::now().as_millisecond()
 }

@@ -6,7 +6,8 @@ use rdkafka::ClientConfig;
 
 use super::{
     Address,
-    oauth::TokenSource,
+    oauth::{Issuer, TokenSource},
+    oidc::Grant,
     properties::{self, Checked},
 };
 use crate::config::{self, At, Compression, ConfigErrors};
@@ -44,7 +45,15 @@ impl ClientSettings {
             .collect();
         let mut hashed =
             format!("{given:?}{bootstrap:?}{}", config::word(kafka.compression)).into_bytes();
-        let tokens = TokenSource::take_from(&mut given, &at, errors).map(Arc::new);
+        let mut issuer = Grant::take_from(&mut given, &at, errors).map(Issuer::Oidc);
+        if let Some(aws) = &kafka.aws_iam {
+            hashed.extend(aws.region.as_bytes());
+            apply_aws_iam(aws, issuer.is_some(), &mut given, errors);
+            issuer = Some(Issuer::AwsIam {
+                region: aws.region.clone(),
+            });
+        }
+        let tokens = issuer.map(|issuer| Arc::new(TokenSource::new(issuer)));
         let mut accepted: BTreeMap<_, _> = properties::DEFAULTS
             .iter()
             .map(|&(name, value)| (name.to_owned(), value.to_owned()))
@@ -102,5 +111,33 @@ impl ClientSettings {
         let mut config: ClientConfig = self.properties.clone().into_iter().collect();
         config.set("allow.auto.create.topics", "false");
         config
+    }
+}
+
+/// MSK takes IAM only as OAUTHBEARER over TLS, so the file need not say so.
+fn apply_aws_iam(
+    aws: &config::AwsIam,
+    has_other_issuer: bool,
+    properties: &mut BTreeMap<String, String>,
+    errors: &mut ConfigErrors,
+) {
+    let at = At::top("kafka").to("aws_iam");
+    let is_legal = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    let is_region = aws.region.contains('-') && aws.region.bytes().all(is_legal);
+    if !is_region && !errors.is_incomplete(&at) {
+        errors.add(&at.to("region"), "expected a region such as `eu-west-1`");
+    }
+    let protocol = properties
+        .entry("security.protocol".into())
+        .or_insert_with(|| "SASL_SSL".into());
+    let uses_sasl = protocol.to_ascii_uppercase().starts_with("SASL_");
+    let mechanisms = ["sasl.mechanism", "sasl.mechanisms"].map(|name| properties.remove(name));
+    let has_other_mechanism = mechanisms
+        .iter()
+        .flatten()
+        .any(|mechanism| !mechanism.eq_ignore_ascii_case("OAUTHBEARER"));
+    properties.insert("sasl.mechanisms".into(), "OAUTHBEARER".into());
+    if !uses_sasl || has_other_mechanism || has_other_issuer {
+        errors.add(&at, "`properties` asks for another way to log in; remove `security.protocol` and the `sasl.` settings there");
     }
 }

@@ -50,11 +50,15 @@ impl TopicReader {
         })
     }
 
+    pub async fn offsets_of(&self, partition: u32) -> Result<Range<i64>, KafkaError> {
+        self.log(partition)?.offsets().await
+    }
+
     /// The offsets that each partition holds now.
     pub async fn offsets(&self) -> Result<BTreeMap<u32, Range<i64>>, KafkaError> {
         let mut offsets = BTreeMap::new();
         for partition in 0..self.partition_count() {
-            offsets.insert(partition, self.log(partition)?.offsets().await?);
+            offsets.insert(partition, self.offsets_of(partition).await?);
         }
         Ok(offsets)
     }

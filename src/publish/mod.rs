@@ -35,7 +35,8 @@ use crate::{
     budget::Permit,
     formats::{Form, Stream},
     gateway::{Gateway, WhenMissing},
-    model::{RequestError, quote, reject},
+    model::{Outcome, RequestError, quote, reject},
+    traces,
 };
 
 /// A request that is kept back gives up this long before its deadline, so that one that is let go can be written.
@@ -90,11 +91,15 @@ pub struct Request<'a> {
 }
 
 /// A request that has passed every check.
-struct Accepted {
-    prepared: Vec<Prepared>,
-    content: Option<Bytes>,
-    /// `None` in a dry run.
-    deadline: Option<Instant>,
+enum Accepted {
+    Write {
+        prepared: Vec<Prepared>,
+        content: Option<Bytes>,
+        deadline: Instant,
+    },
+    DryRun(Vec<Prepared>),
+    /// A webhook sender is trying the URL.
+    Challenge(String),
 }
 
 pub async fn publish(
@@ -103,21 +108,28 @@ pub async fn publish(
     mut body: impl Body,
 ) -> Result<Published, RequestError> {
     let name = request.topic;
-    let result = match accept(gateway, request, &mut body).await {
-        Ok(Accepted {
-            prepared,
-            deadline: None,
-            ..
-        }) => Ok(write::dry_run(prepared)),
-        Ok(Accepted {
+    let mut span = None;
+    let result = match accept(gateway, request, &mut body, &mut span).await {
+        Ok(Accepted::Write {
             prepared,
             content,
-            deadline: Some(deadline),
+            deadline,
         }) => write::write(gateway.clone(), prepared, content, deadline).await,
+        Ok(Accepted::DryRun(prepared)) => Ok(write::dry_run(prepared)),
+        Ok(Accepted::Challenge(challenge)) => Ok(Published::challenge(challenge)),
         Err(error) => Err(error),
     };
     if let Err(error) = &result {
         count_rejection(gateway, name, error);
+    }
+    if let Some(span) = span {
+        match &result {
+            Ok(published) => span.end_write(
+                published.event_count(),
+                published.outcomes().find_map(Outcome::failure),
+            ),
+            Err(error) => span.end_write(0, Some(error.code)),
+        }
     }
     result
 }
@@ -143,6 +155,7 @@ async fn accept(
     gateway: &Arc<Gateway>,
     request: Request<'_>,
     body: &mut impl Body,
+    span: &mut Option<traces::Span>,
 ) -> Result<Accepted, RequestError> {
     let arrived = Instant::now();
     let Request {
@@ -157,9 +170,10 @@ async fn accept(
 
     let authenticator = setup.auth.as_ref().filter(|_| !as_admin);
     // A webhook's caller is known only once its signature has been checked against the body.
-    let signature = authenticator
-        .and_then(|auth| auth.signature(headers, name))
-        .transpose()?;
+    let signature = match authenticator {
+        Some(auth) => auth.signature(headers, name)?,
+        None => None,
+    };
     let mut access = match (&signature, authenticator) {
         (Some(_), _) if !is_configured => return Err(auth::signature_mismatch()),
         (None, Some(auth)) => Access::for_caller(auth.caller(headers).await?),
@@ -184,17 +198,26 @@ async fn accept(
         .read(config.limits.body.0, config.body_timeout.0, permit)
         .await?;
     if let Some(signature) = signature {
-        access = Access::for_caller(signature.verify(&sent)?);
+        let signer = signature.verify(&sent)?;
+        if let (Form::Events, Some(challenge)) = (&options.form, signer.challenge(&sent)) {
+            return Ok(Accepted::Challenge(challenge));
+        }
+        access = Access::for_caller(signer.caller.clone());
     }
     let content = compression.undo(sent, config.limits.body.0, permit)?;
 
     // A slow upload must leave Kafka some time, or it could never succeed.
     let timeout = config.request_timeout.0;
     let mut deadline = (arrived + timeout).max(Instant::now() + timeout / 10);
+    // Records take their trace context from the request's headers, and their parent is to be the write's span.
+    let mut traced_headers = None;
+    if traces::are_on() && !options.is_dry_run {
+        *span = traces::Span::start_write(name, traced_headers.insert(headers.clone()));
+    }
     let preparation = Preparation {
         gateway,
         access: &access,
-        headers,
+        headers: traced_headers.as_ref().unwrap_or(headers),
         options: &options,
         setup: &setup,
         content: &content,
@@ -222,11 +245,7 @@ async fn accept(
         content.len(),
     )?;
     if options.is_dry_run {
-        return Ok(Accepted {
-            prepared,
-            content: None,
-            deadline: None,
-        });
+        return Ok(Accepted::DryRun(prepared));
     }
 
     // Topics are created only now, so that a request that is refused leaves none behind.
@@ -244,10 +263,10 @@ async fn accept(
         deadline = deadline.max(Instant::now() + timeout / 2);
     }
     let content = options.stream.is_some().then_some(content);
-    Ok(Accepted {
+    Ok(Accepted::Write {
         prepared,
         content,
-        deadline: Some(deadline),
+        deadline,
     })
 }
 

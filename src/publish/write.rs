@@ -36,6 +36,8 @@ pub struct Published {
     pub hint: Option<String>,
     /// The decompressed body, on a route whose answer repeats parts of it.
     pub content: Option<Bytes>,
+    /// What a webhook sender that only tried the URL wants back. There are no parts then.
+    pub challenge: Option<String>,
 }
 
 impl Published {
@@ -56,7 +58,22 @@ impl Published {
             order,
             hint,
             content: None,
+            challenge: None,
         }
+    }
+
+    pub(super) fn challenge(challenge: String) -> Self {
+        Self {
+            challenge: Some(challenge),
+            ..Self::new(Vec::new(), None)
+        }
+    }
+
+    /// Part by part. A dry run has none.
+    pub fn outcomes(&self) -> impl Iterator<Item = Outcome> {
+        self.parts
+            .iter()
+            .flat_map(|part| part.outcomes.iter().flatten().copied())
     }
 
     pub fn event_count(&self) -> usize {

@@ -146,7 +146,7 @@ impl Keying {
         rendered.map_or(KeyKind::String, |key| key.kind)
     }
 
-    pub(super) fn encode<'a>(&self, key: KeyText<'a>) -> Result<Cow<'a, [u8]>, RequestError> {
+    pub fn encode<'a>(&self, key: KeyText<'a>) -> Result<Cow<'a, [u8]>, RequestError> {
         match &self.schema {
             KeyFraming::Known(schema) => schema.encode(key),
             KeyFraming::None | KeyFraming::Wanted(_) => key_encoding::encode(self.encoding, key),

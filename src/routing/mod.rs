@@ -15,6 +15,8 @@ mod template;
 use hashbrown::HashMap;
 
 use self::condition::Condition;
+use std::borrow::Cow;
+
 pub use self::{
     build::MAX_PARTITIONS,
     fingerprint::Fingerprint,
@@ -198,6 +200,16 @@ impl Router {
     /// Every partition that the policy can reach, sorted.
     pub fn reach(&self, actual: u32) -> Vec<u32> {
         sorted_set(self.reach_by_rule(actual).concat())
+    }
+
+    /// What placed an event, as answers name it.
+    pub fn rule_name(&self, via: Via) -> Cow<'_, str> {
+        match via {
+            Via::Rule(rule) => self.rule_names[usize::from(rule)].as_str().into(),
+            Via::Policy => crate::config::word(self.policy).into(),
+            Via::Caller => "caller".into(),
+            Via::Broadcast => "broadcast".into(),
+        }
     }
 
     pub fn describe(&self, print: &mut Fingerprint) {

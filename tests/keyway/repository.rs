@@ -12,7 +12,7 @@ const SHARED: &str = "model text tasks testing";
 /// What else each folder of `src` may import. The first entry that fits a file counts.
 const ALLOWED_IMPORTS: &[(&str, &str)] = &[
     (
-        "model text tasks testing json config metrics budget fetch",
+        "model text tasks testing json config metrics budget fetch traces",
         "",
     ),
     ("schema", "config json fetch"),
@@ -39,18 +39,23 @@ const ALLOWED_IMPORTS: &[(&str, &str)] = &[
     ),
     (
         "publish",
-        "fleet config budget formats schema auth kafka producer cluster topics gateway",
+        "fleet config budget formats schema auth kafka producer cluster topics gateway traces",
     ),
     (
         "http",
-        "fleet config json metrics budget routing formats schema skew kafka producer cluster topics gateway publish",
+        "fleet config json metrics budget routing formats schema skew kafka producer cluster topics gateway publish traces find",
     ),
     ("plan", "config json routing formats skew"),
     ("verify", "config"),
-    ("app", "config metrics gateway http"),
+    ("send", "fetch json"),
+    (
+        "find",
+        "config routing formats schema kafka cluster json fleet topics gateway",
+    ),
+    ("app", "config metrics gateway http traces"),
     (
         "cli",
-        "fleet config fetch formats schema topics kafka cluster gateway http plan verify app",
+        "fleet config fetch formats schema topics kafka cluster gateway http plan verify app find send",
     ),
 ];
 /// Libraries that only one folder may use.

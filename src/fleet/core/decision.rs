@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+/// How many routings of the past stay in the fleet topic for `keyway find`.
+const EARLIER_ROUTINGS: usize = 4;
+
 /// Names a routing whose settings are in the fleet topic.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RoutingRef {
@@ -26,6 +29,9 @@ pub struct Decision {
     pub moving: Option<Move>,
     /// For each partition that keys have left, the offset before which their ids and positions lie.
     pub left_at: BTreeMap<u32, i64>,
+    /// The routings that were in force before, the oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<RoutingRef>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -92,13 +98,24 @@ impl Move {
 
 impl Decision {
     /// Puts a routing in force at once: the topic's first, or a new one while all replicas are paused.
-    pub fn adopt(routing: RoutingRef) -> Self {
+    pub fn adopt(routing: RoutingRef, previous: Option<&Self>) -> Self {
         Self {
             version: routing.version,
             routing,
             moving: None,
             left_at: BTreeMap::new(),
+            earlier: previous
+                .map(|previous| previous.earlier_with(previous.routings()))
+                .unwrap_or_default(),
         }
+    }
+
+    fn earlier_with<'a>(
+        &'a self,
+        replaced: impl IntoIterator<Item = &'a RoutingRef>,
+    ) -> Vec<RoutingRef> {
+        let mut earlier: Vec<_> = self.earlier.iter().chain(replaced).cloned().collect();
+        earlier.split_off(earlier.len().saturating_sub(EARLIER_ROUTINGS))
     }
 
     fn next(&self, moving: Option<Move>) -> Self {
@@ -169,6 +186,7 @@ impl Decision {
         if moving.pending.is_empty() {
             next.routing = moving.to.clone();
             next.moving = None;
+            next.earlier = self.earlier_with([&self.routing]);
         }
         next
     }

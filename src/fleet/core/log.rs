@@ -246,6 +246,7 @@ impl FleetLog {
                 *version <= current.version
                     && !current
                         .routings()
+                        .chain(&current.earlier)
                         .any(|used| used.version == *version && used.writer == *writer)
             }),
         };

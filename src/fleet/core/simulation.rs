@@ -186,7 +186,7 @@ impl World {
             self.now - replica.phase.1,
         );
         let decision = match (step, &current, moving) {
-            (Step::Adopt, None, _) => Decision::adopt(replica.routing(1)),
+            (Step::Adopt, None, _) => Decision::adopt(replica.routing(1), None),
             (Step::Propose(decision), ..) => *decision,
             (Step::Begin, Some(current), _) => current.begin(
                 replica.routing(current.version + 1),

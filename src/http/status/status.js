@@ -32,6 +32,11 @@
  * }} Status
  * @typedef {{status: string, key?: string, key_base64?: string, rule?: string, partition?: number,
  *   code?: string, topic?: string, records?: Routed[]}} Routed
+ * @typedef {{
+ *   places: {routing: string, rule: ?string, partitions: number[]}[], count: number, notes: string[],
+ *   searched: {partition: number, from: number, whole: boolean}[],
+ *   records: {partition: number, offset: number, time: ?string, value_bytes: ?number, value?: string, read_by: string[]}[],
+ * }} Found
  * @typedef {{value: number, hot: boolean, label: string, title: string}} Bar
  */
 
@@ -39,6 +44,7 @@ const REFRESH_MS = 2000;
 const SKEWED = 1.5;
 const HISTORY_SLICES = 60;
 const SHOWN_TOPICS = 12;
+const SHOWN_CHARACTERS = 500;
 const ERRORS_COUNT_AS_NEW_MS = 60_000;
 
 /** @type {Map<string, {total: number, roseAt: number}>} */
@@ -279,6 +285,47 @@ find("#route").addEventListener("submit", async (event) => {
     find("#routed").textContent = answer.detail ?? answer.results.map(describe).join("\n");
   } catch (error) {
     find("#routed").textContent = `The gateway does not answer: ${error}`;
+  }
+});
+
+/** @type {(found: Found) => void} */
+function showFound({ places, searched, count, records, notes }) {
+  showLines(find("#found"), [
+    ...places.map(({ routing, rule, partitions }) => (
+      `Routing ${routing.replace("_", " ")}: ${rule ? `partition ${partitions}, by \`${rule}\`` : "any partition"}.`
+    )),
+    ...searched.map(({ partition, from, whole }) => (
+      whole ? null : `Partition ${partition} was read only from offset ${from}; \`keyway find\` can read more.`
+    )),
+    `Found ${counted(count, "record")}${count > records.length ? `, of which these are the last ${records.length}` : ""}.`,
+    ...notes.map((note) => `Note: ${note}.`),
+  ]);
+  const rows = /** @type {HTMLTableSectionElement} */ (find("#found-records tbody"));
+  rows.replaceChildren();
+  for (const { time, partition, offset, read_by, value, value_bytes } of records) {
+    const row = rows.insertRow();
+    const shown = value?.slice(0, SHOWN_CHARACTERS) ?? (value_bytes === null ? "(tombstone)" : `(${value_bytes} bytes)`);
+    for (const text of [time ?? "", partition, offset, read_by.join(", ") || "no group", shown]) row.insertCell().textContent = `${text}`;
+  }
+  find("#found-records").hidden = !records.length;
+}
+
+find("#find-topic").addEventListener("focus", () => {
+  find("#topic-names").replaceChildren(...(latest?.topics ?? []).map(({ name }) => new Option(name)));
+});
+
+find("#find").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const topic = encodeURIComponent(field("#find-topic").value.trim());
+  const url = endpoint(`v1/topics/${topic}/find?${new URLSearchParams({ key: field("#find-key").value })}`);
+  find("#found-records").hidden = true;
+  showLines(find("#found"), ["Reading…"]);
+  try {
+    const answer = await (await fetch(url)).json();
+    if (answer.detail) showLines(find("#found"), [answer.detail]);
+    else showFound(answer);
+  } catch (error) {
+    showLines(find("#found"), [`The gateway does not answer: ${error}`]);
   }
 });
 

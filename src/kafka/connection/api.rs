@@ -45,6 +45,7 @@ apis! {
     Heartbeat 1..=3, HeartbeatRequest => HeartbeatResponse;
     LeaveGroup 1..=2, LeaveGroupRequest => LeaveGroupResponse;
     OffsetCommit 2..=7, OffsetCommitRequest => OffsetCommitResponse;
+    ListGroups 0..=4, ListGroupsRequest => ListGroupsResponse;
     DescribeGroups 0..=5, DescribeGroupsRequest => DescribeGroupsResponse;
     ConsumerGroupDescribe 0..=1, ConsumerGroupDescribeRequest => ConsumerGroupDescribeResponse;
     OffsetFetch 2..=5, OffsetFetchRequest => OffsetFetchResponse;

@@ -24,7 +24,7 @@ use self::{
 };
 use super::{Now, partition::QueuedEvent};
 use crate::{
-    config::{Late, OrderBy},
+    config::{Late, OnIdConflict, OrderBy},
     model::{ErrorCode, EventId, KeyHash, Outcome, Position, UNKNOWN_OFFSET},
 };
 
@@ -38,6 +38,7 @@ pub struct FilterSettings {
     pub window: Duration,
     /// The most that the topic's windows may take together on this replica.
     pub window_memory: usize,
+    pub on_id_conflict: OnIdConflict,
 }
 
 /// What becomes of an event when its turn in the queue comes.
@@ -60,6 +61,7 @@ pub enum Decision {
 /// The filters while one batch is filled.
 pub struct Filters<'a> {
     order_by: Option<&'a OrderBy>,
+    on_id_conflict: OnIdConflict,
     window: &'a DedupWindow,
     inherited: &'a InheritedWindows,
     reorder: &'a mut ReorderBuffer,
@@ -99,6 +101,7 @@ impl<'a> Filters<'a> {
     ) -> Self {
         Self {
             order_by: settings.order_by.as_ref(),
+            on_id_conflict: settings.on_id_conflict,
             window,
             inherited,
             reorder,
@@ -124,6 +127,8 @@ impl<'a> Filters<'a> {
     /// The decision for an event whose id has been seen before.
     pub fn find_duplicate(&self, event: &Candidate) -> Option<Decision> {
         let id = event.id?;
+        let is_repeat =
+            |checksum| checksum == id.checksum || self.on_id_conflict == OnIdConflict::KeepFirst;
         let conflict = Decision::Finish(Outcome::NotWritten(ErrorCode::IdConflict));
         if let Some(stored) = self.find_id(id.hash) {
             if event.arrived > self.log_checked_at {
@@ -133,14 +138,14 @@ impl<'a> Filters<'a> {
                 offset: stored.offset,
                 duplicate: true,
             });
-            return Some(if stored.checksum == id.checksum {
+            return Some(if is_repeat(stored.checksum) {
                 duplicate
             } else {
                 conflict
             });
         }
         let &(checksum, record) = self.batch_ids.get(&id.hash)?;
-        Some(if checksum == id.checksum {
+        Some(if is_repeat(checksum) {
             Decision::RepeatOf { record }
         } else {
             conflict

@@ -85,6 +85,7 @@ impl Owner {
                 order_by,
                 window: WINDOW,
                 window_memory,
+                on_id_conflict: Default::default(),
             }),
         );
         partitions.assign(topic, &[0], false, now);

@@ -180,6 +180,7 @@ impl Replica {
                 order_by: (kind == Kind::Counted).then_some(counted),
                 window: WINDOW,
                 window_memory: usize::MAX,
+                on_id_conflict: Default::default(),
             };
             sender
                 .partitions()

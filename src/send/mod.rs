@@ -1,0 +1,178 @@
+//! `keyway send`: files of NDJSON, sent through a gateway one request at a time, which is what keeps their order.
+
+mod batch;
+mod deliver;
+mod journal;
+mod lines;
+mod topic;
+
+use std::{collections::BTreeSet, time::Duration};
+
+use anyhow::{Context, bail};
+
+use self::{
+    batch::{Batch, describe_lines},
+    deliver::{Delivery, Ending},
+    journal::Request,
+    lines::Lines,
+};
+pub use self::{
+    journal::Journal,
+    lines::Source,
+    topic::{Counts, Topic},
+};
+
+/// Large, so that the round trip between requests costs little.
+const BATCH_BYTES: usize = 2 << 20;
+const BATCH_LINES: usize = 10_000;
+
+pub struct Run<'a> {
+    topic: Topic,
+    journal: Journal,
+    give_up_after: Duration,
+    warn: &'a dyn Fn(&str),
+    /// Halved whenever a request is too large for the gateway.
+    batch_lines: usize,
+    pub counts: Counts,
+    /// The lines that earlier runs have sent.
+    pub sent_earlier: u64,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(
+        topic: Topic,
+        journal: Journal,
+        give_up_after: Duration,
+        warn: &'a dyn Fn(&str),
+    ) -> Self {
+        Self {
+            topic,
+            journal,
+            give_up_after,
+            warn,
+            batch_lines: BATCH_LINES,
+            counts: Counts::default(),
+            sent_earlier: 0,
+        }
+    }
+
+    /// `file` is the source's place among the arguments.
+    pub async fn send_file(
+        &mut self,
+        file: usize,
+        name: &str,
+        source: Source,
+    ) -> anyhow::Result<()> {
+        let mut lines = Lines::read(source);
+        self.catch_up(file, name, &mut lines)
+            .await
+            .context(name.to_owned())?;
+        loop {
+            let batch = Batch::new(
+                lines
+                    .take(self.batch_lines, BATCH_BYTES)
+                    .await
+                    .context(name.to_owned())?,
+            );
+            if batch.lines.is_empty() {
+                return Ok(());
+            }
+            let request = Request {
+                file,
+                first_line: batch.first_line(),
+                last_line: batch.last_line(),
+                events: batch.lines.len(),
+                checksum: batch.checksum,
+                at_ms: jiff::Timestamp::now().as_millisecond(),
+                is_sent: false,
+            };
+            self.journal.sending(&request)?;
+            self.deliver(name, &request, batch, BTreeSet::new(), &mut lines)
+                .await
+                .context(name.to_owned())?;
+        }
+    }
+
+    /// Reads past what earlier runs have sent, and repeats the request that the last one left undecided.
+    async fn catch_up(&mut self, file: usize, name: &str, lines: &mut Lines) -> anyhow::Result<()> {
+        while let Some(request) = self
+            .journal
+            .earlier
+            .pop_front_if(|request| request.file == file)
+        {
+            let batch = Batch::new(lines.take_exactly(request.events).await?);
+            if batch.checksum != request.checksum || batch.first_line() != request.first_line {
+                let changed = describe_lines(request.first_line..=request.last_line);
+                bail!(
+                    "{changed}: this part has changed since it was sent; restore it, or begin again with another state file"
+                );
+            }
+            if request.is_sent {
+                self.sent_earlier += request.events as u64;
+            } else {
+                let in_doubt = batch.lines.iter().map(|line| line.number).collect();
+                self.deliver(name, &request, batch, in_doubt, lines).await?;
+            }
+        }
+        if !self.journal.earlier.is_empty()
+            && let Some(line) = lines.next().await?
+        {
+            bail!(
+                "line {}: it was added after a later file had begun, so it would be out of order",
+                line.number
+            );
+        }
+        Ok(())
+    }
+
+    async fn deliver(
+        &mut self,
+        name: &str,
+        request: &Request,
+        batch: Batch,
+        in_doubt: BTreeSet<u64>,
+        lines: &mut Lines,
+    ) -> anyhow::Result<()> {
+        let mut delivery = Delivery {
+            topic: &self.topic,
+            key_prefix: format!("{}-{}", self.journal.run, request.file),
+            give_up_after: self.give_up_after,
+            first_sent_ms: request.at_ms,
+            counts: Counts::default(),
+            in_doubt,
+            may_be_doubled: BTreeSet::new(),
+        };
+        let ending = delivery
+            .run(batch, |cause| {
+                (self.warn)(&format!("{name}: {cause}; trying again"))
+            })
+            .await;
+        self.counts.add(delivery.counts);
+        if !delivery.may_be_doubled.is_empty() {
+            (self.warn)(&format!(
+                "{name}: {} may be in the topic twice",
+                describe_lines(delivery.may_be_doubled)
+            ));
+        }
+        match ending {
+            Ending::Sent => self.journal.sent(),
+            Ending::TooLarge { lines: unsent, .. } if unsent.len() > 1 => {
+                self.batch_lines = unsent.len() / 2;
+                lines.put_back(unsent);
+                self.journal.refused()
+            }
+            Ending::TooLarge { cause, .. } | Ending::Refused(cause) => {
+                self.journal.refused()?;
+                bail!(
+                    "{cause}; nothing from line {} on is written",
+                    request.first_line
+                )
+            }
+            Ending::Failed(cause) => bail!(
+                "{cause}; every line before {} is written, and none after {}",
+                request.first_line,
+                request.last_line
+            ),
+        }
+    }
+}
