@@ -25,6 +25,7 @@ config:
       sasl.mechanism: SCRAM-SHA-512
       sasl.username: gateway
       sasl.password: ${file:/etc/keyway-secrets/keyway-kafka/password}
+  # These two are examples. Remove them in your own values with `orders: null` and `ledger: null`.
   topics:
     orders:
       partitions: 12

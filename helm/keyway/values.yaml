@@ -1,10 +1,17 @@
 replicas: 2
 
+# The objects' name, in place of one made from the release's. It also names the fleet topic.
+fullnameOverride: ""
+# Labels for every object and pod.
+commonLabels: {}
+
 image:
-  # Build it from the repository's Dockerfile, and name your registry here.
+  # Name the registry that you have pushed the image to.
   repository: keyway
   # The chart's appVersion when empty.
   tag: ""
+  # Such as sha256:..., in place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -21,8 +28,16 @@ config:
     format: json
   kafka:
     brokers: [kafka:9092]
-  # With none, the chart serves one topic, `events`, of 12 partitions.
+  # With none, the chart serves one topic, `events`, of 12 partitions. A topic that is set to null is left out.
   topics: {}
+
+# Helm reads 007 as 7 and no as false, so an installation refuses a rule's operand that is not in quotes.
+# An upgrade only warns. Set this to keep such values with a tool that always renders as for an installation.
+allowUnquotedOperands: false
+
+# A ConfigMap of your own with the key `keyway.yaml`, in place of `config` and `files`. Its file must listen on
+# ports 8080, 8081 and 8082. The pod's memory, grace period and probes are still derived from `config`.
+existingConfigMap: ""
 
 # Files beside the configuration, such as lookup tables, by name.
 files: {}
@@ -35,6 +50,24 @@ secrets: []
 existingSecret: ""
 
 env: []
+envFrom: []
+extraVolumes: []
+extraVolumeMounts: []
+
+serviceAccount:
+  create: false
+  # The objects' name if `create` is set, and otherwise the namespace's default account.
+  name: ""
+  # Such as eks.amazonaws.com/role-arn, for `kafka.aws_iam`.
+  annotations: {}
+
+# Set a field to null to leave it to the cluster, as OpenShift wants for the three ids.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
 
 resources:
   # The memory request and limit are derived from `limits.memory` and each topic's `window_memory`, unless set.
@@ -46,6 +79,7 @@ service:
   type: ClusterIP
   port: 8080
   annotations: {}
+  loadBalancerSourceRanges: []
 
 podAnnotations: {}
 podLabels: {}
@@ -53,6 +87,8 @@ nodeSelector: {}
 tolerations: []
 affinity: {}
 priorityClassName: ""
+# When empty, pods are spread over zones and nodes where that is possible.
+topologySpreadConstraints: []
 
 # Only the events port goes through it.
 ingress:
@@ -65,6 +101,7 @@ ingress:
 networkPolicy:
   enabled: false
   # Who may reach each port, as NetworkPolicy peers. An empty list lets in the release's namespace.
+  # With an Ingress, an empty `eventsFrom` lets in everyone, since its controller may run anywhere.
   eventsFrom: []
   adminFrom: []
 
@@ -73,6 +110,7 @@ autoscaling:
   minReplicas: 3
   maxReplicas: 10
   targetCpuPercent: 70
+  behavior: {}
 
 serviceMonitor:
   enabled: false

@@ -142,3 +142,33 @@ groups:
         annotations:
           summary: A replica cannot use the fleet topic.
           runbook_url: docs/runbook.md#fleet-unavailable
+      - alert: KeywayKafkaDown
+        expr: keyway_kafka_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A replica cannot reach Kafka.
+          runbook_url: docs/runbook.md#kafka-down
+      - alert: KeywayTopicPaused
+        expr: max by (namespace, job, topic) (keyway_topic_paused) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.topic }} has been paused for a quarter of an hour."
+          runbook_url: docs/runbook.md#topic-paused
+      - alert: KeywayNoOwner
+        expr: sum by (namespace, job, topic) (keyway_owned_partitions) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica owns a partition of {{ $labels.topic }}.
+          runbook_url: docs/runbook.md#no-owner
+      - alert: KeywayErrorRate
+        expr: >-
+          sum by (namespace, job) (rate(keyway_http_requests_total{status=~"5..|429"}[5m]))
+          / sum by (namespace, job) (rate(keyway_http_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 5% of requests fail through no fault of their own.
+          runbook_url: docs/runbook.md#error-rate

@@ -1,5 +1,6 @@
 {{- define "keyway.name" -}}
-{{- ternary .Release.Name (printf "%s-keyway" .Release.Name) (contains "keyway" .Release.Name) | trunc 52 | trimSuffix "-" -}}
+{{- $made := ternary .Release.Name (printf "%s-keyway" .Release.Name) (contains "keyway" .Release.Name) -}}
+{{- .Values.fullnameOverride | default $made | trunc 52 | trimSuffix "-" -}}
 {{- end }}
 
 {{- define "keyway.selector" -}}
@@ -12,6 +13,9 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{- with omit (.Values.commonLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/instance" }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
 {{/* An object's name and labels. Takes the root, a suffix and more labels. */}}
@@ -29,6 +33,11 @@ labels: {{- mustMerge (include "keyway.labels" $root | fromYaml) (index . 2) | t
 {{- if not $config.auth -}}
 {{- $_ := set $config "auth" (dict "tokens" (list (dict "name" "default" "token" (printf $own "token") "topics" (list "*") "admin" true))) -}}
 {{- end -}}
+{{- range $name, $topic := $config.topics -}}
+{{- if kindIs "invalid" $topic -}}
+{{- $_ := unset $config.topics $name -}}
+{{- end -}}
+{{- end -}}
 {{- if not $config.topics -}}
 {{- $_ := set $config "topics" (dict "events" (dict "partitions" 12)) -}}
 {{- end -}}
@@ -41,6 +50,33 @@ labels: {{- mustMerge (include "keyway.labels" $root | fromYaml) (index . 2) | t
 {{- $_ := set $config "fleet" (mustMerge ($config.fleet | default dict) (dict "topic" $topic)) -}}
 {{- end -}}
 {{- toYaml $config -}}
+{{- end }}
+
+{{/* The operands under a part of the configuration that Helm may have changed, one path on each line. Takes the part and its path. */}}
+{{- define "keyway.unquotedIn" -}}
+{{- $part := index . 0 -}}
+{{- $path := index . 1 -}}
+{{- if or (kindIs "map" $part) (kindIs "slice" $part) -}}
+{{- range $name, $inner := $part -}}
+{{- include "keyway.unquotedIn" (list $inner (printf "%s.%v" $path $name)) -}}
+{{- end -}}
+{{- else if not (kindIs "string" $part) -}}
+{{- $isText := regexMatch "\\.(equals|prefix|regex|in\\.[0-9]+)$" $path -}}
+{{- $isRounded := and (regexMatch "\\.range\\.(min|max)$" $path) (kindIs "float64" $part) (ge (maxf $part (mulf $part -1)) 9007199254740992.0) -}}
+{{- if or $isText $isRounded -}}
+{{- printf "\n  %s" $path -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{- define "keyway.unquoted" -}}
+{{- $paths := "" -}}
+{{- range $name, $topic := .Values.config.topics -}}
+{{- $paths = print $paths (include "keyway.unquotedIn" (list ($topic | default dict).routing (printf "config.topics.%s.routing" $name))) -}}
+{{- end -}}
+{{- if and $paths (not .Values.allowUnquotedOperands) -}}
+Helm reads 007 as 7 and no as false, and rounds long numbers, which would send keys to other partitions. Put these in quotes:{{ $paths }}
+{{- end -}}
 {{- end }}
 
 {{- define "keyway.bytes" -}}
@@ -56,23 +92,28 @@ labels: {{- mustMerge (include "keyway.labels" $root | fromYaml) (index . 2) | t
 {{- define "keyway.memory" -}}
 {{- $bytes := add (include "keyway.bytes" .Values.config.limits.memory) 134217728 -}}
 {{- range .Values.config.topics -}}
-{{- if or .order_by (eq (.delivery | default "") "exactly_once") -}}
+{{- if and . (or .order_by (eq (.delivery | default "") "exactly_once")) -}}
 {{- $bytes = add $bytes (mul 2 (include "keyway.bytes" (.window_memory | default "128MiB"))) -}}
 {{- end -}}
 {{- end -}}
 {{- div $bytes 1048576 }}Mi
 {{- end }}
 
+{{- define "keyway.serviceAccount" -}}
+{{- with .Values.serviceAccount -}}
+{{- .name | default (ternary (include "keyway.name" $) "" (.create | default false)) -}}
+{{- end -}}
+{{- end }}
+
 {{/* What the pods of the gateway and of its test share. */}}
 {{- define "keyway.pod" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
-  seccompProfile: {type: RuntimeDefault}
+{{- with include "keyway.serviceAccount" . }}
+serviceAccountName: {{ . }}
+{{- end }}
+{{- /* `helm upgrade --reuse-values` brings no new defaults, and a pod must not lose its limits by that. */}}
+securityContext: {{ .Values.podSecurityContext | default ("{runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, fsGroup: 65532, seccompProfile: {type: RuntimeDefault}}" | fromYaml) | toJson }}
 {{- with .Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -81,18 +122,23 @@ imagePullSecrets:
 {{- end }}
 volumes:
   - name: config
-    configMap: {name: {{ include "keyway.name" . }}}
+    configMap: {name: {{ .Values.existingConfigMap | default (include "keyway.name" .) }}}
   - name: own
     secret: {secretName: {{ .Values.existingSecret | default (include "keyway.name" .) }}, defaultMode: 288}
   {{- range $index, $name := .Values.secrets }}
   - name: secret-{{ $index }}
     secret: {secretName: {{ $name }}, defaultMode: 288}
   {{- end }}
+  {{- with .Values.extraVolumes }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
 
 {{/* Nothing is mounted with subPath, which would keep changes from reaching the pod. */}}
 {{- define "keyway.container" -}}
+{{- if .Values.image.digest -}}
+image: {{ printf "%s@%s" .Values.image.repository .Values.image.digest | quote }}
+{{- else -}}
 image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- end }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 securityContext:
   allowPrivilegeEscalation: false
@@ -102,10 +148,14 @@ env:
   - name: POD_IP
     valueFrom: {fieldRef: {fieldPath: status.podIP}}
   {{- with .Values.env }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- with .Values.envFrom }}
+envFrom: {{ toJson . }}
+{{- end }}
 volumeMounts:
   - {name: config, mountPath: /etc/keyway, readOnly: true}
   - {name: own, mountPath: /etc/keyway-own, readOnly: true}
   {{- range $index, $name := .Values.secrets }}
   - {name: secret-{{ $index }}, mountPath: /etc/keyway-secrets/{{ $name }}, readOnly: true}
   {{- end }}
+  {{- with .Values.extraVolumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}

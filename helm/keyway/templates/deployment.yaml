@@ -22,6 +22,9 @@ spec:
     spec:
       {{- include "keyway.pod" . | nindent 6 }}
       terminationGracePeriodSeconds: {{ add (include "keyway.seconds" $config.shutdown_delay) (include "keyway.seconds" $config.request_timeout) 5 }}
+      {{- with .Values.topologySpreadConstraints }}
+      topologySpreadConstraints: {{ toJson . }}
+      {{- else }}
       topologySpreadConstraints:
         {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
         - topologyKey: {{ . }}
@@ -30,6 +33,7 @@ spec:
           labelSelector:
             matchLabels: {{- include "keyway.selector" $ | nindent 14 }}
         {{- end }}
+      {{- end }}
       {{- range $name := list "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
       {{- with get $.Values $name }}
       {{ $name }}: {{ toJson . }}

@@ -9,7 +9,9 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: events}]
+      {{- if or .Values.networkPolicy.eventsFrom (not .Values.ingress.enabled) }}
       from: {{ .Values.networkPolicy.eventsFrom | default $namespace | toJson }}
+      {{- end }}
     - ports: [{port: admin}]
       from: {{ .Values.networkPolicy.adminFrom | default $namespace | toJson }}
     - ports: [{port: peers}]

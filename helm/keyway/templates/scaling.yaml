@@ -15,6 +15,9 @@ spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "keyway.name" . }}}
   minReplicas: {{ .Values.autoscaling.minReplicas }}
   maxReplicas: {{ .Values.autoscaling.maxReplicas }}
+  {{- with .Values.autoscaling.behavior }}
+  behavior: {{ toJson . }}
+  {{- end }}
   metrics:
     - type: Resource
       resource:

@@ -5,6 +5,9 @@ metadata:
   annotations: {{ toJson .Values.service.annotations }}
 spec:
   type: {{ .Values.service.type }}
+  {{- with .Values.service.loadBalancerSourceRanges }}
+  loadBalancerSourceRanges: {{ toJson . }}
+  {{- end }}
   selector: {{- include "keyway.selector" . | nindent 4 }}
   ports:
     - {name: events, port: {{ .Values.service.port }}, targetPort: events}

@@ -323,3 +323,65 @@ tests:
         eval_time: 35m
         exp_samples:
           - {labels: 'topic:keyway_partition_skew:ratio5m{topic="t"}', value: 1}
+  - name: KeywayKafkaDown
+    interval: 1m
+    input_series:
+      - series: keyway_kafka_up
+        values: 1x20 0x29 1x29
+    alert_rule_test:
+      - {alertname: KeywayKafkaDown, eval_time: 19m}
+      - alertname: KeywayKafkaDown
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A replica cannot reach Kafka.
+              runbook_url: docs/runbook.md#kafka-down
+      - {alertname: KeywayKafkaDown, eval_time: 70m}
+  - name: KeywayTopicPaused
+    interval: 1m
+    input_series:
+      - series: keyway_topic_paused{topic="t"}
+        values: 0x20 1x29 0x29
+    alert_rule_test:
+      - {alertname: KeywayTopicPaused, eval_time: 19m}
+      - alertname: KeywayTopicPaused
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: t has been paused for a quarter of an hour.
+              runbook_url: docs/runbook.md#topic-paused
+      - {alertname: KeywayTopicPaused, eval_time: 70m}
+  - name: KeywayNoOwner
+    interval: 1m
+    input_series:
+      - series: keyway_owned_partitions{topic="t"}
+        values: 4x20 0x29 4x29
+    alert_rule_test:
+      - {alertname: KeywayNoOwner, eval_time: 19m}
+      - alertname: KeywayNoOwner
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical, topic: t}
+            exp_annotations:
+              summary: No replica owns a partition of t.
+              runbook_url: docs/runbook.md#no-owner
+      - {alertname: KeywayNoOwner, eval_time: 70m}
+  - name: KeywayErrorRate
+    interval: 1m
+    input_series:
+      - series: keyway_http_requests_total{status="503"}
+        values: 0x20 0+60x29 1740x29
+      - series: keyway_http_requests_total{status="200"}
+        values: 0+600x80
+    alert_rule_test:
+      - {alertname: KeywayErrorRate, eval_time: 19m}
+      - alertname: KeywayErrorRate
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: Over 5% of requests fail through no fault of their own.
+              runbook_url: docs/runbook.md#error-rate
+      - {alertname: KeywayErrorRate, eval_time: 70m}

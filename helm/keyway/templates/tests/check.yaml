@@ -3,6 +3,7 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: {{ include "keyway.name" . }}-check
+  labels: {{ .Values.commonLabels | default dict | toJson }}
   annotations:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation
