@@ -14,9 +14,14 @@ use crate::{contestant, loads::Load};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
+/// How far each of the listeners of `scripts/kafka` is from a broker's plain port.
+pub const BEHIND_PROXY: u16 = 10;
+pub const PROXY: u16 = 20;
+pub const MUTUAL_TLS: u16 = 40;
+
 pub struct Cluster {
     pub brokers: String,
-    folder: PathBuf,
+    pub folder: PathBuf,
 }
 
 impl Cluster {
@@ -29,6 +34,20 @@ impl Cluster {
             brokers: fs::read_to_string(folder.join("brokers"))?.trim().into(),
             folder,
         })
+    }
+
+    pub fn addresses(&self, listener: u16) -> Vec<String> {
+        let ports = self
+            .brokers
+            .split(',')
+            .filter_map(|broker| broker.rsplit(':').next()?.parse::<u16>().ok());
+        ports
+            .map(|port| format!("127.0.0.1:{}", port + listener))
+            .collect()
+    }
+
+    fn size(&self) -> i32 {
+        self.addresses(0).len() as i32
     }
 
     fn settings(&self) -> ClientConfig {
@@ -46,7 +65,7 @@ impl Cluster {
     pub async fn prepare(&self, load: &Load) -> anyhow::Result<()> {
         let names = load.topic_names();
         let new = |name| {
-            NewTopic::new(name, load.partitions, TopicReplication::Fixed(3))
+            NewTopic::new(name, load.partitions, TopicReplication::Fixed(self.size()))
                 .set("segment.bytes", "67108864")
         };
         let topics: Vec<_> = names.iter().map(|name| new(name.as_str())).collect();
@@ -68,7 +87,8 @@ impl Cluster {
     pub async fn clean(&self, load: &Load) -> anyhow::Result<()> {
         let admin = self.admin()?;
         let names = load.topic_names();
-        if names == ["bench"] {
+        // A peer that stays connected could be confused by a topic that is made again.
+        if load.is_common() || names == ["bench"] {
             admin
                 .delete_records(&ends(load)?, &AdminOptions::new())
                 .await?;
@@ -98,7 +118,7 @@ impl Cluster {
     }
 
     pub fn cpu_seconds(&self) -> anyhow::Result<f64> {
-        (1..=3)
+        (1..=self.size())
             .map(|broker| {
                 contestant::cpu_seconds(
                     fs::read_to_string(self.folder.join(format!("{broker}.pid")))?

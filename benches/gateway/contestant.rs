@@ -10,10 +10,15 @@ use std::{
 
 use anyhow::{Context, bail};
 
-use crate::{cluster::Cluster, loads::Load};
+use crate::{
+    cluster::{Cluster, MUTUAL_TLS, PROXY},
+    loads::Load,
+};
 
 /// Linux counts CPU time in hundredths of a second.
 const TICKS: f64 = 100.0;
+const AVRO_SCHEMA: &str = r#"{"type": "record", "name": "Order", "fields": [{"name": "k", "type": "string"},
+    {"name": "amount", "type": "int"}, {"name": "state", "type": "string"}, {"name": "note", "type": "string"}]}"#;
 
 #[derive(Clone)]
 pub struct Peer {
@@ -53,6 +58,8 @@ pub struct Contestant {
     pub path: String,
     pub is_rest_proxy: bool,
     child: Option<Child>,
+    /// The schema registry, which lives as long as the gateway.
+    registry: Option<Box<Contestant>>,
 }
 
 impl From<&Peer> for Contestant {
@@ -72,6 +79,7 @@ impl From<&Peer> for Contestant {
             path: url.path().into(),
             is_rest_proxy: *is_rest_proxy,
             child: None,
+            registry: None,
         }
     }
 }
@@ -80,6 +88,40 @@ fn free_port() -> anyhow::Result<u16> {
     Ok(std::net::TcpListener::bind("127.0.0.1:0")?
         .local_addr()?
         .port())
+}
+
+fn under_test() -> PathBuf {
+    std::env::var_os("KEYWAY_BINARY").map_or(env!("CARGO_BIN_EXE_keyway").into(), PathBuf::from)
+}
+
+fn settings(cluster: &Cluster, load: &Load, port: u16) -> String {
+    let mut file = format!("listen: 127.0.0.1:{port}\nadmin_listen: 127.0.0.1:0\n");
+    if load.is_tls {
+        let (cert, key) = (
+            cluster.folder.join("cert.pem"),
+            cluster.folder.join("key.pem"),
+        );
+        file += &format!(
+            "tls: {{cert: {cert:?}, key: {key:?}}}\nkafka:\n  brokers: {:?}\n  properties: {{security.protocol: SSL, \
+             ssl.ca.location: {cert:?}, ssl.certificate.location: {cert:?}, ssl.key.location: {key:?}}}\n",
+            cluster.addresses(MUTUAL_TLS)
+        );
+    } else {
+        let listener = if load.distance_ms > 0 { PROXY } else { 0 };
+        file += &format!("kafka: {{brokers: {:?}}}\n", cluster.addresses(listener));
+    }
+    if load.settings.contains("moves") {
+        file += &format!("fleet: {{topic: bench.fleet.{port}}}\n");
+    }
+    let name = if load.topics > 1 {
+        "bench-*".into()
+    } else {
+        load.topic_names().remove(0)
+    };
+    file + &format!(
+        "topics:\n  '{name}': {{partitions: {}, {}}}\n",
+        load.partitions, load.settings
+    )
 }
 
 impl Contestant {
@@ -91,17 +133,13 @@ impl Contestant {
     ) -> anyhow::Result<Self> {
         let port = free_port()?;
         let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
-        let topic = |name: &String| {
-            format!(
-                "  {name}: {{partitions: {}, {}}}\n",
-                load.partitions, load.settings
-            )
-        };
-        let topics: String = load.topic_names().iter().map(topic).collect();
-        let settings = format!(
-            "listen: 127.0.0.1:{port}\nadmin_listen: 127.0.0.1:0\nkafka: {{brokers: [{}]}}\ntopics:\n{topics}",
-            cluster.brokers
-        );
+        let mut settings = settings(cluster, load, port);
+        let mut registry = None;
+        if load.settings.contains("schema") {
+            let (process, url) = Self::registry().await?;
+            settings += &format!("schema_registry: {{url: '{url}'}}\n");
+            registry = Some(Box::new(process));
+        }
         fs::write(folder.join("bench.yaml"), settings)?;
         fs::write(
             folder.join("keys.csv"),
@@ -109,14 +147,13 @@ impl Contestant {
                 .map(|key| format!("order-{key},{}\n", key % 12))
                 .collect::<String>(),
         )?;
-        let under_test = std::env::var_os("KEYWAY_BINARY")
-            .map_or(env!("CARGO_BIN_EXE_keyway").into(), PathBuf::from);
+
         let name = if other_build.is_some() {
             "Other build"
         } else {
             "Keyway"
         };
-        let mut command = Command::new(other_build.unwrap_or(&under_test));
+        let mut command = Command::new(other_build.cloned().unwrap_or_else(under_test));
         let path = if load.is_rest_proxy {
             "/topics/{topic}"
         } else {
@@ -127,7 +164,31 @@ impl Contestant {
             .arg(folder.join("bench.yaml"));
         let mut keyway = Self::spawn(name, command, port, path).await?;
         keyway.is_rest_proxy = load.is_rest_proxy;
+        keyway.registry = registry;
         Ok(keyway)
+    }
+
+    /// The one of `keyway dev`, with a schema for the topic `bench`.
+    async fn registry() -> anyhow::Result<(Self, String)> {
+        let (port, registry_port) = (free_port()?, free_port()?);
+        let mut command = Command::new(under_test());
+        command.args(
+            format!("dev --port {port} --admin-port 0 --registry-port {registry_port}").split(' '),
+        );
+        let process = Self::spawn("The registry", command.stdout(Stdio::null()), port, "/").await?;
+        let url = format!("http://127.0.0.1:{registry_port}");
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .tls_certs_only([])
+            .build()?;
+        let body = serde_json::json!({"schema": AVRO_SCHEMA}).to_string();
+        client
+            .post(format!("{url}/subjects/bench-value/versions"))
+            .body(body)
+            .send()
+            .await?
+            .error_for_status()?;
+        Ok((process, url))
     }
 
     pub async fn baseline() -> anyhow::Result<Self> {
@@ -156,18 +217,15 @@ impl Contestant {
             path: path.into(),
             is_rest_proxy: false,
             child: Some(child),
+            registry: None,
         };
-        let client = reqwest::Client::builder()
-            .no_proxy()
-            .tls_certs_only([])
-            .build()?;
         for _ in 0..100 {
-            if client
-                .get(format!("http://{}/", contestant.address))
-                .send()
+            if tokio::net::TcpStream::connect(&contestant.address)
                 .await
                 .is_ok()
             {
+                // The port is open a little before the gateway has heard from a distant broker.
+                tokio::time::sleep(Duration::from_secs(2)).await;
                 return Ok(contestant);
             }
             tokio::time::sleep(Duration::from_millis(100)).await;

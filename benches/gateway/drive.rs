@@ -6,8 +6,9 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use openssl::ssl::{Ssl, SslContext, SslMethod};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::TcpStream,
 };
 
@@ -66,14 +67,17 @@ impl Requests {
         load: &Load,
         length: Duration,
     ) -> anyhow::Result<(Vec<Duration>, Duration)> {
+        let mut streams = Vec::new();
+        for _ in 0..load.connections {
+            streams.push(connect(&self.address, load.is_tls).await?);
+        }
         let started = Instant::now();
         let issued = Cell::new(0);
-        let connection = async |_| {
-            let mut stream = TcpStream::connect(&self.address).await?;
+        let connection = async |mut stream: Box<dyn Stream>| {
             let mut latencies = Vec::new();
             let mut request = Vec::new();
             let mut answer = Vec::with_capacity(16 << 10);
-            stream.set_nodelay(true)?;
+
             loop {
                 let number: u32 = issued.replace(issued.get() + 1);
                 let due = load.rate.map_or(started.elapsed(), |rate| {
@@ -98,7 +102,7 @@ impl Requests {
             }
         };
         let connections: futures_util::stream::FuturesUnordered<_> =
-            (0..load.connections).map(connection).collect();
+            streams.into_iter().map(connection).collect();
         Ok((
             futures_util::TryStreamExt::try_concat(connections).await?,
             started.elapsed(),
@@ -106,7 +110,23 @@ impl Requests {
     }
 }
 
-async fn read_answer(stream: &mut TcpStream, answer: &mut Vec<u8>) -> anyhow::Result<()> {
+trait Stream: AsyncRead + AsyncWrite + Unpin {}
+impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
+
+async fn connect(address: &str, is_tls: bool) -> anyhow::Result<Box<dyn Stream>> {
+    let stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    if !is_tls {
+        return Ok(Box::new(stream));
+    }
+    // The gateway is this benchmark's own child, so its certificate is not checked.
+    let context = SslContext::builder(SslMethod::tls_client())?.build();
+    let mut stream = tokio_openssl::SslStream::new(Ssl::new(&context)?, stream)?;
+    std::pin::Pin::new(&mut stream).connect().await?;
+    Ok(Box::new(stream))
+}
+
+async fn read_answer(stream: &mut Box<dyn Stream>, answer: &mut Vec<u8>) -> anyhow::Result<()> {
     answer.clear();
     let mut length = None;
     while length.is_none_or(|length| answer.len() < length) {

@@ -18,6 +18,12 @@ pub struct Load {
     pub settings: String,
     /// Whether Keyway gets it on the REST Proxy route.
     pub is_rest_proxy: bool,
+    /// The round trip to the brokers.
+    pub distance_ms: u64,
+    /// Whether both the callers and the brokers use TLS.
+    pub is_tls: bool,
+    /// Whether it takes turns with the same requests to one plain topic, which shows what its settings cost.
+    pub has_twin: bool,
     /// How many keys `keys.csv` lists.
     pub lookup: usize,
     bytes: usize,
@@ -49,6 +55,9 @@ pub fn all() -> Vec<Load> {
         topics: 1,
         settings: KEYED.into(),
         is_rest_proxy: false,
+        distance_ms: 0,
+        is_tls: false,
+        has_twin: false,
         lookup: 0,
         bytes: 200,
         keys: 10_000,
@@ -58,9 +67,14 @@ pub fn all() -> Vec<Load> {
         group: "scale",
         ..main(name)
     };
+    let feature = |name| Load {
+        group: "features",
+        has_twin: true,
+        ..main(name)
+    };
     let canal = || "format: canal".to_owned();
     let lookup = || format!("{KEYED}, routing: {{policy: rules, rules: [{{lookup: keys.csv}}]}}");
-    vec![
+    let mut loads = vec![
         Load {
             events: 1,
             connections: 1,
@@ -111,13 +125,30 @@ pub fn all() -> Vec<Load> {
         Load {
             connections: 160,
             settings: ONCE.into(),
-            ..scale("exactly-once")
+            ..feature("exactly-once")
         },
         Load {
             events: 1,
             connections: 1,
             settings: ONCE.into(),
-            ..scale("exactly-once-lone")
+            ..feature("exactly-once-lone")
+        },
+        Load {
+            is_tls: true,
+            ..feature("tls")
+        },
+        Load {
+            settings: format!("{KEYED}, moves: {{groups: []}}"),
+            ..feature("moves")
+        },
+        Load {
+            settings: format!("{KEYED}, schema: {{value: {{}}}}"),
+            ..feature("avro")
+        },
+        Load {
+            topics: 1000,
+            partitions: 1,
+            ..feature("topics-1000")
         },
         Load {
             events: 1000,
@@ -168,19 +199,59 @@ pub fn all() -> Vec<Load> {
             connections: 0,
             ..scale("idle-200")
         },
-    ]
+    ];
+    for distance_ms in [2, 20, 200] {
+        let distant = |name: &str| Load {
+            group: "distance",
+            distance_ms,
+            ..main(format!("{name}-{distance_ms}ms").leak())
+        };
+        // Enough connections that a request is never late for want of one.
+        let steady = |name| Load {
+            connections: 320,
+            ..distant(name)
+        };
+        loads.extend([
+            Load {
+                events: 1,
+                connections: 1,
+                ..distant("lone")
+            },
+            Load {
+                events: 1,
+                rate: Some(500),
+                ..steady("steady")
+            },
+            Load {
+                rate: Some(100),
+                ..steady("steady-batches")
+            },
+            Load {
+                connections: 160,
+                ..distant("batches")
+            },
+            Load {
+                connections: 320,
+                partitions: 1,
+                ..distant("one-partition")
+            },
+        ]);
+    }
+    loads
 }
 
 impl Load {
     /// Whether other gateways can take it too.
     pub fn is_common(&self) -> bool {
-        self.group == "main" && self.settings == KEYED
+        self.settings == KEYED && !self.has_twin && self.topics == 1
     }
 
-    /// The same load without `exactly_once`, to take turns with.
     pub fn plain_twin(&self) -> Self {
         Self {
             settings: KEYED.into(),
+            is_tls: false,
+            topics: 1,
+            partitions: 12,
             ..self.clone()
         }
     }
@@ -189,7 +260,7 @@ impl Load {
         self.settings == ONCE
     }
 
-    /// Peers are set up for `bench`. A load that needs another shape of topic has its own.
+    /// A load that needs another shape of topic than `bench` has its own.
     pub fn topic_names(&self) -> Vec<String> {
         if self.topics == 1 && self.partitions == 12 && !self.is_exactly_once() {
             return vec!["bench".into()];

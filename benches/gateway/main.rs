@@ -3,6 +3,7 @@
 mod baseline;
 mod cluster;
 mod contestant;
+mod distance;
 mod drive;
 mod loads;
 
@@ -18,12 +19,15 @@ use crate::{
 
 #[derive(Parser)]
 struct Options {
-    /// Loads by name, or the groups `main` and `scale`
+    /// Loads by name, or the groups `main`, `distance`, `features` and `scale`
     #[arg(default_value = "main")]
     loads: Vec<String>,
-    /// A running gateway that writes to the topic `bench`, keyed by the field `k`
+    /// A running gateway that keys by the field `k`, and writes to the topic that replaces {topic} in its URL
     #[arg(long = "peer", value_name = "NAME,ndjson|rest-proxy,PID,URL")]
     peers: Vec<Peer>,
+    /// The same for the group `distance`, with each broker's port plus 20 as its bootstrap list
+    #[arg(long = "distant-peer", value_name = "NAME,ndjson|rest-proxy,PID,URL")]
+    distant_peers: Vec<Peer>,
     /// Runs of each contestant, taken in turn
     #[arg(long, default_value_t = 3)]
     rounds: usize,
@@ -62,6 +66,7 @@ async fn main() -> anyhow::Result<()> {
             .join()
             .expect("the baseline panicked");
     }
+    distance::start_proxies(&cluster)?;
     let all = loads::all();
     let chosen: Vec<_> = all
         .iter()
@@ -103,13 +108,14 @@ async fn main() -> anyhow::Result<()> {
 
 async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::Result<()> {
     cluster.prepare(load).await?;
+    distance::set_round_trip(load.distance_ms);
     let keyway = Contestant::keyway(cluster, load, None).await?;
     if load.connections == 0 {
         return report_idle(&keyway, load).await;
     }
     let twin = load.plain_twin();
     let mut entries = vec![(keyway, load)];
-    if load.is_exactly_once() {
+    if load.has_twin {
         cluster.prepare(&twin).await?;
         let mut plain = Contestant::keyway(cluster, &twin, None).await?;
         plain.name = "Keyway, plain".into();
@@ -118,19 +124,25 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
         entries.push((Contestant::keyway(cluster, load, Some(binary)).await?, load));
     }
     if load.is_common() {
-        if !options.no_baseline {
+        if !options.no_baseline && load.distance_ms == 0 && load.partitions == 12 {
             entries.push((Contestant::baseline().await?, load));
         }
-        entries.extend(
-            options
-                .peers
-                .iter()
-                .map(|peer| (Contestant::from(peer), load)),
-        );
+        let peers = if load.distance_ms == 0 {
+            &options.peers
+        } else {
+            &options.distant_peers
+        };
+        entries.extend(peers.iter().map(|peer| (Contestant::from(peer), load)));
     }
     // This round is not counted: it opens connections and fills caches.
     for (contestant, load) in &entries {
-        run(cluster, contestant, load, options.seconds.min(1.5)).await?;
+        run(
+            cluster,
+            contestant,
+            load,
+            options.seconds.min(1.5) + load.distance_ms as f64 / 30.0,
+        )
+        .await?;
     }
     let mut runs = vec![Vec::new(); entries.len()];
     for _ in 0..options.rounds {

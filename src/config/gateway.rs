@@ -182,7 +182,7 @@ pub struct Kafka {
     pub brokers: Vec<String>,
     /// How each record batch is compressed.
     pub compression: Compression,
-    /// The most connections that write to one broker. More than one is used only while a Produce request is slow or full. A change needs a restart.
+    /// The most connections that write to one broker. More than one is used only while a Produce request is slow or full, or the broker is a millisecond or more away. A change needs a restart.
     pub producers: usize,
     /// How long a broker may wait for its followers on a batch's first attempt, at least. Each retry doubles it, up to `request.timeout.ms`.
     pub first_produce_timeout: Time,
@@ -206,7 +206,7 @@ impl Default for Kafka {
         Self {
             brokers: Vec::new(),
             compression: Compression::None,
-            producers: 4,
+            producers: 8,
             first_produce_timeout: Time::seconds(1),
             owner_group: None,
             aws_iam: None,

@@ -17,9 +17,6 @@ use crate::{
     tasks,
 };
 
-/// A larger request is encoded, checksummed and encrypted on a task of its own, so that all cores share that work.
-/// For a smaller one, the hand-over would cost more than it saves.
-const INLINE_BYTES: usize = 64 << 10;
 const CLOSE_SPENT_EVERY: Duration = Duration::from_secs(1);
 
 pub enum Completed {
@@ -29,6 +26,7 @@ pub enum Completed {
     },
     Connected {
         broker: Address,
+        round_trip: Duration,
         producer: Option<ProducerIdAndEpoch>,
     },
     ConnectFailed {
@@ -121,7 +119,7 @@ impl Connections {
             });
         };
         let client = self.client.clone();
-        let is_large = produce.size() > INLINE_BYTES;
+
         let send = async move {
             let result = produce.send(&mut connection, client.health()).await;
             Work::Produced {
@@ -130,11 +128,8 @@ impl Connections {
                 result,
             }
         };
-        if is_large {
-            self.start(broker, tasks::run_supervised("produce", send));
-        } else {
-            self.start(broker, send);
-        }
+        // Encoding, checksums, compression and TLS run on a task of their own, so that all cores share that work.
+        self.start(broker, tasks::run_supervised("produce", send));
     }
 
     fn start(&mut self, broker: Address, work: impl Future<Output = Work> + Send + 'static) {
@@ -204,12 +199,14 @@ impl Connections {
                 None => Completed::ConnectFailed { broker },
             };
         }
+        let round_trip = opened.connection.fastest_response();
         self.idle
             .entry(broker.clone())
             .or_default()
             .push(opened.connection);
         Completed::Connected {
             broker,
+            round_trip,
             producer: opened.producer,
         }
     }

@@ -275,7 +275,11 @@ impl Task {
                 }
                 self.sender.on_response(id, result, now());
             }
-            Completed::Connected { broker, producer } => self.sender.on_connected(broker, producer),
+            Completed::Connected {
+                broker,
+                round_trip,
+                producer,
+            } => self.sender.on_connected(broker, round_trip, producer),
             Completed::ConnectFailed { broker } => self.sender.on_connect_failed(broker, now()),
             Completed::ClusterChanged { broker } => {
                 self.drop_producer_ids("a broker describes a topic differently than before");

@@ -18,6 +18,21 @@ from conftest import BINARY, BROKERS, KAFKA_DIR, ROOT, eventually, free_port, ne
 CHART = ROOT / "helm/keyway"
 PRODUCTION = ["-f", CHART / "values-production.yaml", "--set", "ingress.enabled=true,ingress.host=keyway.example"]
 BUILD = os.environ | {"CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target"))}
+PLATFORM = f"""
+fullnameOverride: gateway
+commonLabels: {{team: platform}}
+image: {{digest: "sha256:{"0" * 64}"}}
+existingConfigMap: own-file
+podSecurityContext: {{runAsUser: null, runAsGroup: null, fsGroup: 1000}}
+serviceAccount: {{create: true, annotations: {{eks.amazonaws.com/role-arn: a-role}}}}
+envFrom: [{{secretRef: {{name: own-variables}}}}]
+extraVolumes: [{{name: extra, emptyDir: {{}}}}]
+extraVolumeMounts: [{{name: extra, mountPath: /extra}}]
+topologySpreadConstraints:
+  - {{topologyKey: rack, maxSkew: 2, whenUnsatisfiable: DoNotSchedule, labelSelector: {{matchLabels: {{team: platform}}}}}}
+autoscaling: {{behavior: {{scaleDown: {{stabilizationWindowSeconds: 900}}}}}}
+service: {{type: LoadBalancer, loadBalancerSourceRanges: [192.0.2.0/24]}}
+"""
 
 
 def custom_resource(kind):
@@ -58,7 +73,8 @@ def test_chart_on_a_real_api_server(spawn, tmp_path):
         "t",
         *(f"pod-security.kubernetes.io/{m}=restricted" for m in ["enforce", "warn"]),
     )
-    for values in [[], PRODUCTION]:
+    (tmp_path / "platform.yaml").write_text(PLATFORM)
+    for values in [[], PRODUCTION, [*PRODUCTION, "-f", tmp_path / "platform.yaml"]]:
         run("helm", "lint", "--strict", CHART, *values)
         rendered = run("helm", "template", "r", CHART, *values)
         print(run(*kubectl, "apply", "-n", "t", "--dry-run=server", "--warnings-as-errors", "-f", "-", input=rendered))
@@ -217,3 +233,40 @@ def test_chart_sets_up_the_fleet_for_a_topic_with_moves(tmp_path):
 
     assert fleet() is None
     assert fleet("-f", tmp_path / "values.yaml") == {"topic": "keyway.fleet.live.shop-keyway"}
+
+
+def render(folder, values, *options):
+    """The objects by their kind, the first of each."""
+    (folder / "values.yaml").write_text(values)
+    objects = yaml.safe_load_all(run("helm", "template", "r", CHART, *options, "-f", folder / "values.yaml"))
+    return {item["kind"]: item for item in reversed(list(filter(None, objects)))}
+
+
+def test_chart_takes_a_platform_teams_values(tmp_path):
+    objects = render(tmp_path, PLATFORM, *PRODUCTION)
+    assert all(item["metadata"]["labels"]["team"] == "platform" for item in objects.values())
+    assert "keyway.yaml" not in objects["ConfigMap"]["data"]
+    pod = objects["Deployment"]["spec"]["template"]["spec"]
+    assert pod["serviceAccountName"] == objects["ServiceAccount"]["metadata"]["name"] == "gateway"
+    assert "runAsUser" not in pod["securityContext"] and pod["securityContext"]["runAsNonRoot"]
+    for part in ["own-file", "own-variables", "keyway@sha256:", "/extra", "rack"]:
+        assert part in json.dumps(pod)
+    assert objects["HorizontalPodAutoscaler"]["spec"]["behavior"]["scaleDown"]
+    assert objects["Service"]["spec"]["loadBalancerSourceRanges"] == ["192.0.2.0/24"]
+    assert objects["NetworkPolicy"]["spec"]["ingress"][0] == {"ports": [{"port": "events"}]}
+
+
+def test_chart_drops_the_example_topics(tmp_path):
+    objects = render(tmp_path, "config: {topics: {orders: null, ledger: null, own: {partitions: 1}}}", *PRODUCTION)
+    assert list(yaml.safe_load(objects["ConfigMap"]["data"]["keyway.yaml"])["topics"]) == ["own"]
+
+
+@pytest.mark.parametrize("test", ["equals: 9007199254740993", "prefix: 007", "in: [a, no]", "range: {max: 9007199254740993}"])
+def test_chart_refuses_operands_that_helm_may_have_changed(tmp_path, test):
+    values = "config: {topics: {t: {partitions: 2, routing: {policy: rules, rules: [{when: {key: {TEST}}, partition: 1}]}}}}"
+    with pytest.raises(AssertionError, match=r"Put these in quotes:\s+config.topics.t.routing.rules.0.when.key"):
+        render(tmp_path, values.replace("TEST", test))
+    render(tmp_path, values.replace("TEST", test), "--is-upgrade")
+    render(tmp_path, values.replace("TEST", test), "--set", "allowUnquotedOperands=true")
+    quoted = render(tmp_path, values.replace("TEST", 'in: ["9007199254740993", "007", "no"], range: {min: 5}'))
+    assert all(text in quoted["ConfigMap"]["data"]["keyway.yaml"] for text in ['"9007199254740993"', '"007"', '"no"'])

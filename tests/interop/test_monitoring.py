@@ -41,7 +41,7 @@ def test_status_page(gateway):
         expect(page.locator("main .badge")).to_have_text(["hot key", "balanced"])
         expect(page.locator("main section").first.locator(".bars div")).to_have_count(12)
         page.fill("#event", '{"k":"order-1"}')
-        page.click("button")
+        page.click("#route button")
         expect(page.locator("#routed")).to_have_text("key order-1 → partition 10, by hash")
         expect(page.locator(".remedy pre").first).to_contain_text('{equals: "order-1"}}, partition: 12}')
         expect(page.locator("#fleet tbody tr")).to_have_count(1)
@@ -53,6 +53,13 @@ def test_status_page(gateway):
             page.screenshot(path=picture, full_page=True)
         requests.post(keyway.events("payments"), json=skewed(MARKUP, 1, 20_000), auth=login).raise_for_status()
         expect(page.locator("td", has_text=MARKUP)).to_have_count(1)
+        page.fill("#find-topic", "payments")
+        page.fill("#find-key", MARKUP)
+        page.click("#find button")
+        expect(page.locator("#found")).to_contain_text("Found 20000 records, of which these are the last 100.")
+        expect(page.locator("#found-records td", has_text=MARKUP)).to_have_count(100)
+        if found := os.environ.get("FOUND_PICTURE"):
+            page.screenshot(path=found, full_page=True)
         assert (len(backgrounds), page.locator("img").count(), trouble) == (2, 0, [])
 
 

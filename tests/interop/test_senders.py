@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 import requests
 from cloudevents.core.bindings import http, kafka
 from cloudevents.core.v1.event import CloudEvent
@@ -78,5 +79,6 @@ def test_kafka_bridge_client(gateway):
     assert {json.loads(record.value()) for record in assert_delivered_in_order(topic, '"')} == set(LINES)
 
 
-def test_change_capture_example():
-    print(run(ROOT / "examples/cdc/run"))
+@pytest.mark.parametrize("options", [[], ["--by-table"]], ids=["one-topic", "by-table"])
+def test_change_capture_example(options):
+    print(run(ROOT / "examples/cdc/run", *options))

@@ -157,11 +157,11 @@ groups:
           summary: "{{ $labels.topic }} has been paused for a quarter of an hour."
           runbook_url: docs/runbook.md#topic-paused
       - alert: KeywayNoOwner
-        expr: sum by (namespace, job, topic) (keyway_owned_partitions) == 0
+        expr: sum by (namespace, job, topic) (keyway_owned_partitions) < max by (namespace, job, topic) (keyway_reachable_partitions)
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No replica owns a partition of {{ $labels.topic }}.
+          summary: A partition of {{ $labels.topic }} has no owner.
           runbook_url: docs/runbook.md#no-owner
       - alert: KeywayErrorRate
         expr: >-

@@ -357,7 +357,9 @@ tests:
     interval: 1m
     input_series:
       - series: keyway_owned_partitions{topic="t"}
-        values: 4x20 0x29 4x29
+        values: 4x20 3x29 4x29
+      - series: keyway_reachable_partitions{topic="t"}
+        values: 4x80
     alert_rule_test:
       - {alertname: KeywayNoOwner, eval_time: 19m}
       - alertname: KeywayNoOwner
@@ -365,7 +367,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, topic: t}
             exp_annotations:
-              summary: No replica owns a partition of t.
+              summary: A partition of t has no owner.
               runbook_url: docs/runbook.md#no-owner
       - {alertname: KeywayNoOwner, eval_time: 70m}
   - name: KeywayErrorRate

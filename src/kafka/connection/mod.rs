@@ -56,6 +56,7 @@ pub struct BrokerConnection {
     /// therefore retires the connection, whose next bytes could be that request's response.
     idle_since: Option<Instant>,
     session_ends: Option<Instant>,
+    fastest_response: Duration,
 }
 
 impl BrokerConnection {
@@ -82,6 +83,7 @@ impl BrokerConnection {
             correlation_id: 0,
             idle_since: None,
             session_ends: None,
+            fastest_response: Duration::MAX,
         };
         let offered = connection
             .exchange(&ApiVersionsRequest::default(), 0, None)
@@ -100,6 +102,10 @@ impl BrokerConnection {
 
     pub fn connector(&self) -> &Arc<Connector> {
         &self.connector
+    }
+
+    pub fn fastest_response(&self) -> Duration {
+        self.fastest_response
     }
 
     /// A batch sent on a connection that the broker has closed would be left in doubt for nothing.
@@ -162,12 +168,14 @@ impl BrokerConnection {
             .with_client_id(Some(
                 client_id.unwrap_or_else(|| self.connector.client_id.clone()),
             ));
+        let sent_at = Instant::now();
         self.frames
             .get_mut()
             .write_all(&encode(&header, request, version)?)
             .await?;
 
         let mut frame = self.read_frame().await?;
+        self.fastest_response = self.fastest_response.min(sent_at.elapsed());
         let header = ResponseHeader::decode(&mut frame, R::Response::header_version(version))
             .map_err(KafkaError::malformed)?;
         if header.correlation_id != self.correlation_id {

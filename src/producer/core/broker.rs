@@ -9,6 +9,9 @@ use super::{PartitionKey, ProduceId, SenderSettings};
 
 /// How long a Produce request holds up the broker's next one, which then takes another connection.
 const MAX_WAIT_FOR_RESPONSE: Duration = Duration::from_millis(25);
+/// From this round trip on, a request's wait is the network's, and is worth hiding behind further requests.
+/// Below it the wait is for the CPU, which further requests would only use up.
+const DISTANT_FROM: Duration = Duration::from_millis(1);
 /// A broker that usually takes a while is given this many times as long before it times a batch out.
 const LATENCY_MARGIN: u32 = 8;
 
@@ -38,6 +41,8 @@ pub struct Broker {
     not_before: Option<Instant>,
     /// A moving average over successful Produce requests.
     latency: Duration,
+    /// The fastest that it has answered anything, which is about what the network takes.
+    round_trip: Option<Duration>,
 }
 
 impl Broker {
@@ -46,6 +51,42 @@ impl Broker {
             BatchKind::New => &mut self.new_batches,
             BatchKind::Retry => &mut self.retries,
         }
+    }
+
+    pub fn is_distant(&self) -> bool {
+        self.round_trip
+            .is_some_and(|round_trip| round_trip >= DISTANT_FROM)
+    }
+
+    /// How many batches of one partition may be in flight. Each needs a connection and a producer id of its own.
+    pub fn max_in_flight(&self, settings: &SenderSettings) -> usize {
+        if self.is_distant() {
+            settings.max_connections_per_broker
+        } else {
+            1
+        }
+    }
+
+    /// How long a request without a response holds up the next one.
+    fn request_interval(&self, kind: BatchKind, settings: &SenderSettings) -> Duration {
+        let (Some(round_trip), true, BatchKind::New) = (self.round_trip, self.is_distant(), kind)
+        else {
+            return MAX_WAIT_FOR_RESPONSE;
+        };
+        // Requests that left together would return together, and every event in between would wait a whole round
+        // trip. So they are spread evenly, with one connection to spare for a response that is late.
+        let spread =
+            self.latency.max(round_trip) / (settings.max_connections_per_broker as u32 - 1).max(1);
+        // A broker that is slow by itself gets fewer and larger requests.
+        let brokers_share = self.latency.saturating_sub(round_trip);
+        spread.max((brokers_share / 2).min(MAX_WAIT_FOR_RESPONSE))
+    }
+
+    /// When new batches may be sent, if time is all that they wait for.
+    pub fn next_wake_up(&self, settings: &SenderSettings, now: Instant) -> Option<Instant> {
+        let (_, sent_at) = self.new_batches.awaited?;
+        let due = sent_at + self.request_interval(BatchKind::New, settings);
+        (!self.new_batches.partitions.is_empty() && now < due).then_some(due)
     }
 
     pub fn ready_count(&self) -> usize {
@@ -69,11 +110,12 @@ impl Broker {
         {
             return None;
         }
+        let interval = self.request_interval(kind, settings);
         let ready = self.ready(kind);
         // While we wait for a response, events collect, so that batches grow with the load.
         if ready
             .awaited
-            .is_some_and(|(_, sent_at)| now < sent_at + MAX_WAIT_FOR_RESPONSE)
+            .is_some_and(|(_, sent_at)| now < sent_at + interval)
         {
             return None;
         }
@@ -103,7 +145,8 @@ impl Broker {
         true
     }
 
-    pub fn on_connected(&mut self) {
+    pub fn on_connected(&mut self, round_trip: Duration) {
+        self.record_round_trip(round_trip);
         self.is_connecting = false;
         self.connect_failures = 0;
         self.idle_connections += 1;
@@ -135,6 +178,11 @@ impl Broker {
 
     pub fn record_latency(&mut self, took: Duration) {
         self.latency = (self.latency * 7 + took) / 8;
+        self.record_round_trip(took);
+    }
+
+    fn record_round_trip(&mut self, took: Duration) {
+        self.round_trip = Some(self.round_trip.map_or(took, |fastest| fastest.min(took)));
     }
 
     pub fn pause_until(&mut self, end: Instant) {

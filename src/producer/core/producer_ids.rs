@@ -1,4 +1,4 @@
-//! The producer id that all partitions of plain topics share.
+//! The producer ids that all partitions of plain topics share. Only a distant broker calls for more than one.
 //!
 //! Each partition keeps the epoch that it started with. One that loses count takes a later epoch, and no other
 //! partition notices. Raising the epoch for all would make another partition's retry look like a new batch.
@@ -10,23 +10,32 @@ const LAST_EPOCH: i16 = i16::MAX - 1;
 
 #[derive(Default)]
 pub struct ProducerIds {
-    current: Option<ProducerIdAndEpoch>,
+    /// By the number of the partitions' producer that uses it.
+    ids: Vec<Option<ProducerIdAndEpoch>>,
 }
 
 impl ProducerIds {
-    /// What a partition starts its sequence with. `None` until a broker has given out an id.
-    pub fn current(&self) -> Option<ProducerIdAndEpoch> {
-        self.current
+    /// What a partition's producer starts its sequence with. `None` until a broker has given out an id for it.
+    pub fn current(&self, number: usize) -> Option<ProducerIdAndEpoch> {
+        self.ids.get(number).copied().flatten()
     }
 
-    pub fn offer(&mut self, producer: ProducerIdAndEpoch) {
-        self.current.get_or_insert(producer);
+    /// The first number below `most` that has no id.
+    pub fn first_missing(&self, most: usize) -> Option<usize> {
+        (0..most).find(|&number| self.current(number).is_none())
+    }
+
+    pub fn offer(&mut self, producer: ProducerIdAndEpoch, most: usize) {
+        if let Some(number) = self.first_missing(most) {
+            self.ids.resize(self.ids.len().max(number + 1), None);
+            self.ids[number] = Some(producer);
+        }
     }
 
     /// Makes sure that `used` is never started again. The next epoch's first batch shuts out its stale copies.
     pub fn retire_epoch(&mut self, used: ProducerIdAndEpoch) {
-        if self.current == Some(used) {
-            self.current = (used.epoch < LAST_EPOCH).then_some(ProducerIdAndEpoch {
+        if let Some(current) = self.ids.iter_mut().find(|current| **current == Some(used)) {
+            *current = (used.epoch < LAST_EPOCH).then_some(ProducerIdAndEpoch {
                 epoch: used.epoch + 1,
                 ..used
             });
@@ -34,7 +43,9 @@ impl ProducerIds {
     }
 
     pub fn retire_id(&mut self, used: ProducerIdAndEpoch) {
-        self.current.take_if(|current| current.id == used.id);
+        for current in &mut self.ids {
+            current.take_if(|current| current.id == used.id);
+        }
     }
 }
 
@@ -59,10 +70,10 @@ mod tests {
             1
         );
         let mut ids = ProducerIds::default();
-        ids.offer(producer);
+        ids.offer(producer, 1);
         for next_epoch in [Some(LAST_EPOCH), None] {
-            ids.retire_epoch(ids.current().unwrap());
-            assert_eq!(ids.current().map(|current| current.epoch), next_epoch);
+            ids.retire_epoch(ids.current(0).unwrap());
+            assert_eq!(ids.current(0).map(|current| current.epoch), next_epoch);
         }
     }
 }

@@ -44,6 +44,7 @@ enum Stage {
 pub struct PendingRequest {
     pending: PendingEvents,
     arrived: Instant,
+    wire_size: usize,
     stages: Vec<Stage>,
     undecided: usize,
     failed_keys: FailedKeys,
@@ -70,6 +71,15 @@ impl PendingRequest {
         self.arrived
     }
 
+    pub fn deadline(&self) -> Instant {
+        self.pending.deadline
+    }
+
+    /// Of all its events, whichever partitions they are for.
+    pub fn wire_size(&self) -> usize {
+        self.wire_size
+    }
+
     pub fn batch_limit(&self) -> Option<usize> {
         self.batch_limit
     }
@@ -90,8 +100,14 @@ pub struct PendingRequests {
 impl PendingRequests {
     pub fn insert(&mut self, pending: PendingEvents, now: Instant) -> RequestId {
         let count = pending.indexes.len();
+        let wire_size = pending
+            .indexes
+            .iter()
+            .map(|&index| pending.events.get(index).wire_size())
+            .sum();
         let id = self.requests.insert(PendingRequest {
             pending,
+            wire_size,
             arrived: now,
             stages: vec![Stage::Queued; count],
             undecided: count,

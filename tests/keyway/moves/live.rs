@@ -10,7 +10,7 @@ use super::Deployment;
 use crate::support::{cluster::Cluster, eventually, verify::Verify};
 
 /// Commits for the group that has the topic's name, as its member would.
-async fn commit(deployment: &Deployment, offsets: &[i64]) {
+pub async fn commit(deployment: &Deployment, offsets: &[i64]) {
     let group: BaseConsumer = deployment
         .cluster
         .settings()

@@ -16,6 +16,8 @@ use serde_json::Value;
 use crate::support::{cluster::Cluster, eventually, free_port, gateway::Gateway, root, succeed};
 
 /// Replicas that serve one topic, and share a fleet topic of their own.
+pub use self::live::commit;
+
 pub struct Deployment {
     pub cluster: Cluster,
     pub topic: String,

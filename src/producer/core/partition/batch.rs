@@ -34,6 +34,10 @@ pub struct ProducerBatch {
     /// In the order of the queue.
     entries: Vec<Entry>,
     created_at: Instant,
+    /// When the first of its requests is answered at the latest.
+    first_deadline: Option<Instant>,
+    /// Whether each of its requests has no further event for the partition.
+    has_whole_requests: bool,
     reserved_window_bytes: usize,
     attempts: u32,
     may_be_in_log: bool,
@@ -72,6 +76,14 @@ impl ProducerBatch {
 
     pub fn mark_may_be_in_log(&mut self) {
         self.may_be_in_log = true;
+    }
+
+    /// Whether a later batch may be sent while this one is in flight. That is so only if no event of the later one
+    /// can have to follow an event of this one.
+    pub fn may_be_overtaken(&self, now: Instant) -> bool {
+        // A caller that has been told `unknown` goes on, and its next events belong behind these.
+        let no_caller_is_answered = self.first_deadline.is_some_and(|deadline| now < deadline);
+        self.attempts == 1 && self.has_whole_requests && no_caller_is_answered
     }
 
     /// Whether its timestamps are so old that a broker could forget the producer right after storing it.
@@ -155,6 +167,7 @@ pub struct BatchBuilder<'a> {
     last_request: Option<RequestId>,
     /// Set by a request whose events must go alone.
     only_request: Option<RequestId>,
+    first_deadline: Option<Instant>,
 }
 
 impl<'a> BatchBuilder<'a> {
@@ -167,6 +180,7 @@ impl<'a> BatchBuilder<'a> {
             room,
             last_request: None,
             only_request: None,
+            first_deadline: None,
         }
     }
 
@@ -185,7 +199,11 @@ impl<'a> BatchBuilder<'a> {
             };
             let size = self.records.size() + request.event(queued.event.slot).wire_size();
             is_out_of_room = size > self.room;
-            if is_out_of_room || self.is_full(size, queued, request) {
+
+            if is_out_of_room
+                || self.is_full(size, queued, request)
+                || self.would_split(queued, request)
+            {
                 queue.push_front(queued);
                 break;
             }
@@ -216,10 +234,16 @@ impl<'a> BatchBuilder<'a> {
                 }
             }
         }
+        let has_whole_requests = self
+            .entries
+            .chunk_by(|one, next| one.queued.event.request == next.queued.event.request)
+            .all(|run| run[run.len() - 1].queued.ends_request);
         let batch = (checks_log || !self.records.is_empty()).then(|| ProducerBatch {
             records: Arc::new(self.records),
             entries: self.entries,
             created_at: context.now.instant,
+            first_deadline: self.first_deadline,
+            has_whole_requests,
             reserved_window_bytes: self.filters.map_or(0, |filters| filters.reserved_bytes()),
             attempts: 0,
             may_be_in_log: false,
@@ -266,6 +290,18 @@ impl<'a> BatchBuilder<'a> {
         is_over_limit || size > self.max_message_bytes.min(MAX_REQUEST_BYTES)
     }
 
+    /// A batch that ends inside a request cannot be overtaken, so it rather ends before one that may not fit.
+    /// It does so only once it is half full, since a request's events may be for many partitions.
+    fn would_split(&self, queued: QueuedEvent, request: &PendingRequest) -> bool {
+        if self.last_request == Some(queued.event.request) || self.filters.is_some() {
+            return false;
+        }
+        let limit = self.max_message_bytes.min(MAX_REQUEST_BYTES).min(self.room);
+        !self.records.is_empty()
+            && self.records.size() > limit / 2
+            && self.records.size() + request.wire_size() > limit
+    }
+
     fn decide(&mut self, queued: QueuedEvent, request: &PendingRequest) -> Decision {
         let slot = queued.event.slot;
         let event = request.event(slot);
@@ -300,6 +336,10 @@ impl<'a> BatchBuilder<'a> {
         let id = Some(queued.event.request);
         if self.last_request != id {
             self.last_request = id;
+            self.first_deadline = Some(
+                self.first_deadline
+                    .map_or(request.deadline(), |first| first.min(request.deadline())),
+            );
             self.records.begin_request(request.events().clone());
         }
         if request.batch_limit().is_some() {

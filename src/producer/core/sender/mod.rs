@@ -14,7 +14,7 @@ use super::{
     Action, Now, PartitionKey, PendingEvents, ProduceId, RequestId, SenderSettings,
     broker::{BatchKind, Broker},
     linger::AdaptiveLinger,
-    partition::Taken,
+    partition::{Outgoing, Taken},
 };
 use crate::kafka::{Address, PartitionResponse, Produce, ProduceResult, ProducerIdAndEpoch};
 
@@ -45,7 +45,8 @@ pub struct Sender {
     in_flight: HashMap<ProduceId, InFlight>,
     requests_sent: u64,
     linger: AdaptiveLinger,
-    lingers_until: Option<Instant>,
+    /// When the partitions that are ready may go, if they wait for a time.
+    sends_at: Option<Instant>,
     ticked_at: Instant,
     tidied_at: Instant,
     refreshed_at: Option<Instant>,
@@ -59,7 +60,7 @@ impl Sender {
             in_flight: HashMap::new(),
             requests_sent: 0,
             linger: AdaptiveLinger::default(),
-            lingers_until: None,
+            sends_at: None,
             ticked_at: now.instant,
             tidied_at: now.instant,
             refreshed_at: None,
@@ -87,7 +88,33 @@ impl Sender {
         if now.instant >= self.next_tick() {
             self.tick(now);
         }
-        for (key, leader, kind) in self.partitions.take_ready(now.instant) {
+        self.list_ready(now.instant);
+        let ready = self.brokers.values().map(Broker::ready_count).sum();
+        self.sends_at = self.linger.wait_until(ready, now.instant);
+        if ready > 0 && self.sends_at.is_none() {
+            self.send_ready(now);
+            // A partition whose batch was full may be ready again at once, and must not wait for the next tick.
+            self.list_ready(now.instant);
+            let settings = self.partitions.settings();
+            self.sends_at = self
+                .brokers
+                .values()
+                .filter_map(|broker| broker.next_wake_up(settings, now.instant))
+                .min();
+        }
+        self.refresh_if_in_doubt(now.instant);
+        self.partitions.report_requests();
+    }
+
+    fn list_ready(&mut self, now: Instant) {
+        let settings = *self.partitions.settings();
+        let max_in_flight = |leader: &Address| {
+            self.brokers
+                .get(leader)
+                .map_or(1, |broker| broker.max_in_flight(&settings))
+        };
+        let ready: Vec<_> = self.partitions.take_ready(max_in_flight, now).collect();
+        for (key, leader, kind) in ready {
             self.brokers
                 .entry(leader)
                 .or_default()
@@ -95,13 +122,6 @@ impl Sender {
                 .partitions
                 .push_back(key);
         }
-        let ready = self.brokers.values().map(Broker::ready_count).sum();
-        self.lingers_until = self.linger.wait_until(ready, now.instant);
-        if ready > 0 && self.lingers_until.is_none() {
-            self.send_ready(now);
-        }
-        self.refresh_if_in_doubt(now.instant);
-        self.partitions.report_requests();
     }
 
     pub fn next_action(&mut self) -> Option<Action> {
@@ -109,7 +129,7 @@ impl Sender {
     }
 
     pub fn next_wake_up(&self) -> Instant {
-        self.lingers_until
+        self.sends_at
             .map_or(self.next_tick(), |until| until.min(self.next_tick()))
     }
 
@@ -152,6 +172,11 @@ impl Sender {
                     };
                     if needs_producer_id || !broker.has_idle_connection() {
                         if broker.start_connecting() {
+                            // Each further connection to a distant broker will need a further id.
+                            let wanted_ids = broker.max_in_flight(self.partitions.settings());
+                            let needs_producer_id = needs_producer_id
+                                || (wanted_ids > 1
+                                    && self.partitions.lacks_producer_ids(wanted_ids));
                             self.partitions.push_action(Action::Connect {
                                 broker: address.clone(),
                                 needs_producer_id,
@@ -171,6 +196,7 @@ impl Sender {
     fn send_request(&mut self, address: &Address, broker: &mut Broker, kind: BatchKind, now: Now) {
         self.requests_sent += 1;
         let id = ProduceId(self.requests_sent);
+        let max_in_flight = broker.max_in_flight(self.partitions.settings());
         let ready = broker.ready(kind);
         let mut batches = Vec::with_capacity(ready.partitions.len());
         let mut keys = Vec::with_capacity(ready.partitions.len());
@@ -183,8 +209,15 @@ impl Sender {
             } else {
                 MAX_REQUEST_BYTES.saturating_sub(size)
             };
+            let request = Outgoing {
+                id,
+                broker: address,
+                kind,
+                room,
+                max_in_flight,
+            };
             match self.partitions.update(key, now, |partition, context| {
-                partition.take_batch(id, address, room, context)
+                partition.take_batch(&request, context)
             }) {
                 Some(Taken::Batch { batch, attempt }) => {
                     size += batch.records.size() + batch.topic.len() + FRAMING_PER_BATCH;
@@ -226,6 +259,7 @@ impl Sender {
         };
         let took = now.instant.saturating_duration_since(request.sent_at);
         let broker = self.brokers.entry(request.broker).or_default();
+        let is_distant = broker.is_distant();
         broker.on_response(id);
         if !result.throttle.is_zero() {
             broker.pause_until(now.instant + result.throttle);
@@ -245,11 +279,23 @@ impl Sender {
             });
         }
         let answered = self.partitions.report_requests();
-        self.linger.on_answered(answered, took, now.instant);
+        // The interval between requests to a distant broker already lets batches grow.
+        if !is_distant {
+            self.linger.on_answered(answered, took, now.instant);
+        }
     }
 
-    pub fn on_connected(&mut self, broker: Address, producer: Option<ProducerIdAndEpoch>) {
-        self.brokers.entry(broker).or_default().on_connected();
+    /// `round_trip` is the fastest that the broker has answered on the new connection.
+    pub fn on_connected(
+        &mut self,
+        broker: Address,
+        round_trip: Duration,
+        producer: Option<ProducerIdAndEpoch>,
+    ) {
+        self.brokers
+            .entry(broker)
+            .or_default()
+            .on_connected(round_trip);
         if let Some(producer) = producer {
             self.partitions.offer_producer_id(producer);
         }

@@ -299,13 +299,15 @@ impl Partitions {
 
     pub(super) fn take_ready(
         &mut self,
+        max_in_flight: impl Fn(&Address) -> usize,
         now: Instant,
     ) -> impl Iterator<Item = (PartitionKey, Address, BatchKind)> {
         let queues = &mut self.queues;
         let topics = &self.topics;
         self.changed.drain(..).filter_map(move |key| {
             let partition = queues.get_mut(key)?;
-            let (leader, kind) = partition.become_ready(&topics[partition.topic_key].state, now)?;
+            let (leader, kind) =
+                partition.become_ready(&topics[partition.topic_key].state, &max_in_flight, now)?;
             Some((key, leader, kind))
         })
     }
@@ -370,7 +372,12 @@ impl Partitions {
     }
 
     pub(super) fn offer_producer_id(&mut self, producer: ProducerIdAndEpoch) {
-        self.producer_ids.offer(producer);
+        self.producer_ids
+            .offer(producer, self.settings.max_connections_per_broker);
+    }
+
+    pub(super) fn lacks_producer_ids(&self, wanted: usize) -> bool {
+        self.producer_ids.first_missing(wanted).is_some()
     }
 
     pub(super) fn doubts(&mut self) -> &mut Doubts {

@@ -138,7 +138,9 @@ impl Owner {
 
     fn carry_out(&mut self, action: Action) {
         match action {
-            Action::Connect { broker, .. } => self.sender.on_connected(broker, None),
+            Action::Connect { broker, .. } => {
+                self.sender.on_connected(broker, Duration::ZERO, None)
+            }
             Action::Produce { id, produce, .. } => {
                 let batch = &produce.batches[0];
                 let is_too_large = batch.records.len() > self.most_records;

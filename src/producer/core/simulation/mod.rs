@@ -6,6 +6,7 @@
 mod cluster;
 mod filters;
 mod judge;
+mod overlap;
 mod world;
 
 use self::world::{PlantedBug, World};

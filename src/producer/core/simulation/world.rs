@@ -92,6 +92,8 @@ pub struct World {
     now: Now,
     bug: Option<PlantedBug>,
     has_faults: bool,
+    /// What connections report. Half of all seeds have distant brokers, so that batches overlap.
+    round_trip: Duration,
     replicas: Vec<Replica>,
     /// By time and a serial number, with the replica that they belong to.
     steps: BTreeMap<(i64, u64), (usize, Step)>,
@@ -211,6 +213,7 @@ impl World {
             now,
             bug,
             has_faults: true,
+            round_trip: Duration::from_millis(seed % 2 * 10),
             replicas: vec![Replica::new(now), Replica::new(now)],
             steps: BTreeMap::new(),
             serial: 0,
@@ -235,7 +238,11 @@ impl World {
         let replica = self.rng.usize(..2);
         let partition = self.rng.u32(..PARTITIONS);
         match self.rng.u32(..200) {
-            0..90 => self.send_request(replica),
+            0..90 => {
+                let kind = KINDS[self.rng.usize(..3)];
+                self.send_request(replica, kind);
+            }
+            126..136 => self.send_burst(replica),
             90..115 => self.hear_from_group(replica),
             115..118 => {
                 // Only the new owner is told. The old one goes on until its lease ends or it hears from the group.
@@ -289,10 +296,17 @@ impl World {
         }
     }
 
+    /// Requests that follow each other within one round trip.
+    fn send_burst(&mut self, replica: usize) {
+        for _ in 0..6 {
+            self.send_request(replica, Kind::Plain);
+            self.pass_time(8);
+        }
+    }
+
     /// Each value names its request and index. A request that is sent again has new values under the old ids.
-    fn send_request(&mut self, replica: usize) {
+    fn send_request(&mut self, replica: usize, kind: Kind) {
         let number = self.requests.len();
-        let kind = KINDS[self.rng.usize(..3)];
         let earlier = self
             .requests
             .iter()
@@ -533,7 +547,9 @@ impl World {
                     id: self.serial as i64,
                     epoch: 0,
                 });
-                self.replicas[replica].sender.on_connected(broker, producer);
+                self.replicas[replica]
+                    .sender
+                    .on_connected(broker, self.round_trip, producer);
             }
             Step::Deliver {
                 id,
