@@ -1,6 +1,6 @@
 //! The one memory budget. A request holds its share from before its body is read until Kafka reports.
 //!
-//! A topic may hold at most three times what is left free, so however many are greedy, the others have room.
+//! A topic may use three quarters of what the other topics leave free, so however many are greedy, the rest have room.
 
 use std::sync::{
     Arc,

@@ -19,7 +19,7 @@ pub struct Config {
     pub listen: SocketAddr,
     /// The address of the probes, metrics, skew reports and status page. A change needs a restart.
     pub admin_listen: SocketAddr,
-    /// How long after its headers a request is answered with what is known. After a slow upload, Kafka still gets a tenth of this time.
+    /// The time from a request's headers to its answer, which says what is known by then. If the upload uses it all up, Keyway still waits a tenth of it for Kafka: 1 s by default.
     pub request_timeout: Time,
     /// How long a batch that is still undecided is retried. Until then, an `unknown` event can still be sent.
     pub abandon_after: Time,

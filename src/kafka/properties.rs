@@ -48,7 +48,7 @@ const FIXED: [(&str, &str, &str); 12] = [
     (
         "allow.auto.create.topics",
         "false",
-        "the gateway never creates a topic",
+        "the gateway creates a topic only where its entry says `create`",
     ),
 ];
 

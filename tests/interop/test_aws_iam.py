@@ -107,7 +107,9 @@ def test_expiring_credentials_are_renewed_on_every_connection(broker, spawn):
             answer = {"AccessKeyId": f"UNTIL{until}", "SecretAccessKey": SECRET, "Token": SESSION}
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(json.dumps(answer | {"Expiration": datetime.fromtimestamp(until, UTC).isoformat()}).encode())
+            self.wfile.write(
+                json.dumps(answer | {"Expiration": datetime.fromtimestamp(until, UTC).isoformat()}).encode()
+            )
 
     with serve(ContainerCredentials) as source:
         file, url = configure(folder)

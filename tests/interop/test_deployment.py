@@ -29,7 +29,8 @@ envFrom: [{{secretRef: {{name: own-variables}}}}]
 extraVolumes: [{{name: extra, emptyDir: {{}}}}]
 extraVolumeMounts: [{{name: extra, mountPath: /extra}}]
 topologySpreadConstraints:
-  - {{topologyKey: rack, maxSkew: 2, whenUnsatisfiable: DoNotSchedule, labelSelector: {{matchLabels: {{team: platform}}}}}}
+  - {{topologyKey: rack, maxSkew: 2, whenUnsatisfiable: DoNotSchedule,
+     labelSelector: {{matchLabels: {{team: platform}}}}}}
 autoscaling: {{behavior: {{scaleDown: {{stabilizationWindowSeconds: 900}}}}}}
 service: {{type: LoadBalancer, loadBalancerSourceRanges: [192.0.2.0/24]}}
 """
@@ -261,9 +262,13 @@ def test_chart_drops_the_example_topics(tmp_path):
     assert list(yaml.safe_load(objects["ConfigMap"]["data"]["keyway.yaml"])["topics"]) == ["own"]
 
 
-@pytest.mark.parametrize("test", ["equals: 9007199254740993", "prefix: 007", "in: [a, no]", "range: {max: 9007199254740993}"])
+@pytest.mark.parametrize(
+    "test", ["equals: 9007199254740993", "prefix: 007", "in: [a, no]", "range: {max: 9007199254740993}"]
+)
 def test_chart_refuses_operands_that_helm_may_have_changed(tmp_path, test):
-    values = "config: {topics: {t: {partitions: 2, routing: {policy: rules, rules: [{when: {key: {TEST}}, partition: 1}]}}}}"
+    values = (
+        "config: {topics: {t: {partitions: 2, routing: {policy: rules, rules: [{when: {key: {TEST}}, partition: 1}]}}}}"
+    )
     with pytest.raises(AssertionError, match=r"Put these in quotes:\s+config.topics.t.routing.rules.0.when.key"):
         render(tmp_path, values.replace("TEST", test))
     render(tmp_path, values.replace("TEST", test), "--is-upgrade")

@@ -23,7 +23,9 @@ def skewed(hot, share, count=500):
 def test_status_page(gateway):
     keyed = {"partitions": 12, "key": "{/k}"}
     auth = {"tokens": [{"name": "ops", "token": "secret", "topics": ["*"], "admin": True}]}
-    keyway = gateway({new_topic(name=name): keyed for name in ["orders", "payments"]}, auth=auth, fleet={"topic": uuid.uuid4().hex})
+    keyway = gateway(
+        {new_topic(name=name): keyed for name in ["orders", "payments"]}, auth=auth, fleet={"topic": uuid.uuid4().hex}
+    )
     # With PICTURE set to a file, there is time to gather some history, and the page is saved there.
     picture, login = os.environ.get("PICTURE"), ("ops", "secret")
     for second in range(130 if picture else 3):
@@ -93,7 +95,10 @@ def test_every_dashboard_query_has_data(gateway, spawn, tmp_path):
     ruled, once = new_topic(), new_topic(1)
     routing = {"policy": "rules", "rules": [{"when": {"key": {"equals": "whale"}}, "partition": 0}]}
     topics = {ruled: {"partitions": 12, "key": "{/k}", "routing": routing}}
-    replicas = [gateway(topics), gateway(topics | {once: {"partitions": 1, "delivery": "exactly_once"}}, fleet={"topic": uuid.uuid4().hex})]
+    replicas = [
+        gateway(topics),
+        gateway(topics | {once: {"partitions": 1, "delivery": "exactly_once"}}, fleet={"topic": uuid.uuid4().hex}),
+    ]
     files, address = ROOT / "helm/keyway/files", f"127.0.0.1:{free_port()}"
     job = {"job_name": "keyway", "static_configs": [{"targets": [replica.admin_address for replica in replicas]}]}
     intervals = {"scrape_interval": "1s", "evaluation_interval": "1s"}

@@ -48,7 +48,9 @@ def postgres():
 
 
 def sql(port, statements):
-    return run("psql", "-h", "127.0.0.1", "-p", port, "-U", "postgres", "-qAt", "-v", "ON_ERROR_STOP=1", input=statements)
+    return run(
+        "psql", "-h", "127.0.0.1", "-p", port, "-U", "postgres", "-qAt", "-v", "ON_ERROR_STOP=1", input=statements
+    )
 
 
 def changes():

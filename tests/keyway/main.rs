@@ -8,6 +8,7 @@ mod config;
 mod docs;
 mod faults;
 mod find;
+mod getting_started;
 mod inputs;
 mod limits;
 mod many_topics;

@@ -19,7 +19,7 @@ const LEASE: Duration = Duration::from_secs(3);
 const HOLD: Duration = Duration::from_secs(2);
 const TICK: Duration = Duration::from_millis(5);
 const TICKS: u32 = 12_000;
-const SEEDS: u64 = 40;
+const SEEDS: u64 = 72;
 
 /// A rule of the protocol that a run leaves out.
 #[derive(Clone, Copy, Debug, PartialEq)]
