@@ -95,9 +95,14 @@ impl Dev {
             .join(", ");
         let example = example(&setup, self.config.is_none());
         let source = self.config.map(|path| (path, adjust));
-        App { setup, source, create_in_memory: Some(create) }.run(|events, admin| {
-let events = format!("{}://{events}", schemes.0);
-let admin = format!("{}://{admin}", schemes.1);
+        let app = App {
+            setup,
+            source,
+            create_in_memory: Some(create),
+        };
+        app.run(|events, admin| {
+            let events = format!("{}://{events}", schemes.0);
+            let admin = format!("{}://{admin}", schemes.1);
             print(format!(
                 "Keyway is running on an in-memory broker. Nothing is kept.\n\n  {}\n\n\
                  Topics:       {topics}\nAPI page:     {events}/docs/\nStatus page:  {admin}/\nKafka broker: {address}\nRegistry:     http://{registry}\n",

@@ -33,6 +33,9 @@ pub struct Run<'a> {
     warn: &'a dyn Fn(&str),
     /// Halved whenever a request is too large for the gateway.
     batch_lines: usize,
+    /// The most lines and bytes that a dry run has shown to be within the gateway's limits.
+    tried_lines: usize,
+    tried_bytes: usize,
     pub counts: Counts,
     /// The lines that earlier runs have sent.
     pub sent_earlier: u64,
@@ -51,6 +54,8 @@ impl<'a> Run<'a> {
             give_up_after,
             warn,
             batch_lines: BATCH_LINES,
+            tried_lines: 1,
+            tried_bytes: 0,
             counts: Counts::default(),
             sent_earlier: 0,
         }
@@ -77,6 +82,11 @@ impl<'a> Run<'a> {
             if batch.lines.is_empty() {
                 return Ok(());
             }
+            if self.is_too_large(&batch).await {
+                self.batch_lines = batch.lines.len() / 2;
+                lines.put_back(batch.lines);
+                continue;
+            }
             let request = Request {
                 file,
                 first_line: batch.first_line(),
@@ -91,6 +101,21 @@ impl<'a> Run<'a> {
                 .await
                 .context(name.to_owned())?;
         }
+    }
+
+    /// A batch that is larger than any before is tried first, before the state file knows of it. A run that was killed
+    /// just then could otherwise not go on: it must repeat that very request, which would never be accepted.
+    async fn is_too_large(&mut self, batch: &Batch) -> bool {
+        let (lines, bytes) = (batch.lines.len(), batch.body.len());
+        if lines == 1 || (lines <= self.tried_lines && bytes <= self.tried_bytes) {
+            return false;
+        }
+        if self.topic.is_too_large(batch).await {
+            return true;
+        }
+        self.tried_lines = self.tried_lines.max(lines);
+        self.tried_bytes = self.tried_bytes.max(bytes);
+        false
     }
 
     /// Reads past what earlier runs have sent, and repeats the request that the last one left undecided.

@@ -138,14 +138,30 @@ impl Topic {
         })
     }
 
-    pub async fn post(&self, batch: &Batch, idempotency_key: &str) -> Attempt {
-        let request = self
-            .client
-            .post(self.events_url.clone())
+    /// Whether the gateway, or a proxy before it, refuses a request of this size. It asks with a dry run.
+    pub async fn is_too_large(&self, batch: &Batch) -> bool {
+        let mut url = self.events_url.clone();
+        url.set_query(Some("dry_run=true"));
+        let response = self.request(url, batch, "dry-run").send().await;
+        response.is_ok_and(|response| response.status() == StatusCode::PAYLOAD_TOO_LARGE)
+    }
+
+    fn request(
+        &self,
+        url: reqwest::Url,
+        batch: &Batch,
+        idempotency_key: &str,
+    ) -> reqwest::RequestBuilder {
+        self.client
+            .post(url)
             .header(header::CONTENT_TYPE, "application/x-ndjson")
             .header("prefer", "return=minimal")
             .header("idempotency-key", idempotency_key)
-            .body(batch.body.clone());
+            .body(batch.body.clone())
+    }
+
+    pub async fn post(&self, batch: &Batch, idempotency_key: &str) -> Attempt {
+        let request = self.request(self.events_url.clone(), batch, idempotency_key);
         let response = match request.send().await {
             Ok(response) => response,
             Err(error) if error.is_connect() => {

@@ -72,7 +72,7 @@ async fn every_console_example_prints_what_it_shows() {
         .iter()
         .filter(|(_, text)| text.contains("```console"))
     {
-        let gateway = Gateway::dev(&page("src/cli/demo.yaml")).await;
+        let gateway = Gateway::demo().await;
         for example in captures(r"(?m)^\$ (curl .*\n.*)$", text) {
             let (command, shown) = example.split_once('\n').unwrap();
             let command = command.replace("localhost:8080", &gateway.url(""));

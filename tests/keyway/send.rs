@@ -126,14 +126,14 @@ async fn a_bad_line_or_a_refusal_is_named_and_the_mended_file_goes_on() {
         (4, "{\"no_key\":1}", "f: line 5: no key"),
     ] {
         let good = std::mem::replace(&mut all[index], bad.into());
-        gateway.write("f", all.join("\n"));
+        gateway.write("f", all.join("\n") + "\n");
         let ran = send(&gateway, "--resume state f");
         assert_eq!(ran.code, 1);
         assert_contains(&ran.err, cause);
         assert_eq!(written(&gateway).await, 2.0);
         all[index] = good;
     }
-    gateway.write("f", all.join("\n"));
+    gateway.write("f", all.join("\n") + "\n");
     assert_eq!(
         send(&gateway, "--resume state f").out,
         "4 lines written to `orders`, 2 sent by an earlier run\n"
@@ -205,10 +205,7 @@ async fn killed_again_and_again_it_writes_each_line_once_even_without_ids() {
         sender.kill().unwrap();
         sender.wait().unwrap();
     }
-    assert_eq!(
-        run(&mut command(&gateway, &topic, "--resume state f")).code,
-        0
-    );
+    crate::support::succeed(&mut command(&gateway, &topic, "--resume state f"));
     tear_last_step(&gateway);
     let ran = run(&mut command(&gateway, &topic, "--resume state f"));
     assert_contains(&ran.out, "of them already there");

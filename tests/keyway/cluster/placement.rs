@@ -229,28 +229,23 @@ async fn a_group_that_has_not_met_a_new_partition_is_not_ready() {
     let cluster = Cluster::shared().await;
     let topic = cluster.topic(1).await;
     write_with_librdkafka(&cluster, &topic, &keys()[..100], "murmur2");
-    let member: BaseConsumer = cluster
-        .settings()
-        .set("group.id", &topic)
-        .set("auto.offset.reset", "earliest")
-        .set("auto.commit.interval.ms", "100")
-        .create()
-        .unwrap();
-    member.subscribe(&[&topic]).unwrap();
-    let poll_until = async |holds: &dyn Fn() -> bool| {
-        eventually("the member is up to date", async || {
-            while member.poll(Duration::ZERO).is_some() {}
-            holds()
-        })
-        .await;
+    let join = |refresh_ms: &str| {
+        let member: BaseConsumer = cluster
+            .settings()
+            .set("group.id", &topic)
+            .set("auto.offset.reset", "earliest")
+            .set("auto.commit.interval.ms", "100")
+            .set("topic.metadata.refresh.interval.ms", refresh_ms)
+            .create()
+            .unwrap();
+        member.subscribe(&[&topic]).unwrap();
+        member
     };
     let ready = |settings| plan(&cluster, &topic, settings, &format!(" --group {topic}"));
-    let committed = || member.committed(Duration::from_secs(5)).unwrap();
-    poll_until(&|| {
-        committed()
-            .elements()
-            .iter()
-            .any(|entry| entry.offset() == Offset::Offset(100))
+    let member = join("300000");
+    eventually("the member has committed everything", async || {
+        while member.poll(Duration::ZERO).is_some() {}
+        cluster.has_committed(&topic, &topic, 1)
     })
     .await;
 
@@ -259,10 +254,10 @@ async fn a_group_that_has_not_met_a_new_partition_is_not_ready() {
     assert_eq!(found.1["lag"], json!([{"partition": 0, "records": 0}]));
     assert_eq!((found.0, &found.1["unknown_to_group"]), (1, &json!([1])));
 
-    poll_until(&|| {
-        member
-            .fetch_metadata(Some(&topic), Duration::from_secs(5))
-            .unwrap();
+    drop(member);
+    let member = join("500");
+    eventually("the member has both partitions", async || {
+        while member.poll(Duration::ZERO).is_some() {}
         member.assignment().unwrap().count() == 2
     })
     .await;

@@ -24,6 +24,7 @@ pub struct Gateway {
     /// What every configuration of this gateway starts with.
     head: String,
     command: &'static str,
+    is_demo: bool,
     process: Option<Child>,
 }
 
@@ -109,6 +110,7 @@ impl Gateway {
             client: client().build().unwrap(),
             head,
             command,
+            is_demo: false,
             binary: None,
             descriptor_limit: None,
             process: None,
@@ -119,6 +121,13 @@ impl Gateway {
 
     pub async fn dev(settings: &str) -> Self {
         Self::new(None, settings).started().await
+    }
+
+    /// `keyway dev` with no file.
+    pub async fn demo() -> Self {
+        let mut gateway = Self::new(None, "");
+        gateway.is_demo = true;
+        gateway.started().await
     }
 
     pub async fn started(mut self) -> Self {
@@ -141,11 +150,14 @@ impl Gateway {
                 .arg(format!(r#"ulimit -n {limit} && exec "$0" "$@""#))
                 .arg(program);
         }
-        command
-            .args([self.command, "--config"])
-            .arg(self.path("keyway.yaml"))
-            .stdout(log.try_clone().unwrap())
-            .stderr(log);
+        command.arg(self.command);
+        if self.is_demo {
+            command.arg(format!("--port={}", self.port));
+            command.arg(format!("--admin-port={}", self.admin_port));
+        } else {
+            command.arg("--config").arg(self.path("keyway.yaml"));
+        }
+        command.stdout(log.try_clone().unwrap()).stderr(log);
         self.process = Some(command.spawn().unwrap());
     }
 

@@ -93,6 +93,10 @@ impl OwnedPartition {
     }
 
     /// The window, while it matches the log.
+    pub fn set_settings(&mut self, settings: Arc<FilterSettings>) {
+        self.settings = settings;
+    }
+
     pub fn window(&self) -> Option<&DedupWindow> {
         self.window.as_ref().filter(|_| self.phase == Phase::Fenced)
     }

@@ -401,10 +401,16 @@ enum Destination {
 
 /// Ownership, for topics with `exactly_once` or `order_by`.
 impl Partitions {
-    /// With filters, only assigned partitions take events. Partitions that are owned keep their window's length.
+    /// With filters, only assigned partitions take events. Partitions that are owned keep their windows.
     pub fn set_filters(&mut self, topic: TopicKey, filters: Option<FilterSettings>) {
+        let filters = filters.map(Arc::new);
         if let Some(topic) = self.topics.get_mut(topic) {
-            topic.filters = filters.map(Arc::new);
+            topic.filters = filters.clone();
+        }
+        for key in self.keys_of(topic) {
+            if let (Some(owned), Some(filters)) = (self.queues[key].owned_mut(), &filters) {
+                owned.set_settings(filters.clone());
+            }
         }
     }
 
