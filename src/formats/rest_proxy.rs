@@ -143,10 +143,12 @@ fn stated_choice(
 ) -> Result<Choice, RequestError> {
     let id_member = format!("{role}_schema_id");
     let text_member = format!("{role}_schema");
-    let which = match (
-        number(body.get(&id_member), &id_member)?,
-        body.get(&text_member),
-    ) {
+    // The proxies also take an id in quotes.
+    let id = body.get(&id_member).map(|raw| match raw {
+        [b'"', digits @ .., b'"'] => digits,
+        _ => raw,
+    });
+    let which = match (number(id, &id_member)?, body.get(&text_member)) {
         (Some(id), _) => Which::Id(id),
         (None, Some(raw)) => {
             Which::Text(String::from_utf8_lossy(&string(raw, &text_member)?).into_owned())

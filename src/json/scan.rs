@@ -197,16 +197,20 @@ impl<'a> Scanner<'a> {
     #[inline]
     fn skip_ordinary_text(&mut self) {
         const ONES: u64 = u64::MAX / 255;
-        while let Some(chunk) = self.text[self.at..].first_chunk::<8>() {
+        let mut at = self.at;
+        while let Some(chunk) = self.text[at..].first_chunk::<8>() {
             let word = u64::from_le_bytes(*chunk);
             let below = |word: u64, bound: u64| word.wrapping_sub(ONES * bound) & !word;
             let equal = |byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
             let special = (equal(b'"') | equal(b'\\') | below(word, 0x20)) & (ONES << 7);
-            self.at += special.trailing_zeros() as usize / 8;
             if special != 0 {
-                return;
+                at += special.trailing_zeros() as usize / 8;
+                break;
             }
+            // A step that does not depend on the bytes lets the processor start on the next word at once.
+            at += 8;
         }
+        self.at = at;
     }
 
     fn number(&mut self) -> Result<(), Error> {

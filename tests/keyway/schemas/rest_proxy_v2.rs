@@ -66,7 +66,7 @@ async fn each_format_registers_its_schema_and_then_goes_by_its_id() {
             &gateway,
             format,
             &media_type,
-            json!({"records": [{"value": {"di": 1}}], "value_schema_id": id}),
+            json!({"records": [{"value": {"di": 1}}], "value_schema_id": id.to_string()}),
         )
         .await;
         assert_eq!(
