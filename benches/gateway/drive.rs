@@ -80,14 +80,17 @@ impl Requests {
 
             loop {
                 let number: u32 = issued.replace(issued.get() + 1);
-                let due = load.rate.map_or(started.elapsed(), |rate| {
+                let mut due = load.rate.map_or(started.elapsed(), |rate| {
                     Duration::from_secs(1) * number / rate
                 });
                 if due >= length {
                     return anyhow::Ok(latencies);
                 }
-                if load.rate.is_some() {
+                // The timer wakes up to two milliseconds late, which is not the gateway's doing. A request that is late
+                // because every connection was busy still counts from when it was due.
+                if started.elapsed() < due {
                     tokio::time::sleep_until((started + due).into()).await;
+                    due = started.elapsed();
                 }
                 let (prepared, id) = &self.prepared[number as usize % self.prepared.len()];
                 request.clone_from(prepared);

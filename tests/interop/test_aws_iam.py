@@ -90,7 +90,7 @@ def test_fixed_credentials_right_wrong_and_missing(broker):
     run(*check, env=only(folder, AWS_ACCESS_KEY_ID="FIXED", AWS_SECRET_ACCESS_KEY=SECRET))
     assert "FIXED" in accepted
     for variables, cause in [
-        ({"AWS_ACCESS_KEY_ID": "FIXED", "AWS_SECRET_ACCESS_KEY": "wrong-secret"}, "invalid_token"),
+        ({"AWS_ACCESS_KEY_ID": "FIXED", "AWS_SECRET_ACCESS_KEY": "wrong-secret"}, "the broker refused the token"),
         ({}, "no AWS IAM token: found no credentials"),
     ]:
         ran = subprocess.run(check, env=only(folder, **variables), capture_output=True, text=True)

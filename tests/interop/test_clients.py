@@ -11,7 +11,7 @@ from conftest import ROOT, new_topic, read, run
 def test_a_generated_client_retries_a_partly_failed_request(gateway, language):
     topic = new_topic(1)
     # A window with room for two ids fails half of the first request.
-    topics = {topic: {"partitions": 1, "delivery": "exactly_once", "window": "1s", "window_memory": 160}}
+    topics = {topic: {"partitions": 1, "delivery": "exactly_once", "window": "1s", "window_memory": 64}}
     url = gateway(topics, auth={"tokens": [{"name": "a", "token": "secret", "topics": ["*"]}]}).url
     output = run(ROOT / "examples/clients/run", language, url, topic, env=os.environ | {"KEYWAY_TOKEN": "secret"})
     assert "window_full: 2 left" in output

@@ -78,7 +78,7 @@ def test_status_page_in_an_incident(gateway):
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
         page.goto(replicas[0].admin)
         expect(page.locator(".move p:visible")).to_contain_text("is its name right?", timeout=30_000)
-        badges = ["unavailable"] * 2 + ["move waits"] + ["too little traffic"] * 9
+        badges = ["unavailable"] * 2 + ["move waits"] + ["balanced"] * 9
         expect(page.locator("main .badge")).to_have_text(badges)
         expect(page.locator("#more")).to_contain_text("3 more topics, 0 in trouble")
         expect(page.locator("#fleet tbody tr")).to_have_count(2)
