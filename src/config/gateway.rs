@@ -206,7 +206,7 @@ impl Default for Kafka {
         Self {
             brokers: Vec::new(),
             compression: Compression::None,
-            producers: 8,
+            producers: 12,
             first_produce_timeout: Time::seconds(1),
             owner_group: None,
             aws_iam: None,
