@@ -4,6 +4,7 @@ mod answers;
 mod brokers;
 mod slow;
 mod suite;
+mod volume;
 mod wiped;
 
 #[tokio::test]

@@ -42,6 +42,8 @@ pub struct Plan {
     /// Of a thousand batches, how many meet a passing fault, and how many are refused for good.
     pub spoiled: u32,
     pub refused: u32,
+    /// How long every request takes to reach its broker.
+    pub distance: Duration,
     /// A partition whose every batch is turned away as short of replicas.
     pub stalled: Option<i32>,
     /// A larger batch is always refused as too large.
@@ -134,6 +136,10 @@ async fn relay(
     client.set_nodelay(true).and(broker.set_nodelay(true))?;
     loop {
         let frame = read_frame(&mut client).await?;
+        let distance = plan.lock().distance;
+        if !distance.is_zero() {
+            tokio::time::sleep(distance).await;
+        }
         // The gateway's probe of the fence is no event, and must not use up a scripted fault.
         let is_probe = memchr::memmem::find(&frame, b"keyway-probe").is_some();
         let Some(mut produce) = Produce::decode(frame.clone()).filter(|_| !is_probe) else {

@@ -52,6 +52,10 @@ impl Verify {
         verify
     }
 
+    pub fn is_running(&mut self) -> bool {
+        self.0.try_wait().unwrap().is_none()
+    }
+
     pub async fn stop(self) -> Report {
         signal(&self.0, "INT");
         self.report().await
