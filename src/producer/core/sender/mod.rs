@@ -20,6 +20,9 @@ use crate::kafka::{Address, PartitionResponse, Produce, ProduceResult, ProducerI
 
 /// With its framing, a request stays below the 1,046,528 bytes at which Event Hubs closes a connection.
 pub const MAX_REQUEST_BYTES: usize = 1_000_000;
+/// A Produce request with less room is full. A batch squeezed into the rest would end inside one caller's events,
+/// and its partition could then send nothing more for a whole round trip.
+const MIN_ROOM_FOR_BATCH: usize = 64 << 10;
 /// A batch's share of the request's framing, apart from its topic's name.
 const FRAMING_PER_BATCH: usize = 16;
 /// How often deadlines and pauses are looked at while anything is pending.
@@ -209,6 +212,9 @@ impl Sender {
             } else {
                 MAX_REQUEST_BYTES.saturating_sub(size)
             };
+            if room < MIN_ROOM_FOR_BATCH {
+                break;
+            }
             let request = Outgoing {
                 id,
                 broker: address,

@@ -15,9 +15,10 @@ const DEADLINE: Duration = Duration::from_millis(500);
 struct Sent {
     id: ProduceId,
     producer: ProducerIdAndEpoch,
+    records: usize,
 }
 
-/// One partition whose leader answers only when the test says so.
+/// A topic whose one leader answers only when the test says so.
 struct Script {
     sender: Sender,
     topic: TopicKey,
@@ -28,11 +29,16 @@ struct Script {
 
 impl Script {
     fn new(round_trip: Duration) -> Self {
+        Self::with_topic(round_trip, 1, 1000)
+    }
+
+    fn with_topic(round_trip: Duration, partitions: usize, max_message_bytes: usize) -> Self {
         let now = start_time();
         let mut sender = Sender::new(settings(), now);
-        let topic = sender
-            .partitions()
-            .add_topic("t".into(), topic_state([0].into_iter(), 1000));
+        let topic = sender.partitions().add_topic(
+            "t".into(),
+            topic_state(vec![0; partitions].into_iter(), max_message_bytes),
+        );
         Self {
             sender,
             topic,
@@ -44,11 +50,17 @@ impl Script {
 
     /// Submits a request whose events take 300 bytes each, and gives the batches that leave in the next 200 ms.
     fn request(&mut self, count: u32) -> Vec<Sent> {
+        self.submit(count, 1);
+        self.wait(200)
+    }
+
+    fn submit(&mut self, count: u32, partitions: u32) {
         let mut events = Events::default();
-        for _ in 0..count {
+        for number in 0..count {
             let value = Some(events.intern(&[b'x'; 300]));
             events.push(Event {
                 value,
+                partition: number % partitions,
                 ..Event::default()
             });
         }
@@ -61,7 +73,6 @@ impl Script {
             free_memory: 1 << 30,
         };
         self.sender.submit(pending, self.now).unwrap();
-        self.wait(200)
     }
 
     fn respond(&mut self, sent: &Sent, response: PartitionResponse) -> Vec<Sent> {
@@ -98,6 +109,11 @@ impl Script {
                     Action::Produce { id, produce, .. } => sent.push(Sent {
                         id,
                         producer: produce.batches[0].base_sequence.producer,
+                        records: produce
+                            .batches
+                            .iter()
+                            .map(|batch| batch.records.len())
+                            .sum(),
                     }),
                     _ => {}
                 }
@@ -129,6 +145,16 @@ fn the_rest_of_a_request_waits_for_its_first_batch() {
             .len(),
         1
     );
+}
+
+#[test]
+fn a_full_produce_request_holds_up_none_of_its_partitions() {
+    let mut script = Script::with_topic(DISTANT, 12, 1_000_000);
+    for _ in 0..70 {
+        script.submit(100, 12);
+    }
+    let sent = script.wait(200);
+    assert_eq!(sent.iter().map(|sent| sent.records).sum::<usize>(), 7000);
 }
 
 #[test]
