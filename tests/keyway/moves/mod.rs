@@ -6,7 +6,7 @@ mod live;
 mod slow;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::File,
     process::{Child, Command},
 };
@@ -15,8 +15,9 @@ use serde_json::Value;
 
 use crate::support::{cluster::Cluster, eventually, free_port, gateway::Gateway, root, succeed};
 
-/// Replicas that serve one topic, and share a fleet topic of their own.
 pub use self::live::commit;
+
+/// Replicas that serve one topic, and share a fleet topic of their own.
 
 pub struct Deployment {
     pub cluster: Cluster,
@@ -155,6 +156,28 @@ impl JavaGroup {
             *next += u64::from(number == *next);
         }
         next.values().sum()
+    }
+
+    /// How many events it has first met after a later one of their key.
+    pub fn overtaken(&self) -> usize {
+        let text = std::fs::read_to_string(&self.output).unwrap();
+        let mut seen = BTreeMap::<&str, BTreeSet<u64>>::new();
+        let mut overtaken = 0;
+        for line in text
+            .split_inclusive('\n')
+            .filter_map(|line| line.strip_suffix('\n'))
+        {
+            let (key, number) = line.split_once(' ').unwrap();
+            let number: u64 = number.parse().unwrap();
+            let seen = seen.entry(key).or_default();
+            let is_new = seen.insert(number);
+            overtaken += usize::from(is_new && seen.last() != Some(&number));
+        }
+        overtaken
+    }
+
+    pub fn signal(&self, name: &str) {
+        crate::support::signal(&self.process, name);
     }
 }
 

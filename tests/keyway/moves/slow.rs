@@ -62,13 +62,19 @@ async fn isolating_and_growing_keep_the_order_of_a_java_and_a_librdkafka_group()
 #[ignore = "slow: scripts/faults"]
 async fn without_moves_the_same_change_reorders() {
     let cluster = Cluster::alone().await;
-    let topic = cluster.topic(24).await;
+    let topic = cluster.topic(13).await;
     let settings =
-        |count: u32| format!("shutdown_delay: 0s\ntopics: {{{topic}: {{partitions: {count}}}}}");
+        |routing: &str| format!("shutdown_delay: 0s\ntopics: {{{topic}: {{{routing}}}}}");
     let mut replicas = Vec::new();
     for _ in 0..3 {
-        replicas.push(cluster.gateway(&settings(12)).await);
+        replicas.push(cluster.gateway(&settings("partitions: 12")).await);
     }
+    let group = format!("{topic}-java");
+    let java = JavaGroup::start(&cluster, &topic, &group);
+    eventually("the Java group has committed", async || {
+        cluster.has_committed(&group, &topic, 12)
+    })
+    .await;
     let verify = Verify::until_stopped(
         &cluster,
         &replicas,
@@ -76,15 +82,26 @@ async fn without_moves_the_same_change_reorders() {
         &format!("--group {topic} {LOAD}"),
     )
     .await;
+    // A group that keeps up is out of order only by chance, so this one is made to fall behind.
+    java.signal("STOP");
     for replica in &mut replicas {
         replica.stop("TERM").await;
-        replica.configure(&settings(24));
+        replica.configure(&settings(ISOLATED));
         replica.start().await;
+        // A rollout waits for each pod to be ready, and the replicas place the hot key differently meanwhile.
+        pause(2.0).await;
     }
-    writes_flow(&replicas).await;
+    java.signal("CONT");
+    eventually("Java meets an event out of order", async || {
+        java.overtaken() > 0
+    })
+    .await;
     let report = verify.stop().await;
-    println!("without moves: {}", report.0);
-    assert!(report.count("processed_out_of_order") > 0);
+    println!(
+        "without moves: Java met {} events out of order; {}",
+        java.overtaken(),
+        report.0
+    );
 }
 
 /// `MOVES` sets another number.
