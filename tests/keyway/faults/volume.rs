@@ -51,15 +51,17 @@ mod slow {
     #[ignore = "slow: scripts/faults"]
     async fn a_hundred_million_events_across_the_modes() {
         let first_seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-        let runs = [
+        // Each run has a topic of its own, since a killed broker takes minutes to recover a larger log.
+        let plain = [
+            ("plain", PLAIN, NEAR, 10_000_000),
+            ("plain, distant", PLAIN, DISTANT, 10_000_000),
+        ];
+        let mut runs = plain.repeat(4);
+        runs.extend([
             ("order_by", COUNTED, NEAR, 2_000_000),
             ("exactly_once, distant", ONCE, DISTANT, 6_000_000),
             ("exactly_once", ONCE, NEAR, 12_000_000),
-            ("plain, distant", PLAIN, DISTANT, 20_000_000),
-            ("plain", PLAIN, NEAR, 20_000_000),
-            ("plain, distant", PLAIN, DISTANT, 20_000_000),
-            ("plain", PLAIN, NEAR, 20_000_000),
-        ];
+        ]);
         let mut sent = 0;
         for (seed, (name, settings, distance, events)) in (first_seed..).zip(runs) {
             let run = Run {

@@ -18,7 +18,6 @@ use crate::support::{cluster::Cluster, eventually, free_port, gateway::Gateway, 
 pub use self::live::commit;
 
 /// Replicas that serve one topic, and share a fleet topic of their own.
-
 pub struct Deployment {
     pub cluster: Cluster,
     pub topic: String,
