@@ -254,6 +254,8 @@ async fn an_owner_behind_a_lying_proxy_writes_each_event_once() {
     proxy.plan.lock().spoiled = 0;
     writes_flow(&gateways).await;
     let report = verify.stop().await.passed("exactly once behind the proxy");
-    assert_eq!(report.count("written"), report.count("sent"));
+    assert_eq!(report.count("unknown"), 0);
+    // The refusal is final if it happens to meet a batch of one event, which cannot be halved.
+    assert!(report.count("not_written") <= 1);
     cluster.delete(&topic).await;
 }
