@@ -137,17 +137,23 @@ impl JavaGroup {
         Self { process, output }
     }
 
+    /// The key and number of each event, in the order of processing. A line that is still being written is left out.
+    fn processed(&self) -> Vec<(String, u64)> {
+        let text = std::fs::read_to_string(&self.output).unwrap();
+        text.split_inclusive('\n')
+            .filter_map(|line| line.strip_suffix('\n'))
+            .map(|line| {
+                let (key, number) = line.split_once(' ').unwrap();
+                (key.to_owned(), number.parse().unwrap())
+            })
+            .collect()
+    }
+
     /// How many events it has processed, each key's without a hole and in order. Replays do not count.
     pub fn processed_in_order(&self) -> u64 {
-        let text = std::fs::read_to_string(&self.output).unwrap();
-        let mut next = BTreeMap::<&str, u64>::new();
-        for line in text
-            .split_inclusive('\n')
-            .filter_map(|line| line.strip_suffix('\n'))
-        {
-            let (key, number) = line.split_once(' ').unwrap();
-            let number: u64 = number.parse().unwrap();
-            let next = next.entry(key).or_default();
+        let mut next = BTreeMap::<String, u64>::new();
+        for (key, number) in self.processed() {
+            let next = next.entry(key.clone()).or_default();
             assert!(
                 number <= *next,
                 "Java met event {number} of key {key} before event {next}"
@@ -159,15 +165,9 @@ impl JavaGroup {
 
     /// How many events it has first met after a later one of their key.
     pub fn overtaken(&self) -> usize {
-        let text = std::fs::read_to_string(&self.output).unwrap();
-        let mut seen = BTreeMap::<&str, BTreeSet<u64>>::new();
+        let mut seen = BTreeMap::<String, BTreeSet<u64>>::new();
         let mut overtaken = 0;
-        for line in text
-            .split_inclusive('\n')
-            .filter_map(|line| line.strip_suffix('\n'))
-        {
-            let (key, number) = line.split_once(' ').unwrap();
-            let number: u64 = number.parse().unwrap();
+        for (key, number) in self.processed() {
             let seen = seen.entry(key).or_default();
             let is_new = seen.insert(number);
             overtaken += usize::from(is_new && seen.last() != Some(&number));
