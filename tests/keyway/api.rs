@@ -315,6 +315,28 @@ async fn change_messages_report_their_records_and_what_was_left_out() {
 }
 
 #[tokio::test]
+async fn a_written_result_has_the_same_bytes_whatever_its_neighbours_are() {
+    let topic = r#"{partitions: 12, key: "{/order_id}", on_invalid: {dead_letter: bin}}"#;
+    let gateway = Gateway::dev(&format!("topics: {{one: {topic}, other: {topic}}}")).await;
+    let all_written = gateway
+        .post("one/events", &format!("[{ORDER},{ORDER}]"))
+        .await;
+    let one_skipped = gateway
+        .post("other/events", &format!("[{ORDER},{ORDER},{{}}]"))
+        .await;
+    assert_eq!(
+        one_skipped.each("status"),
+        json!(["written", "written", "skipped"])
+    );
+    let (same_results, _) = one_skipped
+        .text
+        .split_once(r#",{"status":"skipped""#)
+        .unwrap();
+    assert_eq!(all_written.text, format!("{same_results}]}}"));
+    gateway.finish().await;
+}
+
+#[tokio::test]
 async fn rest_proxy_clients_get_their_own_dialect() {
     let gateway = Gateway::dev(TOPICS).await;
     let post = async |path: &str, format: &str, records: Value| {
