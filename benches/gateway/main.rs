@@ -6,6 +6,7 @@ mod contestant;
 mod distance;
 mod drive;
 mod loads;
+mod table;
 
 use std::{path::PathBuf, time::Duration};
 
@@ -14,7 +15,9 @@ use clap::Parser;
 use crate::{
     cluster::Cluster,
     contestant::{Contestant, Peer},
+    drive::Requests,
     loads::Load,
+    table::Figures,
 };
 
 #[derive(Parser)]
@@ -29,10 +32,10 @@ struct Options {
     #[arg(long = "distant-peer", value_name = "NAME,ndjson|rest-proxy,PID,URL")]
     distant_peers: Vec<Peer>,
     /// Runs of each contestant, taken in turn
-    #[arg(long, default_value_t = 3)]
+    #[arg(long, default_value_t = 12)]
     rounds: usize,
     /// The length of a run
-    #[arg(long, default_value_t = 4.0)]
+    #[arg(long, default_value_t = 1.0)]
     seconds: f64,
     /// Seconds of load before anything is measured; cold brokers are up to ten times slower
     #[arg(long, default_value_t = 60.0)]
@@ -53,9 +56,6 @@ struct Options {
     #[arg(long, hide = true)]
     bench: bool,
 }
-
-/// One run's figures, in the order of the table's columns.
-type Figures = [f64; 6];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
@@ -87,17 +87,11 @@ async fn main() -> anyhow::Result<()> {
         .filter(|load| matches!(load.name, "singles" | "batches") && options.warm_up > 0.0)
     {
         cluster.prepare(load).await?;
-        run(
-            &cluster,
-            &Contestant::keyway(&cluster, load, None).await?,
-            load,
-            options.warm_up / 2.0,
-        )
-        .await?;
+        let keyway = Contestant::keyway(&cluster, load, None).await?;
+        let requests = Requests::new(&keyway, load);
+        run(&cluster, &keyway, load, &requests, options.warm_up / 2.0).await?;
     }
-    println!(
-        "| Load | Gateway | Events/s | Median ms | p99 ms | Gateway µs/event | Brokers µs/event | Peak MiB |\n|---|---|---|---|---|---|---|---|"
-    );
+    table::print_head();
     for load in chosen {
         let mut load = load.clone();
         load.connections = options.connections.unwrap_or(load.connections);
@@ -118,7 +112,7 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
     if load.has_twin {
         cluster.prepare(&twin).await?;
         let mut plain = Contestant::keyway(cluster, &twin, None).await?;
-        plain.name = "Keyway, plain".into();
+        plain.name = "Plain topic".into();
         entries.push((plain, &twin));
     } else if let Some(binary) = &options.against {
         entries.push((Contestant::keyway(cluster, load, Some(binary)).await?, load));
@@ -134,32 +128,31 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
         };
         entries.extend(peers.iter().map(|peer| (Contestant::from(peer), load)));
     }
+    let requests: Vec<_> = entries
+        .iter()
+        .map(|(contestant, load)| Requests::new(contestant, load))
+        .collect();
     // This round is not counted: it opens connections and fills caches.
-    for (contestant, load) in &entries {
-        run(
-            cluster,
-            contestant,
-            load,
-            options.seconds.min(1.5) + load.distance_ms as f64 / 30.0,
-        )
-        .await?;
+    let first_seconds = options.seconds.min(1.5) + load.distance_ms as f64 / 30.0;
+    for ((contestant, load), requests) in entries.iter().zip(&requests) {
+        run(cluster, contestant, load, requests, first_seconds).await?;
     }
     let mut runs = vec![Vec::new(); entries.len()];
+    let mut order: Vec<_> = (0..entries.len()).collect();
     for _ in 0..options.rounds {
-        for ((contestant, load), runs) in entries.iter().zip(&mut runs) {
-            runs.push(run(cluster, contestant, load, options.seconds).await?);
+        for &turn in &order {
+            let (contestant, load) = &entries[turn];
+            let figures = run(cluster, contestant, load, &requests[turn], options.seconds).await?;
+            runs[turn].push(figures);
         }
+        // Brokers get faster as they warm up, which would always favour whoever runs last.
+        order.reverse();
     }
-    for ((contestant, _), runs) in entries.iter().zip(runs) {
-        let cells: Vec<_> = (0..6)
-            .map(|column| spread(runs.iter().map(|figures| figures[column]).collect()))
-            .collect();
-        println!(
-            "| {} | {} | {} |",
-            load.name,
-            contestant.name,
-            cells.join(" | ")
-        );
+    for ((contestant, _), runs) in entries.iter().zip(&runs) {
+        table::print_runs(load.name, &contestant.name, runs);
+    }
+    for ((other, _), other_runs) in entries.iter().zip(&runs).skip(1) {
+        table::print_ratios(load.name, &other.name, &runs[0], other_runs);
     }
     if load.is_exactly_once() {
         let ids = cluster.count(load)?;
@@ -176,9 +169,9 @@ async fn run(
     cluster: &Cluster,
     contestant: &Contestant,
     load: &Load,
+    requests: &Requests,
     seconds: f64,
 ) -> anyhow::Result<Figures> {
-    let requests = drive::Requests::new(contestant, load);
     contestant.forget_peak();
     let records = cluster.count(load)?;
     let own_cpu = contestant::cpu_seconds(contestant.pid)?;
@@ -224,19 +217,4 @@ async fn report_idle(keyway: &Contestant, load: &Load) -> anyhow::Result<()> {
         keyway.memory_mib("VmHWM")?
     );
     Ok(())
-}
-
-/// The median, and half the range as a share of it.
-fn spread(mut values: Vec<f64>) -> String {
-    values.sort_by(f64::total_cmp);
-    let median = values[values.len() / 2];
-    let decimals = if median < 10.0 {
-        2
-    } else {
-        usize::from(median < 100.0)
-    };
-    format!(
-        "{median:.decimals$} ±{:.0}%",
-        50.0 * (values[values.len() - 1] - values[0]) / median
-    )
 }
