@@ -19,6 +19,8 @@ const EVENTS: usize = 100_000;
 const BYTES: usize = 32 << 20;
 const ID_HEADER: &str = "idempotency-key: ";
 
+pub struct Connections(Vec<Box<dyn Stream>>);
+
 pub struct Requests {
     address: String,
     /// Each with where its id begins.
@@ -61,19 +63,26 @@ impl Requests {
         }
     }
 
-    /// Every request's latency, and how long it all took. Any answer but 200 ends the benchmark.
-    pub async fn send(
-        &self,
-        load: &Load,
-        length: Duration,
-    ) -> anyhow::Result<(Vec<Duration>, Duration)> {
+    pub async fn connect(&self, load: &Load) -> anyhow::Result<Connections> {
         let mut streams = Vec::new();
         for _ in 0..load.connections {
             streams.push(connect(&self.address, load.is_tls).await?);
         }
+        Ok(Connections(streams))
+    }
+
+    /// Every request's latency, and how long it all took. Any answer but 200 ends the benchmark.
+    pub async fn send(
+        &self,
+        connections: &mut Connections,
+        load: &Load,
+        length: Duration,
+    ) -> anyhow::Result<(Vec<Duration>, Duration)> {
+        // Or every turn would send the same first few requests.
+        let first = fastrand::usize(..self.prepared.len());
         let started = Instant::now();
         let issued = Cell::new(0);
-        let connection = async |mut stream: Box<dyn Stream>| {
+        let connection = async |stream: &mut Box<dyn Stream>| {
             let mut latencies = Vec::new();
             let mut request = Vec::new();
             let mut answer = Vec::with_capacity(16 << 10);
@@ -92,22 +101,20 @@ impl Requests {
                     tokio::time::sleep_until((started + due).into()).await;
                     due = started.elapsed();
                 }
-                let (prepared, id) = &self.prepared[number as usize % self.prepared.len()];
+                let (prepared, id) =
+                    &self.prepared[(first + number as usize) % self.prepared.len()];
                 request.clone_from(prepared);
                 request[*id..id + 16].fill_with(|| fastrand::alphanumeric() as u8);
                 stream.write_all(&request).await?;
-                tokio::time::timeout(
-                    Duration::from_secs(60),
-                    read_answer(&mut stream, &mut answer),
-                )
-                .await??;
+                tokio::time::timeout(Duration::from_secs(60), read_answer(stream, &mut answer))
+                    .await??;
                 latencies.push(started.elapsed() - due);
             }
         };
-        let connections: futures_util::stream::FuturesUnordered<_> =
-            streams.into_iter().map(connection).collect();
+        let sending: futures_util::stream::FuturesUnordered<_> =
+            connections.0.iter_mut().map(connection).collect();
         Ok((
-            futures_util::TryStreamExt::try_concat(connections).await?,
+            futures_util::TryStreamExt::try_concat(sending).await?,
             started.elapsed(),
         ))
     }

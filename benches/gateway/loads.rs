@@ -4,6 +4,11 @@
 const KEYED: &str = r#"key: "{/k}""#;
 const ONCE: &str = r#"key: "{/k}", delivery: exactly_once, window_memory: 4GiB"#;
 
+const MIN_TURN_SECONDS: f64 = 0.05;
+/// On each connection.
+const REQUESTS_IN_A_TURN: f64 = 10.0;
+const USUAL_EVENTS_A_SECOND: f64 = 400_000.0;
+
 #[derive(Clone)]
 pub struct Load {
     pub name: &'static str,
@@ -244,6 +249,18 @@ impl Load {
     /// Whether other gateways can take it too.
     pub fn is_common(&self) -> bool {
         self.settings == KEYED && !self.has_twin && self.topics == 1
+    }
+
+    /// A turn begins and ends with no request open, so it must be long beside the time that a request takes.
+    pub fn turn_seconds(&self) -> f64 {
+        let open_events = if self.rate.is_some() {
+            0
+        } else {
+            self.connections * self.events
+        };
+        let request_seconds =
+            self.distance_ms as f64 / 1e3 + open_events as f64 / USUAL_EVENTS_A_SECOND;
+        (REQUESTS_IN_A_TURN * request_seconds).max(MIN_TURN_SECONDS)
     }
 
     pub fn plain_twin(&self) -> Self {

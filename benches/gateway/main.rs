@@ -6,6 +6,7 @@ mod contestant;
 mod distance;
 mod drive;
 mod loads;
+mod round;
 mod table;
 
 use std::{path::PathBuf, time::Duration};
@@ -15,9 +16,8 @@ use clap::Parser;
 use crate::{
     cluster::Cluster,
     contestant::{Contestant, Peer},
-    drive::Requests,
     loads::Load,
-    table::Figures,
+    round::Entry,
 };
 
 #[derive(Parser)]
@@ -31,11 +31,11 @@ struct Options {
     /// The same for the group `distance`, with each broker's port plus 20 as its bootstrap list
     #[arg(long = "distant-peer", value_name = "NAME,ndjson|rest-proxy,PID,URL")]
     distant_peers: Vec<Peer>,
-    /// Runs of each contestant, taken in turn
-    #[arg(long, default_value_t = 12)]
+    /// How many rounds are measured
+    #[arg(long, default_value_t = 5)]
     rounds: usize,
-    /// The length of a run
-    #[arg(long, default_value_t = 1.0)]
+    /// How long each contestant is loaded in a round
+    #[arg(long, default_value_t = 2.0)]
     seconds: f64,
     /// Seconds of load before anything is measured; cold brokers are up to ten times slower
     #[arg(long, default_value_t = 60.0)]
@@ -88,8 +88,13 @@ async fn main() -> anyhow::Result<()> {
     {
         cluster.prepare(load).await?;
         let keyway = Contestant::keyway(&cluster, load, None).await?;
-        let requests = Requests::new(&keyway, load);
-        run(&cluster, &keyway, load, &requests, options.warm_up / 2.0).await?;
+        round::run(
+            &cluster,
+            &[Entry::new(keyway, load)],
+            options.warm_up / 2.0,
+            1,
+        )
+        .await?;
     }
     table::print_head();
     for load in chosen {
@@ -128,81 +133,36 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
         };
         entries.extend(peers.iter().map(|peer| (Contestant::from(peer), load)));
     }
-    let requests: Vec<_> = entries
-        .iter()
-        .map(|(contestant, load)| Requests::new(contestant, load))
+    let entries: Vec<_> = entries
+        .into_iter()
+        .map(|(contestant, load)| Entry::new(contestant, load))
         .collect();
     // This round is not counted: it opens connections and fills caches.
     let first_seconds = options.seconds.min(1.5) + load.distance_ms as f64 / 30.0;
-    for ((contestant, load), requests) in entries.iter().zip(&requests) {
-        run(cluster, contestant, load, requests, first_seconds).await?;
-    }
+    round::run(cluster, &entries, first_seconds, 1).await?;
+    let turns = (options.seconds / load.turn_seconds()).max(1.0) as usize;
     let mut runs = vec![Vec::new(); entries.len()];
-    let mut order: Vec<_> = (0..entries.len()).collect();
     for _ in 0..options.rounds {
-        for &turn in &order {
-            let (contestant, load) = &entries[turn];
-            let figures = run(cluster, contestant, load, &requests[turn], options.seconds).await?;
-            runs[turn].push(figures);
+        let figures = round::run(cluster, &entries, options.seconds, turns).await?;
+        for (runs, figures) in runs.iter_mut().zip(figures) {
+            runs.push(figures);
         }
-        // Brokers get faster as they warm up, which would always favour whoever runs last.
-        order.reverse();
     }
-    for ((contestant, _), runs) in entries.iter().zip(&runs) {
-        table::print_runs(load.name, &contestant.name, runs);
+    for (entry, runs) in entries.iter().zip(&runs) {
+        table::print_runs(load.name, &entry.contestant.name, runs);
     }
-    for ((other, _), other_runs) in entries.iter().zip(&runs).skip(1) {
-        table::print_ratios(load.name, &other.name, &runs[0], other_runs);
+    for (other, other_runs) in entries.iter().zip(&runs).skip(1) {
+        table::print_ratios(load.name, &other.contestant.name, &runs[0], other_runs);
     }
     if load.is_exactly_once() {
         let ids = cluster.count(load)?;
-        let resident = entries[0].0.memory_mib("VmRSS")?;
+        let resident = entries[0].contestant.memory_mib("VmRSS")?;
         println!(
             "| {} | Keyway: {ids} ids held, {resident:.0} MiB resident | | | | | | |",
             load.name
         );
     }
     cluster.clean(load).await
-}
-
-async fn run(
-    cluster: &Cluster,
-    contestant: &Contestant,
-    load: &Load,
-    requests: &Requests,
-    seconds: f64,
-) -> anyhow::Result<Figures> {
-    contestant.forget_peak();
-    let records = cluster.count(load)?;
-    let own_cpu = contestant::cpu_seconds(contestant.pid)?;
-    let brokers_cpu = cluster.cpu_seconds()?;
-    let (mut latencies, elapsed) = requests
-        .send(load, Duration::from_secs_f64(seconds))
-        .await?;
-    let own_cpu = contestant::cpu_seconds(contestant.pid)? - own_cpu;
-    let brokers_cpu = cluster.cpu_seconds()? - brokers_cpu;
-    let events = (latencies.len() * load.events) as i64;
-    let stored = cluster.count(load)? - records;
-    // An owner leaves a marker when it takes a partition over, and a release that writes in transactions leaves many.
-    let agrees = stored == events
-        || (load.is_exactly_once() && stored > events && stored <= 2 * events + 100);
-    anyhow::ensure!(
-        agrees,
-        "{} acknowledged {events} events under `{}`, but the topic gained {stored}",
-        contestant.name,
-        load.name
-    );
-    latencies.sort();
-    let events = events as f64;
-    let percentile = |share: usize| latencies[latencies.len() * share / 100].as_secs_f64() * 1e3;
-    Ok([
-        events / elapsed.as_secs_f64(),
-        percentile(50),
-        percentile(99),
-        own_cpu * 1e6 / events,
-        brokers_cpu * 1e6 / events,
-        contestant.memory_mib("VmHWM")?,
-    ])
 }
 
 async fn report_idle(keyway: &Contestant, load: &Load) -> anyhow::Result<()> {

@@ -20,8 +20,7 @@ pub fn print_runs(load: &str, contestant: &str, runs: &[Figures]) {
     });
 }
 
-/// Compares within each round. A shared machine changes speed from minute to minute, but two runs that follow
-/// each other meet nearly the same one.
+/// Compares within each round, since only there have the contestants met the same machine.
 pub fn print_ratios(load: &str, other: &str, own_runs: &[Figures], other_runs: &[Figures]) {
     print_row(load, &format!("Keyway / {other}"), |column| {
         let rounds = own_runs.iter().zip(other_runs);
