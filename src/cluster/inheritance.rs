@@ -43,7 +43,7 @@ impl OwnedTopic {
         end: i64,
         may_have_left: &impl Fn(Option<&[u8]>, Option<&[u8]>) -> bool,
     ) -> Result<DedupWindow, RecoveryError> {
-        let _turn = self.shared.recoveries.acquire().await;
+        let _turn = self.shared.reads.acquire().await;
         let log = self
             .shared
             .metadata

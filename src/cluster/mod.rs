@@ -33,8 +33,11 @@ use crate::{
     producer::{Producer, core::TopicKey},
 };
 
-/// Each recovery takes a connection, and holds one Fetch response in memory.
-const CONCURRENT_RECOVERIES: usize = 24;
+/// A fence waits for five replicated writes, one after the other. Followers fetch those of many fences together, so
+/// more at once cost the brokers less in all. Each takes a connection.
+const CONCURRENT_FENCES: usize = 128;
+/// Each read of a log takes a connection, and holds one Fetch response in memory.
+const CONCURRENT_READS: usize = 24;
 
 /// What the owners of all topics on this replica share.
 struct Shared {
@@ -42,7 +45,9 @@ struct Shared {
     metadata: Arc<MetadataCache>,
     metrics: Arc<Metrics>,
     peers: Peers,
-    recoveries: Semaphore,
+    /// Apart, so that a partition that is fenced need not wait behind the fences of all the others.
+    fences: Semaphore,
+    reads: Semaphore,
     fence_probe: FenceProbe,
 }
 
@@ -65,7 +70,8 @@ impl Owners {
             metadata,
             metrics,
             peers: Peers::new(config),
-            recoveries: Semaphore::new(CONCURRENT_RECOVERIES),
+            fences: Semaphore::new(CONCURRENT_FENCES),
+            reads: Semaphore::new(CONCURRENT_READS),
             fence_probe: FenceProbe::default(),
         };
         Self {

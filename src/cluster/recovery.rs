@@ -154,7 +154,7 @@ impl PartitionRecovery {
         let partition = self.request.partition;
         // Waiting for a turn can take long enough for the generation to end, so it is asked for again.
         topic.group.generation_with(name, partition).await;
-        let _turn = topic.shared.recoveries.acquire().await;
+        let _turn = topic.shared.fences.acquire().await;
         let generation = topic.group.generation_with(name, partition).await;
 
         let log = self.log()?;
@@ -267,7 +267,7 @@ impl PartitionRecovery {
     /// of a release that writes in transactions may yet commit.
     async fn read_to_end(&mut self, producer: ProducerIdAndEpoch) -> Result<bool, RecoveryError> {
         let shared = self.topic.shared.clone();
-        let mut turn = shared.recoveries.acquire().await;
+        let mut turn = shared.reads.acquire().await;
         let log = self.log()?;
         let end = log.end_offset().await?;
         let mut reader = log.read_from(
@@ -288,7 +288,7 @@ impl PartitionRecovery {
             }
             // A long read must not keep a partition with a short one waiting.
             drop(turn);
-            turn = shared.recoveries.acquire().await;
+            turn = shared.reads.acquire().await;
         }
         Ok(has_seen_marker)
     }

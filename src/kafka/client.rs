@@ -17,6 +17,7 @@ use super::{
     health::Health,
 };
 
+/// More are kept until the next `close_spent`, or a burst of requests would connect and log in again and again.
 const MAX_IDLE_PER_BROKER: usize = 16;
 /// A broker that has not answered in this time may be frozen, so the next one is asked as well.
 const ASK_NEXT_AFTER: Duration = Duration::from_millis(500);
@@ -73,11 +74,12 @@ impl Client {
         self.brokers.lock().rotate_left(1);
     }
 
-    /// Closes the idle connections that are spent.
+    /// Closes the idle connections that are spent, or that only a burst of requests has needed.
     pub(super) fn close_spent(&self) {
         let connector = self.connector();
         self.idle.lock().retain(|_, connections| {
             connections.retain_mut(|connection| connection.is_usable(&connector, Instant::now()));
+            connections.truncate(MAX_IDLE_PER_BROKER);
             !connections.is_empty()
         });
     }
@@ -173,11 +175,11 @@ impl Client {
 
     fn check_in(&self, broker: &Address, mut connection: BrokerConnection) {
         if connection.is_usable(&self.connector.load(), Instant::now()) {
-            let mut idle = self.idle.lock();
-            let idle = idle.entry_ref(broker).or_default();
-            if idle.len() < MAX_IDLE_PER_BROKER {
-                idle.push(connection);
-            }
+            self.idle
+                .lock()
+                .entry_ref(broker)
+                .or_default()
+                .push(connection);
         }
     }
 }
