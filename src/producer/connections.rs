@@ -40,6 +40,7 @@ pub enum Completed {
 
 struct Opened {
     connection: BrokerConnection,
+    round_trip: Duration,
     identity: Option<ClusterIdentity>,
     producer: Option<ProducerIdAndEpoch>,
 }
@@ -98,8 +99,10 @@ impl Connections {
             if needs_producer_id {
                 producer = Some(init_producer_id(&mut connection).await?);
             }
+            let round_trip = connection.measure_round_trip().await?;
             Ok(Opened {
                 connection,
+                round_trip,
                 identity,
                 producer,
             })
@@ -199,14 +202,14 @@ impl Connections {
                 None => Completed::ConnectFailed { broker },
             };
         }
-        let round_trip = opened.connection.fastest_response();
+
         self.idle
             .entry(broker.clone())
             .or_default()
             .push(opened.connection);
         Completed::Connected {
             broker,
-            round_trip,
+            round_trip: opened.round_trip,
             producer: opened.producer,
         }
     }

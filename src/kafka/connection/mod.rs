@@ -36,6 +36,9 @@ use super::{
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
 /// The share of a SASL session after which the connection is replaced, before the broker would cut it.
 const SESSION_SHARE: f32 = 0.85;
+const ROUND_TRIP_SAMPLES: usize = 12;
+/// Events wait for a new connection, so a broker that is clearly distant is not asked again at all.
+const MEASURE_FOR: Duration = Duration::from_millis(20);
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
@@ -104,8 +107,18 @@ impl BrokerConnection {
         &self.connector
     }
 
-    pub fn fastest_response(&self) -> Duration {
-        self.fastest_response
+    /// About what the network takes: the fastest response, after some requests that cost the broker nothing.
+    ///
+    /// A connection's first responses alone would make a busy broker next door look milliseconds away.
+    pub async fn measure_round_trip(&mut self) -> Result<Duration, KafkaError> {
+        let started = Instant::now();
+        for _ in 0..ROUND_TRIP_SAMPLES {
+            if started.elapsed() + self.fastest_response > MEASURE_FOR {
+                break;
+            }
+            self.send(&ApiVersionsRequest::default()).await?;
+        }
+        Ok(self.fastest_response)
     }
 
     /// A batch sent on a connection that the broker has closed would be left in doubt for nothing.
