@@ -15,22 +15,29 @@ const SHOWN_BYTES: usize = 126;
 
 /// The start of a key.
 #[derive(Clone, Copy)]
+#[repr(C)] // In this order, a short key and its length share a cache line.
 pub struct Shown {
-    bytes: [u8; SHOWN_BYTES],
     len: u8,
     is_cut: bool,
+    bytes: [u8; SHOWN_BYTES],
 }
 
 impl Shown {
     pub fn new(key: &[u8]) -> Self {
-        let mut bytes = [0; SHOWN_BYTES];
+        let mut shown = Self {
+            len: 0,
+            is_cut: false,
+            bytes: [0; SHOWN_BYTES],
+        };
+        shown.set(key);
+        shown
+    }
+
+    fn set(&mut self, key: &[u8]) {
         let len = key.len().min(SHOWN_BYTES);
-        bytes[..len].copy_from_slice(&key[..len]);
-        Self {
-            bytes,
-            len: len as u8,
-            is_cut: len < key.len(),
-        }
+        self.bytes[..len].copy_from_slice(&key[..len]);
+        self.len = len as u8;
+        self.is_cut = len < key.len();
     }
 
     /// Bytes that are not UTF-8 appear as `\xNN`.
@@ -100,7 +107,7 @@ impl HotKeys {
         }
         let name = self.free_names.pop().unwrap_or(self.names.len() as u16);
         match self.names.get_mut(usize::from(name)) {
-            Some(reused) => *reused = Shown::new(key),
+            Some(reused) => reused.set(key),
             None => self.names.push(Shown::new(key)),
         }
         self.table.insert_unique(
@@ -120,12 +127,9 @@ impl HotKeys {
     fn evict(&mut self) {
         // This many keys stay by their events, and as many again by their bytes.
         let staying = self.capacity / 8;
-        let cutoff = |most: fn(&Entry) -> u64| {
-            let mut all: Vec<_> = self.table.iter().map(most).collect();
-            *all.select_nth_unstable(self.capacity - staying).1
-        };
-        let events = cutoff(Entry::most_events);
-        let bytes = cutoff(Entry::most_bytes);
+        let cutoff = |mut all: Vec<u64>| *all.select_nth_unstable(self.capacity - staying).1;
+        let events = cutoff(self.table.iter().map(Entry::most_events).collect());
+        let bytes = cutoff(self.table.iter().map(Entry::most_bytes).collect());
         // Emptying the table and putting a few back is cheaper than removing most of its entries.
         let mut kept = Vec::with_capacity(2 * staying);
         for entry in self.table.drain() {

@@ -1,6 +1,6 @@
 //! Writes a record batch straight from the bodies of the requests that its events came in.
 
-use std::sync::Arc;
+use std::{hint::black_box, sync::Arc};
 
 use bytes::{BufMut, Bytes};
 
@@ -11,14 +11,22 @@ use crate::{
     model::{BATCH_OVERHEAD, Event, EventIdentity, Events, LATE_HEADER, ONCE_HEADER, OnceHeader},
 };
 
+const CACHE_LINE: usize = 64;
+/// Further into a value, the CPU sees that it is read in order, and fetches ahead by itself.
+const PREFETCHED_LINES: usize = 4;
+
 /// The records of one batch. They stay the same for every attempt to write it.
 pub struct BatchRecords {
     requests: Vec<Arc<Events>>,
     records: Vec<RecordRef>,
+    /// Copied, since they are read twice more, and are read far faster here than scattered over their requests.
+    /// Records past the last that has one are left out.
+    identities: Vec<EventIdentity>,
     /// The timestamp of the events that have none of their own.
     created_ms: i64,
     max_timestamp: i64,
     size: usize,
+    event_bytes: u64,
 }
 
 struct RecordRef {
@@ -41,10 +49,16 @@ impl BatchRecords {
         Self {
             requests: Vec::new(),
             records: Vec::new(),
+            identities: Vec::new(),
             created_ms,
             max_timestamp: i64::MIN,
             size: BATCH_OVERHEAD,
+            event_bytes: 0,
         }
+    }
+
+    pub fn reserve(&mut self, records: usize) {
+        self.records.reserve(records);
     }
 
     /// Makes the following calls of [`Self::push`] refer to this request.
@@ -56,7 +70,14 @@ impl BatchRecords {
         let request = self.requests.len() - 1;
         let event = self.requests[request].get(index);
         self.size += event.wire_size();
+        self.event_bytes += u64::from(event.size);
         self.max_timestamp = self.max_timestamp.max(self.timestamp(event));
+        let identity = self.requests[request].identity(index);
+        if identity != EventIdentity::default() {
+            self.identities
+                .resize(self.records.len(), EventIdentity::default());
+            self.identities.push(identity);
+        }
         self.records.push(RecordRef {
             request: request as u32,
             index,
@@ -77,17 +98,26 @@ impl BatchRecords {
         self.size
     }
 
+    /// Of the records' keys, values and headers.
+    pub fn event_bytes(&self) -> u64 {
+        self.event_bytes
+    }
+
+    pub fn late_count(&self) -> u64 {
+        self.records.iter().filter(|record| record.is_late).count() as u64
+    }
+
     pub fn max_timestamp(&self) -> i64 {
         self.max_timestamp
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Record<'_>> {
-        self.records.iter().map(|record| {
+        self.records.iter().enumerate().map(|(place, record)| {
             let events = &*self.requests[record.request as usize];
             Record {
                 events,
                 event: events.get(record.index),
-                identity: events.identity(record.index),
+                identity: self.identities.get(place).copied().unwrap_or_default(),
                 is_late: record.is_late,
             }
         })
@@ -110,7 +140,20 @@ impl BatchRecords {
         }
     }
 
+    /// Brings the records into the CPU's cache, and changes nothing. They lie scattered over many requests, so
+    /// encoding would wait for memory at each one. In this short loop, the CPU waits for many at once.
+    fn prefetch(&self) {
+        for record in self.iter() {
+            black_box(*record.event);
+            let value = record.events.value(record.event).unwrap_or_default();
+            for byte in value.iter().step_by(CACHE_LINE).take(PREFETCHED_LINES) {
+                black_box(*byte);
+            }
+        }
+    }
+
     pub fn encode(&self, base: BaseSequence, codec: Compression, level: Option<u32>) -> Bytes {
+        self.prefetch();
         let first_timestamp = self
             .iter()
             .next()

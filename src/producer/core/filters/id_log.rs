@@ -9,6 +9,8 @@ use std::collections::VecDeque;
 /// Entries are allocated in chunks, since one growing array would again be half empty.
 const CHUNK: usize = 256;
 const MIN_BUCKETS: usize = 16;
+/// Few chains are longer than this.
+const PREFETCHED_ENTRIES: usize = 4;
 
 /// 96 bits of an id's hash.
 pub type ShortHash = [u32; 3];
@@ -62,13 +64,9 @@ impl IdLog {
 
     /// The number and value of the newest entry with this hash.
     pub fn find(&self, hash: ShortHash) -> Option<(u64, [u32; 2])> {
-        let newest = *self.buckets.get(self.bucket(hash))?;
-        let mut number = self
-            .end
-            .checked_sub(u64::from((self.end as u32).wrapping_sub(newest)) + 1)?;
+        let mut number = self.newest_in_bucket(hash)?;
         while number >= self.first {
-            let (chunk, place) = self.locate(number);
-            let entry = &self.chunks[chunk][place];
+            let entry = self.entry(number);
             if entry.hash == hash {
                 return Some((number, entry.value));
             }
@@ -80,6 +78,23 @@ impl IdLog {
         None
     }
 
+    /// Brings what `find` will read for these hashes into the CPU's cache, and changes nothing.
+    ///
+    /// The log is far larger than that cache, so `find` alone would wait for memory at each step of a chain. Here
+    /// all the chains take each step together, and the CPU waits once for all of them.
+    pub fn prefetch(&self, hashes: impl Iterator<Item = ShortHash>) {
+        let mut numbers: Vec<_> = hashes
+            .filter_map(|hash| self.newest_in_bucket(hash))
+            .collect();
+        for _ in 0..PREFETCHED_ENTRIES {
+            numbers.retain(|number| (self.first..self.end).contains(number));
+            for number in &mut numbers {
+                *number = number.wrapping_sub(self.entry(*number).previous.into());
+            }
+        }
+        std::hint::black_box(numbers);
+    }
+
     pub fn forget_before(&mut self, number: u64) {
         let (spent_chunks, _) = self.locate(number);
         self.chunks.drain(..spent_chunks);
@@ -87,6 +102,17 @@ impl IdLog {
         if self.buckets.len() > MIN_BUCKETS && 3 * self.len() < 2 * self.buckets.len() {
             self.rebuild_index();
         }
+    }
+
+    fn newest_in_bucket(&self, hash: ShortHash) -> Option<u64> {
+        let newest = *self.buckets.get(self.bucket(hash))?;
+        let entries_since = (self.end as u32).wrapping_sub(newest);
+        self.end.checked_sub(u64::from(entries_since) + 1)
+    }
+
+    fn entry(&self, number: u64) -> &Entry {
+        let (chunk, place) = self.locate(number);
+        &self.chunks[chunk][place]
     }
 
     fn locate(&self, number: u64) -> (usize, usize) {
@@ -151,6 +177,7 @@ mod tests {
                     .get(&hash)
                     .copied()
                     .filter(|(number, _)| *number >= log.first);
+                log.prefetch([hash].into_iter());
                 assert_eq!(log.find(hash), expected, "step {step}");
                 model.insert(hash, (log.end(), [step, 0]));
                 log.push(hash, [step, 0]);

@@ -124,6 +124,12 @@ impl<'a> Filters<'a> {
         self.released.drain(..).rev()
     }
 
+    /// Prepares for the events that come next, of which these are the ids' hashes.
+    pub fn prefetch(&mut self, hashes: &[u128]) {
+        self.window.prefetch(hashes);
+        self.batch_ids.reserve(hashes.len());
+    }
+
     /// The decision for an event whose id has been seen before.
     pub fn find_duplicate(&self, event: &Candidate) -> Option<Decision> {
         let id = event.id?;

@@ -87,6 +87,11 @@ impl DedupWindow {
             .then_some(StoredId { offset, checksum })
     }
 
+    /// Makes the lookups of these ids faster, if they follow soon.
+    pub fn prefetch(&self, hashes: &[u128]) {
+        self.ids.prefetch(hashes.iter().copied().map(shorten));
+    }
+
     pub fn position(&self, key: KeyHash, now_seconds: u32) -> Option<Position> {
         let stored = self.positions.get(&key)?;
         self.is_live(stored.written_at, now_seconds)

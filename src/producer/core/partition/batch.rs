@@ -2,6 +2,7 @@
 
 use std::{
     collections::VecDeque,
+    hint::black_box,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -21,6 +22,9 @@ use crate::{
 /// A broker drops a producer's state `producer.id.expiration.ms` after the largest timestamp of its last batch,
 /// not after that batch's arrival. The default is a day. Keyway cannot read the setting, so it assumes only this.
 const PRODUCER_STATE_LASTS: Duration = Duration::from_secs(30 * 60);
+
+/// So few that the first are still in the CPU's cache when their turn comes.
+const PREFETCHED_EVENTS: usize = 128;
 
 struct Entry {
     queued: QueuedEvent,
@@ -112,11 +116,9 @@ impl ProducerBatch {
         counts: &mut Counts,
         requests: &mut PendingRequests,
     ) {
-        for record in self.records.iter() {
-            counts.written_events += 1;
-            counts.written_bytes += u64::from(record.event.size);
-            counts.late_events += u64::from(record.is_late);
-        }
+        counts.written_events += self.records.len() as u64;
+        counts.written_bytes += self.records.event_bytes();
+        counts.late_events += self.records.late_count();
         for entry in self.entries {
             let offset = if first_offset == UNKNOWN_OFFSET {
                 UNKNOWN_OFFSET
@@ -193,7 +195,14 @@ impl<'a> BatchBuilder<'a> {
         let mut is_out_of_room = false;
         let mut checks_log = false;
         self.entries.reserve(queue.len().min(1024));
-        while let Some(queued) = self.next_event(queue, context.requests) {
+        self.records.reserve(queue.len().min(1024));
+        for taken in 0_usize.. {
+            if taken.is_multiple_of(PREFETCHED_EVENTS) {
+                self.prefetch(queue, context.requests);
+            }
+            let Some(queued) = self.next_event(queue, context.requests) else {
+                break;
+            };
             let Some(request) = context.requests.if_queued(queued.event) else {
                 continue;
             };
@@ -251,6 +260,24 @@ impl<'a> BatchBuilder<'a> {
         Built {
             batch,
             is_out_of_room,
+        }
+    }
+
+    /// Brings the next events into the CPU's cache, and changes nothing. They lie scattered over many requests, so
+    /// `fill` would wait for memory at each one. In this short loop, the CPU waits for many at once.
+    fn prefetch(&mut self, queue: &VecDeque<QueuedEvent>, requests: &PendingRequests) {
+        let mut id_hashes = Vec::new();
+        for queued in queue.iter().take(PREFETCHED_EVENTS) {
+            let Some(request) = requests.if_queued(queued.event) else {
+                continue;
+            };
+            let index = request.index(queued.event.slot);
+            black_box(*request.events().get(index));
+            let identity = black_box(request.events().identity(index));
+            id_hashes.extend(identity.id.map(|id| id.hash));
+        }
+        if let Some(filters) = &mut self.filters {
+            filters.prefetch(&id_hashes);
         }
     }
 

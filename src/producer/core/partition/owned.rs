@@ -185,12 +185,12 @@ impl OwnedPartition {
         self.log_checked_at = batch.created_at();
         for (record, offset) in batch.records().iter().zip(first_offset..) {
             if let Some(header) = batch.records().once_header(&record) {
-                window.remember(
-                    record.events.key(record.event),
-                    header,
-                    offset,
-                    now.epoch_seconds(),
-                );
+                // Only a position is remembered by its key, which has left the CPU's cache by now.
+                let key = header
+                    .identity
+                    .position
+                    .and_then(|_| record.events.key(record.event));
+                window.remember(key, header, offset, now.epoch_seconds());
             }
         }
     }
