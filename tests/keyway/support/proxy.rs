@@ -28,6 +28,8 @@ use super::cluster::Cluster;
 
 /// Where in a record batch the producer's id, epoch and first sequence number are.
 const PRODUCER_ID_AT: usize = 43;
+/// Larger requests are not searched, which takes a debug build longer than all else that it does with them.
+const MAX_PROBE_BYTES: usize = 1024;
 
 pub const NOT_LEADER: i16 = 6;
 const TIMED_OUT: i16 = 7;
@@ -141,7 +143,8 @@ async fn relay(
             tokio::time::sleep(distance).await;
         }
         // The gateway's probe of the fence is no event, and must not use up a scripted fault.
-        let is_probe = memchr::memmem::find(&frame, b"keyway-probe").is_some();
+        let is_probe = frame.len() < MAX_PROBE_BYTES
+            && memchr::memmem::find(&frame, b"keyway-probe").is_some();
         let Some(mut produce) = Produce::decode(frame.clone()).filter(|_| !is_probe) else {
             write_frame(&mut broker, &frame).await?;
             let answer = read_frame(&mut broker).await?;
