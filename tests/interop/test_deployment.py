@@ -18,6 +18,8 @@ from conftest import BINARY, BROKERS, KAFKA_DIR, ROOT, eventually, free_port, ne
 CHART = ROOT / "helm/keyway"
 PRODUCTION = ["-f", CHART / "values-production.yaml", "--set", "ingress.enabled=true,ingress.host=keyway.example"]
 BUILD = os.environ | {"CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target"))}
+# The checks of packaging each compile Keyway again, which takes ten minutes if it is optimised.
+UNOPTIMISED = "profile.release.package.keyway.opt-level = 0"
 PLATFORM = f"""
 fullnameOverride: gateway
 commonLabels: {{team: platform}}
@@ -170,8 +172,9 @@ def test_image_built_by_buildah_answers(spawn, tmp_path):
     def builder(root):
         for name in ["bin", "lib", "lib64"]:
             (root / name).symlink_to(f"usr/{name}")
-        for name in ["tmp", "build"]:
+        for name in ["tmp", "build", ".cargo"]:
             (root / name).mkdir()
+        (root / ".cargo/config.toml").write_text(UNOPTIMISED)
 
     def runtime(root):
         for library in re.findall(r"(/\S+) \(", run("ldd", BINARY)):
@@ -208,7 +211,7 @@ def test_image_built_by_buildah_answers(spawn, tmp_path):
 
 @pytest.mark.parametrize("source", [["--path", ROOT], ["--git", ROOT.as_uri()]], ids=["path", "git"])
 def test_installed_binary_works_outside_the_checkout(spawn, tmp_path, source):
-    run("cargo", "install", "--locked", "--root", tmp_path, *source, env=BUILD)
+    run("cargo", "install", "--locked", "--config", UNOPTIMISED, "--root", tmp_path, *source, env=BUILD)
     keyway, port = tmp_path / "bin/keyway", free_port()
     spawn(keyway, "dev", "--port", port, "--admin-port", 0, cwd=tmp_path)
     eventually(lambda: requests.post(f"http://127.0.0.1:{port}/v1/topics/audit/events", data="x").ok)
