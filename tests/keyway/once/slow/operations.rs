@@ -84,7 +84,10 @@ async fn three_hundred_idle_topics_are_owned_without_threads() {
         println!(
             "{TOPICS} topics, `{group:.11}`: owned after {took:.1?}, {threads} threads, {peak_mib} MiB, {descriptors} descriptors"
         );
-        assert!(threads < 50 && peak_mib < 150 && descriptors < 150.0);
+        assert!(threads < 50 && peak_mib < 150);
+        // Each group's heartbeat takes a connection, and they may all be sent at once.
+        let groups = if group.is_empty() { TOPICS } else { 1 };
+        assert!(descriptors < (150 + groups) as f64);
         gateway.stop("TERM").await;
     }
     for name in &names {
