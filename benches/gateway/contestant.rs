@@ -148,11 +148,7 @@ impl Contestant {
                 .collect::<String>(),
         )?;
 
-        let name = if other_build.is_some() {
-            "Other build"
-        } else {
-            "Keyway"
-        };
+        let name = other_build.map_or("Keyway".into(), |binary| binary.to_string_lossy());
         let mut command = Command::new(other_build.cloned().unwrap_or_else(under_test));
         let path = if load.is_rest_proxy {
             "/topics/{topic}"
@@ -162,7 +158,7 @@ impl Contestant {
         let command = command
             .args(["serve", "--config"])
             .arg(folder.join("bench.yaml"));
-        let mut keyway = Self::spawn(name, command, port, path).await?;
+        let mut keyway = Self::spawn(&name, command, port, path).await?;
         keyway.is_rest_proxy = load.is_rest_proxy;
         keyway.registry = registry;
         Ok(keyway)

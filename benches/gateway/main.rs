@@ -43,9 +43,9 @@ struct Options {
     /// This many connections, in place of each load's own
     #[arg(long)]
     connections: Option<usize>,
-    /// Another build of Keyway, which takes turns with this one
+    /// Another build of Keyway, which takes turns with this one; may be repeated
     #[arg(long, value_name = "BINARY")]
-    against: Option<PathBuf>,
+    against: Vec<PathBuf>,
     /// Leave the bare baseline out
     #[arg(long)]
     no_baseline: bool,
@@ -119,8 +119,10 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
         let mut plain = Contestant::keyway(cluster, &twin, None).await?;
         plain.name = "Plain topic".into();
         entries.push((plain, &twin));
-    } else if let Some(binary) = &options.against {
-        entries.push((Contestant::keyway(cluster, load, Some(binary)).await?, load));
+    } else {
+        for binary in &options.against {
+            entries.push((Contestant::keyway(cluster, load, Some(binary)).await?, load));
+        }
     }
     if load.is_common() {
         if !options.no_baseline && load.distance_ms == 0 && load.partitions == 12 {
