@@ -3,12 +3,12 @@
 //! On a plain topic that replica is always this one, and the first attempt is the only one.
 
 use std::{
-    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::future::select_all;
+use hashbrown::HashMap;
 use tokio::time::timeout_at;
 
 use crate::{
@@ -40,12 +40,15 @@ pub async fn dispatch(
         return Ok(Vec::new());
     }
     let mut progress = Progress::new(&admitted.events);
-    let mut in_flight = FuturesUnordered::new();
+    // Not a `FuturesUnordered`, which would wake the caller's whole connection once more for every request.
+    let mut in_flight = Vec::with_capacity(1);
     for (destination, indexes) in dispatch.by_destination((0..count as u32).collect()) {
-        in_flight.push(dispatch.offer(destination, indexes));
+        in_flight.push(Box::pin(dispatch.offer(destination, indexes)));
     }
     let mut is_first_result = true;
-    while let Some((indexes, result)) = in_flight.next().await {
+    while !in_flight.is_empty() {
+        let ((indexes, result), _, others) = select_all(in_flight).await;
+        in_flight = others;
         let attempts = match result {
             Ok(attempts) => attempts,
             Err(PartitionOverloaded(partition)) if is_first_result && indexes.len() == count => {
@@ -62,7 +65,7 @@ pub async fn dispatch(
         let retries = progress.record(&indexes, &attempts);
         if !retries.is_empty() && Instant::now() + ANSWER_MARGIN + RETRY_PAUSE < deadline {
             for (destination, indexes) in dispatch.by_destination(retries) {
-                in_flight.push(dispatch.offer(destination, indexes));
+                in_flight.push(Box::pin(dispatch.offer(destination, indexes)));
             }
         }
     }
@@ -125,7 +128,7 @@ impl Dispatch<'_> {
             return vec![(Destination::ThisReplica, indexes)];
         };
         let mut groups = vec![(Destination::ThisReplica, Vec::with_capacity(indexes.len()))];
-        let mut group_of_partition = BTreeMap::new();
+        let mut group_of_partition = HashMap::new();
         for index in indexes {
             let event = self.admitted.events.get(index);
             // Side topics are plain, so this replica writes them itself.
