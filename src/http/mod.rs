@@ -22,10 +22,15 @@ pub mod server;
 mod topics;
 mod write;
 
-use std::sync::Arc;
+use std::{any::Any, sync::Arc};
 
-use axum::{Router, response::IntoResponse};
+use axum::{
+    Router,
+    response::{IntoResponse, Response},
+    routing::Route,
+};
 use http::{HeaderValue, Method, header};
+use tower::{Layer, layer::layer_fn, service_fn};
 use tower_http::{
     catch_panic::CatchPanicLayer,
     cors::{AllowHeaders, CorsLayer},
@@ -64,10 +69,13 @@ fn router(gateway: Shared) -> Router {
             axum::routing::get(async || ([(header::CONTENT_TYPE, "application/json")], document)),
         )
         .merge(SwaggerUi::new("/docs").config(page));
-    let routes = with_problems(routes).layer(axum::middleware::from_fn_with_state(
-        Arc::new(observe::RequestMetrics::new(&gateway)),
-        observe::observe,
-    ));
+    let metrics = Arc::new(observe::RequestMetrics::new(&gateway));
+    // One layer does both jobs, since each further one is cloned and boxed for every request.
+    let routes = with_fallbacks(routes).layer(layer_fn(move |route: Route| {
+        let route = CatchPanicLayer::custom(answer_panic).layer(route);
+        let metrics = metrics.clone();
+        service_fn(move |request| observe::observe(metrics.clone(), request, route.clone()))
+    }));
     let origins: Vec<HeaderValue> = gateway
         .snapshot()
         .setup
@@ -91,7 +99,10 @@ fn router(gateway: Shared) -> Router {
 
 /// Makes problems of the answers that axum would give by itself.
 fn with_problems(routes: Router<Shared>) -> Router<Shared> {
-    let plain = |code: ErrorCode| RequestError::new(code, code.meaning());
+    with_fallbacks(routes).layer(CatchPanicLayer::custom(answer_panic))
+}
+
+fn with_fallbacks(routes: Router<Shared>) -> Router<Shared> {
     routes
         .fallback(async || {
             RequestError::new(
@@ -99,8 +110,13 @@ fn with_problems(routes: Router<Shared>) -> Router<Shared> {
                 "there is no such route; /docs on the events port lists them",
             )
         })
-        .method_not_allowed_fallback(async move || plain(ErrorCode::MethodNotAllowed))
-        .layer(CatchPanicLayer::custom(move |_| {
-            plain(ErrorCode::Internal).into_response()
-        }))
+        .method_not_allowed_fallback(async || plain_error(ErrorCode::MethodNotAllowed))
+}
+
+fn answer_panic(_: Box<dyn Any + Send>) -> Response {
+    plain_error(ErrorCode::Internal).into_response()
+}
+
+fn plain_error(code: ErrorCode) -> RequestError {
+    RequestError::new(code, code.meaning())
 }

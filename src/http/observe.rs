@@ -1,14 +1,13 @@
 //! Counts, times and logs each request on the events port.
 
-use std::{sync::Arc, time::Instant};
+use std::{convert::Infallible, sync::Arc, time::Instant};
 
 use axum::{
-    extract::{MatchedPath, Request, State},
-    middleware::Next,
-    response::Response,
+    extract::{MatchedPath, Request},
+    response::{IntoResponse, Response},
 };
-
 use http::StatusCode;
+use tower::{Service, ServiceExt};
 
 use super::{connection::REQUEST_ID, problem};
 use crate::{
@@ -56,10 +55,10 @@ fn route_label(matched: &str) -> &'static str {
 }
 
 pub async fn observe(
-    State(metrics): State<Arc<RequestMetrics>>,
+    metrics: Arc<RequestMetrics>,
     mut request: Request,
-    next: Next,
-) -> Response {
+    next: impl Service<Request, Response: IntoResponse, Error = Infallible>,
+) -> Result<Response, Infallible> {
     let started = Instant::now();
     let matched = request.extensions().get::<MatchedPath>().cloned();
     let matched = matched.as_ref().map_or("", MatchedPath::as_str);
@@ -68,7 +67,7 @@ pub async fn observe(
         traces::Span::start_request(&request.method().clone(), matched, request.headers_mut());
     let uri = request.uri().clone();
     let id = request.headers().get(REQUEST_ID).cloned();
-    let response = next.run(request).await;
+    let response = next.oneshot(request).await?.into_response();
     let status = response.status();
     let error = response.extensions().get::<RequestError>();
     if let Some(span) = span {
@@ -102,5 +101,5 @@ pub async fn observe(
         }
         None => tracing::debug!(request_id, path, status, seconds, "request"),
     }
-    response
+    Ok(response)
 }
