@@ -74,6 +74,9 @@ impl BatchRecords {
         self.max_timestamp = self.max_timestamp.max(self.timestamp(event));
         let identity = self.requests[request].identity(index);
         if identity != EventIdentity::default() {
+            if self.identities.is_empty() {
+                self.identities.reserve(self.records.capacity());
+            }
             self.identities
                 .resize(self.records.len(), EventIdentity::default());
             self.identities.push(identity);
