@@ -96,6 +96,8 @@ fn under_test() -> PathBuf {
 
 fn settings(cluster: &Cluster, load: &Load, port: u16) -> String {
     let mut file = format!("listen: 127.0.0.1:{port}\nadmin_listen: 127.0.0.1:0\n");
+    // A new connection sends nothing until the other contestants have had their turns.
+    file += "header_timeout: 10m\n";
     if load.is_tls {
         let (cert, key) = (
             cluster.folder.join("cert.pem"),
