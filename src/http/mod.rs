@@ -70,7 +70,7 @@ fn router(gateway: Shared) -> Router {
         )
         .merge(SwaggerUi::new("/docs").config(page));
     let metrics = Arc::new(observe::RequestMetrics::new(&gateway));
-    // One layer does both jobs, since each further one is cloned and boxed for every request.
+    // Requests are counted and panics caught in one layer, since axum clones and boxes each layer for every request.
     let routes = with_fallbacks(routes).layer(layer_fn(move |route: Route| {
         let route = CatchPanicLayer::custom(answer_panic).layer(route);
         let metrics = metrics.clone();
@@ -110,13 +110,14 @@ fn with_fallbacks(routes: Router<Shared>) -> Router<Shared> {
                 "there is no such route; /docs on the events port lists them",
             )
         })
-        .method_not_allowed_fallback(async || plain_error(ErrorCode::MethodNotAllowed))
+        .method_not_allowed_fallback(async || generic_error(ErrorCode::MethodNotAllowed))
 }
 
 fn answer_panic(_: Box<dyn Any + Send>) -> Response {
-    plain_error(ErrorCode::Internal).into_response()
+    generic_error(ErrorCode::Internal).into_response()
 }
 
-fn plain_error(code: ErrorCode) -> RequestError {
+/// An error whose detail is only what its code means.
+fn generic_error(code: ErrorCode) -> RequestError {
     RequestError::new(code, code.meaning())
 }
