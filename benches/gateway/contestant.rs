@@ -96,7 +96,7 @@ fn under_test() -> PathBuf {
 
 fn settings(cluster: &Cluster, load: &Load, port: u16) -> String {
     let mut file = format!("listen: 127.0.0.1:{port}\nadmin_listen: 127.0.0.1:0\n");
-    // A new connection sends nothing until the other contestants have had their turns.
+    // A new connection is silent during the other gateways' turns, and the default timeout would close it.
     file += "header_timeout: 10m\n";
     if load.is_tls {
         let (cert, key) = (
