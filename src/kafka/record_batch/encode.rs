@@ -126,6 +126,12 @@ impl BatchRecords {
         })
     }
 
+    pub fn id_hashes(&self) -> impl Iterator<Item = u128> {
+        self.identities
+            .iter()
+            .filter_map(|identity| Some(identity.id?.hash))
+    }
+
     /// What the record's `keyway-once` header says, if it gets one.
     pub fn once_header(&self, record: &Record) -> Option<OnceHeader> {
         let written_at = (self.created_ms / 1000) as u32;

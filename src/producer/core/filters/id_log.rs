@@ -1,16 +1,19 @@
-//! A partition's recent ids in the order written, with an index, in at most 30 bytes each.
+//! A partition's recent ids in the order written, with an index, in at most 32 bytes each.
 //!
 //! Ids expire oldest first, so nothing is ever deleted from the middle. Each bucket of the index names its newest
 //! entry, and each entry the one before it in that bucket. A chain simply ends where it reaches expired entries.
 //! A general hash table needs over twice the memory once it has doubled, and memory is what bounds the window.
+//!
+//! Nearly every id that is looked up is new, and the log is far larger than the CPU's cache. So each bucket also has
+//! a Bloom filter of its entries, which rules a new id out without a wait for memory at each entry of the chain.
 
 use std::collections::VecDeque;
 
 /// Entries are allocated in chunks, since one growing array would again be half empty.
 const CHUNK: usize = 256;
 const MIN_BUCKETS: usize = 16;
-/// Few chains are longer than this.
-const PREFETCHED_ENTRIES: usize = 4;
+/// With more entries than this to a bucket, its Bloom filter would let too many new ids through.
+const MAX_ENTRIES_PER_BUCKET: usize = 3;
 
 /// 96 bits of an id's hash.
 pub type ShortHash = [u32; 3];
@@ -23,14 +26,23 @@ struct Entry {
     value: [u32; 2],
 }
 
+#[derive(Clone, Copy)]
+struct Bucket {
+    /// The low bits of one more than the number of its newest entry.
+    newest: u32,
+    /// The `bloom_bits` of all its entries. Those of expired entries stay until the index is rebuilt.
+    bloom_filter: u32,
+}
+
 /// Entries are numbered from 0 in the order that they were added.
 #[derive(Default)]
 pub struct IdLog {
     chunks: VecDeque<Vec<Entry>>,
     first: u64,
     end: u64,
-    /// The low bits of one more than the number of each bucket's newest entry. The length is a power of two.
-    buckets: Vec<u32>,
+    buckets: Vec<Bucket>,
+    /// How many entries the buckets have taken, including those that have expired since.
+    indexed: usize,
 }
 
 impl IdLog {
@@ -44,12 +56,14 @@ impl IdLog {
     }
 
     pub fn push(&mut self, hash: ShortHash, value: [u32; 2]) {
-        if self.len() >= 2 * self.buckets.len() {
+        if self.indexed >= MAX_ENTRIES_PER_BUCKET * self.buckets.len() {
             self.rebuild_index();
         }
         let previous = self.link(hash, self.end);
         if self.end.is_multiple_of(CHUNK as u64) {
-            self.chunks.push_back(Vec::new());
+            // A partition with few ids does not pay for a whole chunk.
+            let capacity = if self.len() < CHUNK { 0 } else { CHUNK };
+            self.chunks.push_back(Vec::with_capacity(capacity));
         }
         self.chunks
             .back_mut()
@@ -64,9 +78,12 @@ impl IdLog {
 
     /// The number and value of the newest entry with this hash.
     pub fn find(&self, hash: ShortHash) -> Option<(u64, [u32; 2])> {
-        let mut number = self.newest_in_bucket(hash)?;
+        let bucket = self.bucket_that_may_have(hash)?;
+        let entries_since = (self.end as u32).wrapping_sub(bucket.newest);
+        let mut number = self.end.checked_sub(u64::from(entries_since) + 1)?;
         while number >= self.first {
-            let entry = self.entry(number);
+            let (chunk, place) = self.locate(number);
+            let entry = &self.chunks[chunk][place];
             if entry.hash == hash {
                 return Some((number, entry.value));
             }
@@ -78,41 +95,30 @@ impl IdLog {
         None
     }
 
-    /// Brings what `find` will read for these hashes into the CPU's cache, and changes nothing.
+    /// Brings the buckets of these hashes into the CPU's cache, and changes nothing.
     ///
-    /// The log is far larger than that cache, so `find` alone would wait for memory at each step of a chain. Here
-    /// all the chains take each step together, and the CPU waits once for all of them.
+    /// `find` and `push` would wait for memory at each bucket. In this short loop, the CPU waits for many at once.
     pub fn prefetch(&self, hashes: impl Iterator<Item = ShortHash>) {
-        let mut numbers: Vec<_> = hashes
-            .filter_map(|hash| self.newest_in_bucket(hash))
-            .collect();
-        for _ in 0..PREFETCHED_ENTRIES {
-            numbers.retain(|number| (self.first..self.end).contains(number));
-            for number in &mut numbers {
-                *number = number.wrapping_sub(self.entry(*number).previous.into());
-            }
+        for hash in hashes {
+            std::hint::black_box(self.buckets.get(self.bucket_of(hash)).copied());
         }
-        std::hint::black_box(numbers);
     }
 
     pub fn forget_before(&mut self, number: u64) {
         let (spent_chunks, _) = self.locate(number);
         self.chunks.drain(..spent_chunks);
         self.first = number;
-        if self.buckets.len() > MIN_BUCKETS && 3 * self.len() < 2 * self.buckets.len() {
+        // With more than four buckets to five entries, an id could take more memory than it is charged.
+        if self.buckets.len() > MIN_BUCKETS && 5 * self.buckets.len() > 4 * self.len() {
             self.rebuild_index();
         }
     }
 
-    fn newest_in_bucket(&self, hash: ShortHash) -> Option<u64> {
-        let newest = *self.buckets.get(self.bucket(hash))?;
-        let entries_since = (self.end as u32).wrapping_sub(newest);
-        self.end.checked_sub(u64::from(entries_since) + 1)
-    }
-
-    fn entry(&self, number: u64) -> &Entry {
-        let (chunk, place) = self.locate(number);
-        &self.chunks[chunk][place]
+    fn bucket_that_may_have(&self, hash: ShortHash) -> Option<&Bucket> {
+        let bits = bloom_bits(hash);
+        self.buckets
+            .get(self.bucket_of(hash))
+            .filter(|bucket| bucket.bloom_filter & bits == bits)
     }
 
     fn locate(&self, number: u64) -> (usize, usize) {
@@ -120,30 +126,42 @@ impl IdLog {
         (chunk as usize, (number % CHUNK as u64) as usize)
     }
 
-    fn bucket(&self, hash: ShortHash) -> usize {
-        hash[0] as usize & self.buckets.len().wrapping_sub(1)
+    /// Scales 32 bits of the hash down to the number of buckets, which is faster than a division.
+    fn bucket_of(&self, hash: ShortHash) -> usize {
+        ((u64::from(hash[0]) * self.buckets.len() as u64) >> 32) as usize
     }
 
     /// Makes entry `number` its bucket's newest, and returns the distance to the one before.
-    ///
-    /// A bucket that has been empty for 2^32 entries seems to name a live one. That only joins two chains.
     fn link(&mut self, hash: ShortHash, number: u64) -> u32 {
-        let bucket = self.bucket(hash);
+        self.indexed += 1;
+        let place = self.bucket_of(hash);
+        let bucket = &mut self.buckets[place];
+        bucket.bloom_filter |= bloom_bits(hash);
         let own = (number as u32).wrapping_add(1);
-        own.wrapping_sub(std::mem::replace(&mut self.buckets[bucket], own))
+        own.wrapping_sub(std::mem::replace(&mut bucket.newest, own))
     }
 
-    /// Leaves between one and two entries to a bucket.
+    /// Leaves three entries to two buckets, so that the log can double before this is needed again.
     fn rebuild_index(&mut self) {
-        let count = 1 << self.len().max(MIN_BUCKETS).ilog2();
         // An empty bucket names the entry before the first, which has expired.
-        self.buckets = vec![self.first as u32; count];
+        let empty = Bucket {
+            newest: self.first as u32,
+            bloom_filter: 0,
+        };
+        self.buckets = vec![empty; (self.len() * 2 / 3).max(MIN_BUCKETS)];
+        self.indexed = 0;
         for number in self.first..self.end {
             let (chunk, place) = self.locate(number);
             let hash = self.chunks[chunk][place].hash;
             self.chunks[chunk][place].previous = self.link(hash, number);
         }
     }
+}
+
+/// Up to three of 32 bits, chosen by a part of the hash that does not choose the bucket.
+fn bloom_bits(hash: ShortHash) -> u32 {
+    let [first, second, third, _] = hash[1].to_le_bytes();
+    (1 << (first % 32)) | (1 << (second % 32)) | (1 << (third % 32))
 }
 
 #[cfg(test)]
@@ -185,6 +203,22 @@ mod tests {
                     log.forget_before(rng.u64(log.first..=log.end));
                 }
             }
+        }
+    }
+
+    #[test]
+    fn the_bloom_filters_rule_out_most_new_ids_however_many_have_expired() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut log = IdLog::default();
+        for _ in 0..100 {
+            let mut let_through = 0;
+            for _ in 0..1000 {
+                let hash = [rng.u32(..), rng.u32(..), rng.u32(..)];
+                let_through += usize::from(log.bucket_that_may_have(hash).is_some());
+                log.push(hash, [0, 0]);
+            }
+            assert!(let_through < 50, "{let_through} of 1000");
+            log.forget_before(log.end.saturating_sub(5000));
         }
     }
 

@@ -125,9 +125,13 @@ impl<'a> Filters<'a> {
     }
 
     /// Prepares for the events that come next, of which these are the ids' hashes.
-    pub fn prefetch(&mut self, hashes: &[u128]) {
-        self.window.prefetch(hashes);
-        self.batch_ids.reserve(hashes.len());
+    pub fn prefetch(&self, hashes: &[u128]) {
+        self.window.prefetch(hashes.iter().copied());
+    }
+
+    /// Makes room for the ids of a batch of about this many records.
+    pub fn reserve(&mut self, records: usize) {
+        self.batch_ids.reserve(records);
     }
 
     /// The decision for an event whose id has been seen before.

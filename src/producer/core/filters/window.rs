@@ -87,9 +87,9 @@ impl DedupWindow {
             .then_some(StoredId { offset, checksum })
     }
 
-    /// Makes the lookups of these ids faster, if they follow soon.
-    pub fn prefetch(&self, hashes: &[u128]) {
-        self.ids.prefetch(hashes.iter().copied().map(shorten));
+    /// Makes it faster to find or remember these ids, if that follows soon.
+    pub fn prefetch(&self, hashes: impl Iterator<Item = u128>) {
+        self.ids.prefetch(hashes.map(shorten));
     }
 
     pub fn position(&self, key: KeyHash, now_seconds: u32) -> Option<Position> {

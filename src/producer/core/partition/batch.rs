@@ -25,6 +25,8 @@ const PRODUCER_STATE_LASTS: Duration = Duration::from_secs(30 * 60);
 
 /// So few that the first are still in the CPU's cache when their turn comes.
 const PREFETCHED_EVENTS: usize = 128;
+/// A long queue takes several batches, so room is not made for all of it in each.
+const MAX_RESERVED_RECORDS: usize = 2048;
 
 struct Entry {
     queued: QueuedEvent,
@@ -194,8 +196,7 @@ impl<'a> BatchBuilder<'a> {
     ) -> Built {
         let mut is_out_of_room = false;
         let mut checks_log = false;
-        self.entries.reserve(queue.len().min(1024));
-        self.records.reserve(queue.len().min(1024));
+        self.reserve(queue.len().min(MAX_RESERVED_RECORDS));
         for taken in 0_usize.. {
             if taken.is_multiple_of(PREFETCHED_EVENTS) {
                 self.prefetch(queue, context.requests);
@@ -263,9 +264,17 @@ impl<'a> BatchBuilder<'a> {
         }
     }
 
+    fn reserve(&mut self, records: usize) {
+        self.entries.reserve(records);
+        self.records.reserve(records);
+        if let Some(filters) = &mut self.filters {
+            filters.reserve(records);
+        }
+    }
+
     /// Brings the next events into the CPU's cache, and changes nothing. They lie scattered over many requests, so
     /// `fill` would wait for memory at each one. In this short loop, the CPU waits for many at once.
-    fn prefetch(&mut self, queue: &VecDeque<QueuedEvent>, requests: &PendingRequests) {
+    fn prefetch(&self, queue: &VecDeque<QueuedEvent>, requests: &PendingRequests) {
         let mut id_hashes = Vec::new();
         for queued in queue.iter().take(PREFETCHED_EVENTS) {
             let Some(request) = requests.if_queued(queued.event) else {
@@ -276,7 +285,7 @@ impl<'a> BatchBuilder<'a> {
             let identity = black_box(request.events().identity(index));
             id_hashes.extend(identity.id.map(|id| id.hash));
         }
-        if let Some(filters) = &mut self.filters {
+        if let Some(filters) = &self.filters {
             filters.prefetch(&id_hashes);
         }
     }

@@ -183,6 +183,7 @@ impl OwnedPartition {
             return;
         }
         self.log_checked_at = batch.created_at();
+        window.prefetch(batch.records().id_hashes());
         for (record, offset) in batch.records().iter().zip(first_offset..) {
             if let Some(header) = batch.records().once_header(&record) {
                 // Only a position is remembered by its key, which has left the CPU's cache by now.
