@@ -7,8 +7,8 @@ use crate::{
     config::{self, At, ConfigErrors, Delivery},
     json::{self, Pointers, Slot},
     model::{
-        ErrorCode, EventId, EventIdentity, Events, LATE_HEADER, ONCE_HEADER, ONCE_HEADERS_BYTES,
-        Position, RequestError, Target, quote, reject,
+        ErrorCode, EventId, EventIdentity, Events, LATE_HEADER, ONCE_HEADER, Position,
+        RequestError, Target, quote, reject,
     },
     routing::{Decimal, Subject, Template},
 };
@@ -145,7 +145,7 @@ impl IdentityReader<'_> {
         let mut identity = EventIdentity::default();
         if let (Target::Own, Some(last)) = (event.target, self.last) {
             identity = last.identity;
-            event.size += ONCE_HEADERS_BYTES;
+            event.size += identity.header_bytes();
         }
         events.identities.push(identity);
     }

@@ -2,13 +2,27 @@
 
 pub const ONCE_HEADER: &str = "keyway-once";
 pub const LATE_HEADER: &str = "keyway-late";
-/// The most that those two headers add to a record.
-pub const ONCE_HEADERS_BYTES: u32 = 160;
+/// What the `keyway-once` header adds to a record that has only an id.
+const HEADER_BYTES_WITH_ID: u32 = 73;
+/// The most that both headers add to a record that has a position.
+const HEADER_BYTES_WITH_POSITION: u32 = 160;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct EventIdentity {
     pub id: Option<EventId>,
     pub position: Option<Position>,
+}
+
+impl EventIdentity {
+    /// The most that the gateway's own headers add to the record. Batches and Produce requests are cut by this, so
+    /// too little would get one refused, and too much would leave them partly empty.
+    pub fn header_bytes(&self) -> u32 {
+        match (self.id, self.position) {
+            (_, Some(_)) => HEADER_BYTES_WITH_POSITION,
+            (Some(_), None) => HEADER_BYTES_WITH_ID,
+            (None, None) => 0,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -6,7 +6,7 @@ use super::{ATTRIBUTES_AT, BatchRecords, StoredBatch, compression};
 use crate::{
     config::Compression,
     kafka::{BaseSequence, ProducerIdAndEpoch},
-    model::{Event, Events, Span},
+    model::{Event, EventId, EventIdentity, Events, Position, Span},
 };
 
 const BASE: BaseSequence = BaseSequence {
@@ -90,6 +90,38 @@ fn another_decoder_reads_every_field_and_the_size_stays_within_its_bound() {
             );
         }
     }
+}
+
+#[test]
+fn the_gateways_own_headers_take_no_more_than_a_batch_is_cut_for() {
+    let encoded_size = |identity: EventIdentity, is_late| {
+        let mut events = Events {
+            identities: vec![identity],
+            ..Events::default()
+        };
+        // So long that the record's own length takes two bytes, with the headers and without them.
+        let value = Some(events.intern(&[0; 100]));
+        events.push(Event {
+            value,
+            ..Event::default()
+        });
+        let mut batch = BatchRecords::new(i64::from(u32::MAX) * 1000);
+        batch.begin_request(Arc::new(events));
+        batch.push(0, is_late);
+        batch.encode(BASE, Compression::None, None).len() as u32
+    };
+    let bare = encoded_size(EventIdentity::default(), false);
+
+    let mut identity = EventIdentity {
+        id: Some(EventId::default()),
+        position: None,
+    };
+    assert_eq!(
+        encoded_size(identity, false) - bare,
+        identity.header_bytes()
+    );
+    identity.position = Some(Position(i128::MIN));
+    assert!(encoded_size(identity, true) - bare <= identity.header_bytes());
 }
 
 #[test]
