@@ -40,22 +40,6 @@ pub fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
         .filter(|line| !line.trim_ascii().is_empty())
 }
 
-pub fn push_hex(out: &mut Vec<u8>, bytes: &[u8]) {
-    const DIGITS: &[u8; 16] = b"0123456789abcdef";
-    out.extend(bytes.iter().flat_map(|byte| {
-        [
-            DIGITS[usize::from(byte >> 4)],
-            DIGITS[usize::from(byte & 15)],
-        ]
-    }));
-}
-
-pub fn hex(bytes: &[u8]) -> String {
-    let mut digits = Vec::new();
-    push_hex(&mut digits, bytes);
-    digits.into_iter().map(char::from).collect()
-}
-
 /// Standard base64, with or without padding.
 pub fn base64(text: &[u8]) -> Option<Vec<u8>> {
     use base64::{Engine, engine::general_purpose::STANDARD_PAD_INDIFFERENT};

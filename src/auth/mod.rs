@@ -175,7 +175,7 @@ impl Authenticator {
 }
 
 fn sha256(bytes: &[u8]) -> String {
-    text::hex(digest::digest(&digest::SHA256, bytes).as_ref())
+    const_hex::encode(digest::digest(&digest::SHA256, bytes))
 }
 
 fn token_hash(token: &config::Token) -> Result<String, &'static str> {

@@ -151,7 +151,7 @@ fn decode<'a>(
         .into_iter()
         .filter_map(|entry| entry.trim().strip_prefix(prefix))
         .filter_map(|signature| match encoding {
-            HmacEncoding::Hex => hex::decode(signature).ok(),
+            HmacEncoding::Hex => const_hex::decode(signature).ok(),
             HmacEncoding::Base64 => text::base64(signature.as_bytes()),
         })
         .collect()

@@ -8,7 +8,6 @@ use reqsign_aws_v4::{Credential, DefaultCredentialProvider, EMPTY_STRING_SHA256}
 use reqsign_core::ProvideCredential;
 
 use super::{aws_context, oauth::Token};
-use crate::text;
 
 const LIFETIME_SECONDS: i64 = 900;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -74,13 +73,13 @@ fn signed_url(region: &str, credential: &Credential, now: Timestamp) -> String {
     let query = pairs.join("&");
 
     let request = format!("GET\n/\n{query}\nhost:{host}\n\nhost\n{EMPTY_STRING_SHA256}");
-    let request_hash = text::hex(digest::digest(&digest::SHA256, request.as_bytes()).as_ref());
+    let request_hash = const_hex::encode(digest::digest(&digest::SHA256, request.as_bytes()));
     let signed_text = format!("AWS4-HMAC-SHA256\n{time}\n{scope}\n{request_hash}");
     let mut key = format!("AWS4{}", credential.secret_access_key).into_bytes();
     for part in scope.split('/') {
         key = sign(&key, part);
     }
-    let signature = text::hex(&sign(&key, &signed_text));
+    let signature = const_hex::encode(sign(&key, &signed_text));
     let version = env!("CARGO_PKG_VERSION");
     format!("https://{host}/?{query}&X-Amz-Signature={signature}&User-Agent=keyway%2F{version}")
 }

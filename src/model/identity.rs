@@ -90,9 +90,9 @@ impl OnceHeader {
         out.extend_from_slice(itoa::Buffer::new().format(self.written_at).as_bytes());
         if let Some(id) = self.identity.id {
             out.extend_from_slice(b";i=");
-            crate::text::push_hex(out, &id.hash.to_be_bytes());
+            push_hex(out, id.hash.to_be_bytes());
             out.extend_from_slice(b";c=");
-            crate::text::push_hex(out, &id.checksum.to_be_bytes());
+            push_hex(out, id.checksum.to_be_bytes());
         }
         if let Some(position) = self.identity.position {
             out.extend_from_slice(b";p=");
@@ -132,6 +132,10 @@ impl OnceHeader {
             identity: EventIdentity { id, position },
         }))
     }
+}
+
+fn push_hex<const N: usize>(out: &mut Vec<u8>, bytes: [u8; N]) {
+    out.extend_from_slice(const_hex::Buffer::<N>::new().format(&bytes).as_bytes());
 }
 
 #[cfg(test)]

@@ -82,7 +82,7 @@ pub struct Lag {
 fn show_key(key: &[u8]) -> String {
     match str::from_utf8(key) {
         Ok(text) if !text.contains('\0') => text.to_owned(),
-        _ => format!("0x{}", crate::text::hex(key)),
+        _ => format!("0x{}", const_hex::encode(key)),
     }
 }
 

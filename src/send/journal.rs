@@ -13,8 +13,6 @@ use std::{
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::text;
-
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Step {
@@ -58,7 +56,7 @@ impl Journal {
         aws_lc_rs::rand::fill(&mut random).expect("the system has random bytes");
         Self {
             file: None,
-            run: text::hex(&random),
+            run: const_hex::encode(random),
             earlier: VecDeque::new(),
         }
     }

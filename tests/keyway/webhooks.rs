@@ -26,7 +26,7 @@ auth:
 const RFC_TEXT: &str = "what do ya want for nothing?";
 
 fn sign(secret: &str, text: &str) -> String {
-    hex::encode(hmac::sign(
+    const_hex::encode(hmac::sign(
         &hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()),
         text.as_bytes(),
     ))
@@ -48,7 +48,8 @@ async fn post(gateway: &Gateway, topic: &str, body: &str, headers: &[(&str, &str
 async fn published_vectors_pass_for_their_body_and_topic_alone() {
     let gateway = Gateway::dev(SETTINGS).await;
     let rfc_4231 =
-        hex::decode("5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843").unwrap();
+        const_hex::decode("5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843")
+            .unwrap();
     for (body, header) in [
         // From GitHub's page on validating deliveries.
         (

@@ -7,8 +7,6 @@ use aws_lc_rs::{
 };
 use bytes::Bytes;
 
-use crate::text;
-
 #[derive(Clone, Copy)]
 pub enum Direction {
     Request = 0,
@@ -50,7 +48,7 @@ impl Exchange {
 
     /// Shows that the sender knows the secret, before any memory is spent on its body.
     pub fn pass(&self) -> String {
-        text::hex(self.derive("pass").as_ref())
+        const_hex::encode(self.derive("pass"))
     }
 
     pub fn is_pass(&self, given: &[u8]) -> bool {
@@ -58,7 +56,7 @@ impl Exchange {
     }
 
     pub fn rejection_proof(&self) -> String {
-        text::hex(self.derive("reject").as_ref())
+        const_hex::encode(self.derive("reject"))
     }
 
     pub fn is_rejection_proof(&self, given: &[u8]) -> bool {
@@ -88,5 +86,5 @@ impl Exchange {
 pub fn random_ticket() -> String {
     let mut ticket = [0; 16];
     aws_lc_rs::rand::fill(&mut ticket).expect("the system gives random bytes");
-    text::hex(&ticket)
+    const_hex::encode(ticket)
 }

@@ -7,9 +7,8 @@ use super::{
     seal::{Direction, Exchange},
     wire::{self, Deadline},
 };
-use crate::{
-    model::{Attempt, ErrorCode, Event, EventId, EventIdentity, Events, Outcome, Position, Span},
-    text::hex,
+use crate::model::{
+    Attempt, ErrorCode, Event, EventId, EventIdentity, Events, Outcome, Position, Span,
 };
 
 const DEADLINE: Deadline = Deadline {
@@ -60,11 +59,11 @@ fn the_format_is_the_released_one() {
     let secret = hmac::Key::new(hmac::HMAC_SHA256, b"sixteen-characters");
     let exchange = Exchange::new(&secret, "orders", "00112233445566778899aabbccddeeff");
     let lines = vec![
-        hex(&wire::encode_events(&one_event(), &[0], DEADLINE)),
-        hex(&wire::encode_attempts(&ATTEMPTS)),
+        const_hex::encode(wire::encode_events(&one_event(), &[0], DEADLINE)),
+        const_hex::encode(wire::encode_attempts(&ATTEMPTS)),
         exchange.pass(),
-        hex(&exchange.seal(Direction::Request, b"events".to_vec())),
-        hex(&exchange.seal(Direction::Reply, b"outcomes".to_vec())),
+        const_hex::encode(exchange.seal(Direction::Request, b"events".to_vec())),
+        const_hex::encode(exchange.seal(Direction::Reply, b"outcomes".to_vec())),
     ];
     assert_eq!(
         lines,
