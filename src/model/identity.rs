@@ -7,6 +7,8 @@ const HEADER_BYTES_WITH_ID: u32 = 73;
 /// The most that both headers add to a record that has a position.
 const HEADER_BYTES_WITH_POSITION: u32 = 160;
 
+/// Each event has one, which is copied and read several times. Its parts are packed, since the alignment of their
+/// 128-bit numbers would make it 80 bytes long and not 44.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct EventIdentity {
     pub id: Option<EventId>,
@@ -26,6 +28,7 @@ impl EventIdentity {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(Rust, packed(4))]
 pub struct EventId {
     /// Of the key and the id together, so that ids are scoped to their key.
     pub hash: u128,
@@ -35,6 +38,7 @@ pub struct EventId {
 
 /// A value of the `order_by` field in billionths, which fits counters, decimals and nanoseconds alike.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(Rust, packed(4))]
 pub struct Position(pub i128);
 
 impl Position {

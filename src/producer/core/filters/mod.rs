@@ -137,10 +137,11 @@ impl<'a> Filters<'a> {
     /// The decision for an event whose id has been seen before.
     pub fn find_duplicate(&self, event: &Candidate) -> Option<Decision> {
         let id = event.id?;
+        let hash = id.hash;
         let is_repeat =
             |checksum| checksum == id.checksum || self.on_id_conflict == OnIdConflict::KeepFirst;
         let conflict = Decision::Finish(Outcome::NotWritten(ErrorCode::IdConflict));
-        if let Some(stored) = self.find_id(id.hash) {
+        if let Some(stored) = self.find_id(hash) {
             if event.arrived > self.log_checked_at {
                 return Some(Decision::CheckLogFirst);
             }
@@ -154,7 +155,7 @@ impl<'a> Filters<'a> {
                 conflict
             });
         }
-        let &(checksum, record) = self.batch_ids.get(&id.hash)?;
+        let &(checksum, record) = self.batch_ids.get(&hash)?;
         Some(if is_repeat(checksum) {
             Decision::RepeatOf { record }
         } else {

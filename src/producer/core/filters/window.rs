@@ -27,8 +27,7 @@ struct Segment {
 }
 
 struct StoredPosition {
-    /// An `i128` would be padded to 32 bytes.
-    bytes: [u8; 16],
+    position: Position,
     written_at: u32,
 }
 
@@ -95,7 +94,7 @@ impl DedupWindow {
     pub fn position(&self, key: KeyHash, now_seconds: u32) -> Option<Position> {
         let stored = self.positions.get(&key)?;
         self.is_live(stored.written_at, now_seconds)
-            .then(|| Position(i128::from_le_bytes(stored.bytes)))
+            .then_some(stored.position)
     }
 
     /// Takes in a record that was just written or read back. Records must come in the order of their offsets.
@@ -125,7 +124,7 @@ impl DedupWindow {
             self.positions.insert(
                 key,
                 StoredPosition {
-                    bytes: highest.0.to_le_bytes(),
+                    position: highest,
                     written_at,
                 },
             );
