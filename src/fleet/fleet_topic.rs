@@ -27,7 +27,7 @@ const CONFIGS: [(&str, &str); 4] = [
 pub struct FleetTopic {
     registry: Arc<Registry>,
     cached: Arc<CachedTopic>,
-    keys: Arc<[TopicKey]>,
+    keys: [TopicKey; 3],
     account: Arc<Account>,
 }
 
@@ -59,7 +59,7 @@ impl FleetTopic {
         Self {
             registry,
             cached,
-            keys: Arc::new([key]),
+            keys: [key; 3],
             account: Account::new(budget),
         }
     }
@@ -136,7 +136,7 @@ impl FleetTopic {
         let attempts = self
             .registry
             .producer
-            .submit(&admitted, indexes, self.keys.clone(), deadline)
+            .submit(&admitted, indexes, self.keys, deadline)
             .await;
         let is_written =
             |attempt: &Attempt| matches!(attempt, Attempt::Finished(Outcome::Written { .. }));

@@ -15,7 +15,7 @@ use std::{
     },
 };
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 
 use self::{cluster_topics::ClusterTopics, reload::Guarded};
@@ -139,6 +139,11 @@ impl Gateway {
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.current.load_full()
+    }
+
+    /// For every request's short looks. Unlike [`Self::snapshot`], it changes no count that all threads share.
+    pub fn borrow_snapshot(&self) -> Guard<Arc<Snapshot>> {
+        self.current.load()
     }
 
     /// Resuming comes after the new snapshot is in place, so that no request pairs it with the old routing.

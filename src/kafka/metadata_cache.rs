@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
@@ -133,6 +133,11 @@ impl CachedTopic {
 
     pub fn state(&self) -> Arc<TopicState> {
         self.state.load_full()
+    }
+
+    /// For every request's short looks. Unlike [`Self::state`], it changes no count that all threads share.
+    pub fn borrow_state(&self) -> Guard<Arc<TopicState>> {
+        self.state.load()
     }
 
     pub fn unavailable(&self, cause: impl std::fmt::Display) -> RequestError {

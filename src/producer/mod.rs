@@ -55,7 +55,7 @@ impl Producer {
         &self,
         admitted: &Arc<Admitted>,
         indexes: Vec<u32>,
-        topics: Arc<[TopicKey]>,
+        topics: [TopicKey; 3],
         deadline: Instant,
     ) -> impl Future<Output = Result<Vec<Attempt>, PartitionOverloaded>> + use<> {
         let count = indexes.len();

@@ -5,6 +5,8 @@
 
 use std::{cell::RefCell, sync::Arc};
 
+use arc_swap::Guard;
+
 use crate::{
     budget::Permit,
     formats::Admission,
@@ -67,7 +69,7 @@ impl Admission for WhileDecoding<'_> {
 
 struct Check<'a> {
     topic: &'a Topic,
-    state: Arc<TopicState>,
+    state: Guard<Arc<TopicState>>,
     now_ms: i64,
     /// On a topic with a window, how much longer than the window Kafka keeps a record.
     spare_retention_ms: Option<i64>,
@@ -76,7 +78,7 @@ struct Check<'a> {
 impl<'a> Check<'a> {
     fn new(served: &'a ServedTopic, target: Target) -> Self {
         let topic = served.targets.get(target);
-        let state = topic.state();
+        let state = topic.cached().borrow_state();
         let owner_settings = served.owner_settings().filter(|_| target == Target::Own);
         let spare_retention_ms =
             owner_settings.and_then(|settings| settings.spare_retention_ms(&state.limits).ok());

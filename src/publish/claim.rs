@@ -29,7 +29,7 @@ pub fn if_running(
     is_dry_run: bool,
 ) -> Result<Option<Claim>, RequestError> {
     let Some(topic) = gateway
-        .snapshot()
+        .borrow_snapshot()
         .topics
         .get(name)
         .map(|served| served.topic().clone())
@@ -42,7 +42,7 @@ pub fn if_running(
     if topic.is_paused() && !is_dry_run {
         reject!(Paused, "the topic `{name}` is paused");
     }
-    let snapshot = gateway.snapshot();
+    let snapshot = gateway.borrow_snapshot();
     let served = snapshot
         .topics
         .get(name)

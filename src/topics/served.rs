@@ -21,7 +21,7 @@ use crate::{
 pub struct Targets {
     /// By `Target`. The request's own topic stands in for one that is not configured, and so is never used.
     topics: [Arc<Topic>; 3],
-    keys: Arc<[TopicKey]>,
+    keys: [TopicKey; 3],
 }
 
 impl Targets {
@@ -36,7 +36,7 @@ impl Targets {
             schema_changes.unwrap_or(own),
         ];
         Self {
-            keys: topics.iter().map(|topic| topic.key()).collect(),
+            keys: topics.each_ref().map(|topic| topic.key()),
             topics,
         }
     }
@@ -45,8 +45,8 @@ impl Targets {
         &self.topics[target as usize]
     }
 
-    pub fn keys(&self) -> Arc<[TopicKey]> {
-        self.keys.clone()
+    pub fn keys(&self) -> [TopicKey; 3] {
+        self.keys
     }
 }
 

@@ -17,7 +17,7 @@ pub struct PendingEvents {
     /// Which of them, in the order sent.
     pub indexes: Vec<u32>,
     /// The topic of each `Target`.
-    pub topics: Arc<[TopicKey]>,
+    pub topics: [TopicKey; 3],
     pub deadline: Instant,
     /// The request's share of the memory budget, and what is left free of that budget.
     pub memory: usize,

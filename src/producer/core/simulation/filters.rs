@@ -117,7 +117,7 @@ impl Owner {
         let pending = PendingEvents {
             events: Arc::new(events),
             indexes: (0..identities.len() as u32).collect(),
-            topics: [self.topic].into(),
+            topics: [self.topic; 3],
             deadline: self.now.instant + Duration::from_secs(10),
             memory: 1,
             free_memory: 1 << 30,

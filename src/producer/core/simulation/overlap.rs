@@ -67,7 +67,7 @@ impl Script {
         let pending = PendingEvents {
             events: Arc::new(events),
             indexes: (0..count).collect(),
-            topics: [self.topic].into(),
+            topics: [self.topic; 3],
             deadline: self.now.instant + DEADLINE,
             memory: 1,
             free_memory: 1 << 30,

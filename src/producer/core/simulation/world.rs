@@ -355,7 +355,7 @@ impl World {
         let pending = PendingEvents {
             events: events.clone(),
             indexes: (0..events.list.len() as u32).collect(),
-            topics: [replica.topics[kind as usize]].into(),
+            topics: [replica.topics[kind as usize]; 3],
             deadline: self.now.instant + TIMEOUT,
             memory: 1,
             free_memory: 1 << 30,
