@@ -69,7 +69,7 @@ fn router(gateway: Shared) -> Router {
             axum::routing::get(async || ([(header::CONTENT_TYPE, "application/json")], document)),
         )
         .merge(SwaggerUi::new("/docs").config(page));
-    let metrics = Arc::new(observe::RequestMetrics::new(&gateway));
+    let metrics = Arc::new(observe::RequestMetrics::new(&gateway.metrics));
     // Requests are counted and panics caught in one layer, since axum clones and boxes each layer for every request.
     let routes = with_fallbacks(routes).layer(layer_fn(move |route: Route| {
         let route = CatchPanicLayer::custom(answer_panic).layer(route);

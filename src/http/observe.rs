@@ -7,50 +7,80 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::StatusCode;
+use prometheus::{Histogram, IntCounter, IntCounterVec};
 use tower::{Service, ServiceExt};
 
 use super::{connection::REQUEST_ID, problem};
 use crate::{
-    gateway::Gateway,
     metrics::Metrics,
     model::{ErrorCode, RequestError},
     traces,
 };
 
 /// The route label is one of these, so that no path makes a new series.
-const ROUTES: [&str; 5] = ["events", "records", "topics", "rest_proxy", "other"];
+#[derive(Clone, Copy)]
+enum Route {
+    Events,
+    Records,
+    Topics,
+    RestProxy,
+    Other,
+}
 
-pub struct RequestMetrics(Arc<Metrics>);
+/// In the order of [`Route`].
+const ROUTE_LABELS: [&str; 5] = ["events", "records", "topics", "rest_proxy", "other"];
 
-impl RequestMetrics {
-    pub fn new(gateway: &Gateway) -> Self {
-        for route in ROUTES {
-            gateway.metrics.request_seconds.with_label_values(&[route]);
-            for status in ErrorCode::ALL
-                .iter()
-                .map(|&code| problem::status(code))
-                .chain([StatusCode::OK])
-            {
-                gateway
-                    .metrics
-                    .requests
-                    .with_label_values(&[route, status.as_str()]);
+impl Route {
+    fn of(matched: &str) -> Self {
+        match matched {
+            path if path.starts_with("/topics") || path.contains("/v3/") || path == "/brokers" => {
+                Self::RestProxy
             }
+            path if path.ends_with("/events") => Self::Events,
+            path if path.ends_with("/records") => Self::Records,
+            path if path.starts_with("/v1/") => Self::Topics,
+            _ => Self::Other,
         }
-        Self(gateway.metrics.clone())
     }
 }
 
-fn route_label(matched: &str) -> &'static str {
-    match matched {
-        path if path.starts_with("/topics") || path.contains("/v3/") || path == "/brokers" => {
-            "rest_proxy"
-        }
-        path if path.ends_with("/events") => "events",
-        path if path.ends_with("/records") => "records",
-        path if path.starts_with("/v1/") => "topics",
+/// The series that nearly every request counts in are looked up once, and kept by route.
+pub struct RequestMetrics {
+    requests: IntCounterVec,
+    successes: [IntCounter; 5],
+    seconds: [Histogram; 5],
+}
 
-        _ => "other",
+impl RequestMetrics {
+    pub fn new(metrics: &Metrics) -> Self {
+        let requests = |route, status: StatusCode| {
+            metrics
+                .requests
+                .with_label_values(&[route, status.as_str()])
+        };
+        // A series that appeared only with its first error would show no rate for that error.
+        for route in ROUTE_LABELS {
+            for &code in ErrorCode::ALL.iter() {
+                requests(route, problem::status(code));
+            }
+        }
+        Self {
+            requests: metrics.requests.clone(),
+            successes: ROUTE_LABELS.map(|route| requests(route, StatusCode::OK)),
+            seconds: ROUTE_LABELS.map(|route| metrics.request_seconds.with_label_values(&[route])),
+        }
+    }
+
+    fn count(&self, route: Route, status: StatusCode, seconds: f64) {
+        let route = route as usize;
+        if status == StatusCode::OK {
+            self.successes[route].inc();
+        } else {
+            self.requests
+                .with_label_values(&[ROUTE_LABELS[route], status.as_str()])
+                .inc();
+        }
+        self.seconds[route].observe(seconds);
     }
 }
 
@@ -60,12 +90,15 @@ pub async fn observe(
     next: impl Service<Request, Response: IntoResponse, Error = Infallible>,
 ) -> Result<Response, Infallible> {
     let started = Instant::now();
-    let matched = request.extensions().get::<MatchedPath>().cloned();
-    let matched = matched.as_ref().map_or("", MatchedPath::as_str);
-    let route = route_label(matched);
-    let span =
-        traces::Span::start_request(&request.method().clone(), matched, request.headers_mut());
-    let uri = request.uri().clone();
+    let (route, span) = {
+        let matched = request.extensions().get::<MatchedPath>().cloned();
+        let matched = matched.as_ref().map_or("", MatchedPath::as_str);
+        let method = request.method().clone();
+        let span = traces::Span::start_request(&method, matched, request.headers_mut());
+        (Route::of(matched), span)
+    };
+    // A copy, since the URI would keep the connection's whole read buffer alive until the answer.
+    let path = request.uri().path().to_owned();
     let id = request.headers().get(REQUEST_ID).cloned();
     let response = next.oneshot(request).await?.into_response();
     let status = response.status();
@@ -74,19 +107,9 @@ pub async fn observe(
         span.end_request(status, error.map(|error| error.code));
     }
     let seconds = started.elapsed().as_secs_f64();
-    metrics
-        .0
-        .requests
-        .with_label_values(&[route, status.as_str()])
-        .inc();
-    metrics
-        .0
-        .request_seconds
-        .with_label_values(&[route])
-        .observe(seconds);
+    metrics.count(route, status, seconds);
     // The query and a refusal's detail can hold keys and values, which stay out of the log.
     let request_id = id.as_ref().and_then(|id| id.to_str().ok());
-    let path = uri.path();
     let status = status.as_u16();
     match error {
         Some(error) => {
