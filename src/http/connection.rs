@@ -10,10 +10,8 @@ use hyper_util::{
     server::conn::auto,
 };
 use parking_lot::Mutex;
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    sync::watch,
-};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::sync::CancellationToken;
 use tower::ServiceExt;
 
 use super::{
@@ -26,7 +24,7 @@ pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const BUFFER_BYTES: u32 = 32 << 10;
 const HTTP2_WINDOW_BYTES: u32 = 256 << 10;
 
-pub async fn serve<Io>(io: Io, router: Router, gateway: Shared, mut closing: watch::Receiver<bool>)
+pub async fn serve<Io>(io: Io, router: Router, gateway: Shared, closing: CancellationToken)
 where
     Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
@@ -56,13 +54,14 @@ where
     let mut checks = tokio::time::interval(
         (header_timeout.min(idle_timeout) / 8).max(Duration::from_millis(10)),
     );
-    let mut stop = pin!(closing.wait_for(|closing| *closing));
+    // It is polled several times a request, and takes a lock each time. With a child, that lock is not shared.
+    let mut stop = pin!(closing.child_token().cancelled_owned());
     let mut is_closing = false;
     loop {
         tokio::select! {
             biased;
             _ = &mut connection => return,
-            _ = &mut stop, if !is_closing => {}
+            () = &mut stop, if !is_closing => {}
             _ = checks.tick() => {
                 let state = activity.lock();
                 let idle = state.idle_for();
@@ -130,7 +129,8 @@ fn request_id(given: Option<&HeaderValue>) -> HeaderValue {
                 .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/+=@".contains(byte))
     };
     let new = || {
-        HeaderValue::try_from(format!("{:016x}", fastrand::u64(..)))
+        let random = fastrand::u64(..).to_be_bytes();
+        HeaderValue::from_str(const_hex::Buffer::<8>::new().format(&random))
             .expect("hex is a valid header value")
     };
     given

@@ -9,10 +9,10 @@ use std::{
 use axum::Router;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::watch,
     task::{JoinHandle, JoinSet},
 };
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use super::{Shared, connection};
 use crate::{metrics::UNLABELLED, tasks};
@@ -48,13 +48,13 @@ pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
 }
 
 pub struct Server {
-    closing: watch::Sender<bool>,
+    closing: CancellationToken,
     task: JoinHandle<()>,
 }
 
 impl Server {
     pub fn start(listener: std::net::TcpListener, port: Port, gateway: Shared) -> io::Result<Self> {
-        let closing = watch::Sender::new(false);
+        let closing = CancellationToken::new();
         let router = match port {
             Port::Events => super::router(gateway.clone()),
             Port::Admin => super::admin::router(gateway.clone()),
@@ -64,7 +64,7 @@ impl Server {
             port,
             router,
             gateway,
-            closing: closing.subscribe(),
+            closing: closing.clone(),
         };
         let task =
             tasks::spawn_supervised("listener", acceptor.run(TcpListener::from_std(listener)?));
@@ -73,7 +73,7 @@ impl Server {
 
     /// Stops accepting, and returns once every connection has finished its requests.
     pub async fn stop(self) {
-        self.closing.send_replace(true);
+        self.closing.cancel();
         self.task.await.ok();
     }
 }
@@ -90,7 +90,6 @@ pub fn serve_admin(listener: std::net::TcpListener, gateway: Shared) -> io::Resu
     std::thread::Builder::new()
         .name("admin".into())
         .spawn(move || {
-            let _stays_open = server.closing;
             runtime.block_on(server.task).ok();
         })?;
     Ok(())
@@ -101,11 +100,11 @@ struct Acceptor {
     port: Port,
     router: Router,
     gateway: Shared,
-    closing: watch::Receiver<bool>,
+    closing: CancellationToken,
 }
 
 impl Acceptor {
-    async fn run(mut self, listener: TcpListener) {
+    async fn run(self, listener: TcpListener) {
         let mut connections = JoinSet::new();
         let gauge = self
             .gateway
@@ -120,10 +119,10 @@ impl Acceptor {
             );
         }
         let mut logged_at: Option<Instant> = None;
-        while !*self.closing.borrow() {
+        while !self.closing.is_cancelled() {
             let has_room = connections.len() < self.cap(descriptors);
             tokio::select! {
-                _ = self.closing.changed() => break,
+                () = self.closing.cancelled() => break,
                 Some(_) = connections.join_next() => {}
                 accepted = listener.accept(), if has_room => match accepted {
                     Ok((stream, _)) => drop(connections.spawn(self.clone().serve(stream))),
