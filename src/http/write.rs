@@ -4,6 +4,7 @@ use axum::{
     extract::{Request, State},
     response::Response,
 };
+use http::request::Parts;
 
 use super::{
     Shared,
@@ -101,22 +102,24 @@ fn prefers_minimal(request: &Request) -> bool {
 }
 
 /// Sends a request down the write path. Every route that writes comes through here.
-pub async fn publish(
+///
+/// It is no `async fn`, which would keep all of the HTTP request until the answer.
+pub fn publish(
     gateway: &Shared,
     topic: &str,
     request: Request,
     options: Result<Options, RequestError>,
     as_admin: bool,
-) -> Result<Published, RequestError> {
-    let (parts, body) = request.into_parts();
-    let headers = &parts.headers;
+) -> impl Future<Output = Result<Published, RequestError>> {
+    let (Parts { headers, .. }, body) = request.into_parts();
+    let body = Incoming::new(body, &headers);
     let request = publish::Request {
         topic,
         headers,
         options,
         as_admin,
     };
-    publish::publish(gateway, request, Incoming::new(body, headers)).await
+    publish::publish(gateway, request, body)
 }
 
 /// An unknown parameter is refused, since a misspelt `dry_run` would write.

@@ -94,6 +94,10 @@ impl<'a> Progress<'a> {
         for (&index, attempt) in indexes.iter().zip(attempts) {
             let outcome = &mut self.outcomes[index as usize];
             *outcome = attempt.merge(*outcome);
+            // Nearly every event is written, and then its id need not be fetched from memory.
+            if matches!(attempt, Attempt::Finished(Outcome::Written { .. })) {
+                continue;
+            }
             if attempt.should_retry(self.events.identity(index).id.is_some()) {
                 retries.push(index);
             } else if let Some(code) = outcome.failure() {

@@ -83,7 +83,8 @@ pub struct Options {
 
 pub struct Request<'a> {
     pub topic: &'a str,
-    pub headers: &'a HeaderMap,
+    /// Owned, so that they are freed before the wait for Kafka, while they are still in the CPU's cache.
+    pub headers: HeaderMap,
     /// An error in them is reported only to a caller that may use the topic.
     pub options: Result<Options, RequestError>,
     /// An admin may try any topic, as the status page does.
@@ -164,7 +165,8 @@ async fn accept(
         options,
         as_admin,
     } = request;
-    let setup = gateway.snapshot().setup.clone();
+    let headers = &headers;
+    let setup = gateway.borrow_snapshot().setup.clone();
     let config = &setup.config;
     let is_configured = config.entry_name(name).is_some();
 

@@ -295,7 +295,7 @@ impl Session {
         };
         let request = publish::Request {
             topic: &self.place.topic,
-            headers: &self.headers,
+            headers: self.headers.clone(),
             options: Ok(options),
             as_admin: false,
         };
