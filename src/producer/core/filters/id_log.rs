@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 const CHUNK: usize = 256;
 const MIN_BUCKETS: usize = 16;
 /// With more entries than this to a bucket, its Bloom filter would let too many new ids through.
-const MAX_ENTRIES_PER_BUCKET: usize = 3;
+const MAX_ENTRIES_PER_BUCKET: usize = 5;
 
 /// 96 bits of an id's hash.
 pub type ShortHash = [u32; 3];
@@ -27,11 +27,12 @@ struct Entry {
 }
 
 #[derive(Clone, Copy)]
+#[repr(Rust, packed(4))]
 struct Bucket {
     /// The low bits of one more than the number of its newest entry.
     newest: u32,
     /// The `bloom_bits` of all its entries. Those of expired entries stay until the index is rebuilt.
-    bloom_filter: u32,
+    bloom_filter: u64,
 }
 
 /// Entries are numbered from 0 in the order that they were added.
@@ -108,8 +109,8 @@ impl IdLog {
         let (spent_chunks, _) = self.locate(number);
         self.chunks.drain(..spent_chunks);
         self.first = number;
-        // With more than four buckets to five entries, an id could take more memory than it is charged.
-        if self.buckets.len() > MIN_BUCKETS && 5 * self.buckets.len() > 4 * self.len() {
+        // With fewer than two entries to a bucket, an id could take more memory than it is charged.
+        if self.buckets.len() > MIN_BUCKETS && self.len() < 2 * self.buckets.len() {
             self.rebuild_index();
         }
     }
@@ -141,14 +142,15 @@ impl IdLog {
         own.wrapping_sub(std::mem::replace(&mut bucket.newest, own))
     }
 
-    /// Leaves three entries to two buckets, so that the log can double before this is needed again.
+    /// Leaves the buckets half full, so that the log can double before this is needed again.
     fn rebuild_index(&mut self) {
         // An empty bucket names the entry before the first, which has expired.
         let empty = Bucket {
             newest: self.first as u32,
             bloom_filter: 0,
         };
-        self.buckets = vec![empty; (self.len() * 2 / 3).max(MIN_BUCKETS)];
+        let count = 2 * self.len() / MAX_ENTRIES_PER_BUCKET;
+        self.buckets = vec![empty; count.max(MIN_BUCKETS)];
         self.indexed = 0;
         for number in self.first..self.end {
             let (chunk, place) = self.locate(number);
@@ -158,10 +160,13 @@ impl IdLog {
     }
 }
 
-/// Up to three of 32 bits, chosen by a part of the hash that does not choose the bucket.
-fn bloom_bits(hash: ShortHash) -> u32 {
-    let [first, second, third, _] = hash[1].to_le_bytes();
-    (1 << (first % 32)) | (1 << (second % 32)) | (1 << (third % 32))
+/// Up to four of 64 bits, chosen by a part of the hash that does not choose the bucket.
+fn bloom_bits(hash: ShortHash) -> u64 {
+    let mut bits = 0;
+    for byte in hash[1].to_le_bytes() {
+        bits |= 1 << (byte % 64);
+    }
+    bits
 }
 
 #[cfg(test)]
@@ -217,7 +222,7 @@ mod tests {
                 let_through += usize::from(log.bucket_that_may_have(hash).is_some());
                 log.push(hash, [0, 0]);
             }
-            assert!(let_through < 50, "{let_through} of 1000");
+            assert!(let_through < 25, "{let_through} of 1000");
             log.forget_before(log.end.saturating_sub(5000));
         }
     }
