@@ -3,6 +3,7 @@
 //! They run only while the partition has no batch in flight. All that they have to consider is therefore the log,
 //! as the window remembers it, and the batch that is being filled. A batch that fails leaves nothing to undo.
 
+mod id_index;
 mod id_log;
 mod reorder;
 mod window;

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use hashbrown::HashMap;
 
-use super::id_log::{IdLog, ShortHash};
+use super::{id_index::ShortHash, id_log::IdLog};
 use crate::model::{KeyHash, OnceHeader, Position};
 
 /// What is charged against `window_memory`. A position's charge is its slot in a table that has just doubled.
