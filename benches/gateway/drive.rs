@@ -40,9 +40,10 @@ impl Requests {
             let path = contestant.path.replace("{topic}", &topic);
             let body = load.body(contestant.is_rest_proxy, &mut rng);
             let head = format!(
-                "POST {path} HTTP/1.1\r\nhost: {}\r\ncontent-type: {media_type}\r\ncontent-length: {}\r\n{ID_HEADER}",
+                "POST {path} HTTP/1.1\r\nhost: {}\r\ncontent-type: {media_type}\r\ncontent-length: {}\r\n{}{ID_HEADER}",
                 contestant.address,
-                body.len()
+                body.len(),
+                load.header
             );
             bytes += body.len();
             (bytes < BYTES).then(|| {

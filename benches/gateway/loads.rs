@@ -29,6 +29,8 @@ pub struct Load {
     pub is_tls: bool,
     /// Whether it takes turns with the same requests to one plain topic, which shows what its settings cost.
     pub has_twin: bool,
+    /// A further line of each request's head.
+    pub header: String,
     /// How many keys `keys.csv` lists.
     pub lookup: usize,
     bytes: usize,
@@ -63,6 +65,7 @@ pub fn all() -> Vec<Load> {
         distance_ms: 0,
         is_tls: false,
         has_twin: false,
+        header: String::new(),
         lookup: 0,
         bytes: 200,
         keys: 10_000,
@@ -131,6 +134,13 @@ pub fn all() -> Vec<Load> {
             connections: 160,
             settings: ONCE.into(),
             ..feature("exactly-once")
+        },
+        // A plain topic whose records carry a header as long as `keyway-once`, which shows what those bytes alone cost.
+        Load {
+            connections: 160,
+            settings: format!("{KEYED}, copy_headers: [x-reference]"),
+            header: format!("x-reference: {}\r\n", "r".repeat(60)),
+            ..feature("record-header")
         },
         Load {
             events: 1,
