@@ -141,7 +141,8 @@ impl Gateway {
         self.current.load_full()
     }
 
-    /// For every request's short looks. Unlike [`Self::snapshot`], it changes no count that all threads share.
+    /// Faster than [`Self::snapshot`], since it leaves the shared reference count alone. A thread has only a few
+    /// such fast borrows at a time, so none should be held across an `await`.
     pub fn borrow_snapshot(&self) -> Guard<Arc<Snapshot>> {
         self.current.load()
     }

@@ -103,7 +103,7 @@ fn prefers_minimal(request: &Request) -> bool {
 
 /// Sends a request down the write path. Every route that writes comes through here.
 ///
-/// It is no `async fn`, which would keep all of the HTTP request until the answer.
+/// As an `async fn`, it would keep the whole HTTP request in memory until the answer.
 pub fn publish(
     gateway: &Shared,
     topic: &str,

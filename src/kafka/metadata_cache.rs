@@ -135,7 +135,8 @@ impl CachedTopic {
         self.state.load_full()
     }
 
-    /// For every request's short looks. Unlike [`Self::state`], it changes no count that all threads share.
+    /// Faster than [`Self::state`], since it leaves the shared reference count alone. A thread has only a few
+    /// such fast borrows at a time, so none should be held across an `await`.
     pub fn borrow_state(&self) -> Guard<Arc<TopicState>> {
         self.state.load()
     }

@@ -83,7 +83,7 @@ pub struct Options {
 
 pub struct Request<'a> {
     pub topic: &'a str,
-    /// Owned, so that they are freed before the wait for Kafka, while they are still in the CPU's cache.
+    /// Not borrowed, so that they are freed before the wait for Kafka, while they are still in the CPU's cache.
     pub headers: HeaderMap,
     /// An error in them is reported only to a caller that may use the topic.
     pub options: Result<Options, RequestError>,

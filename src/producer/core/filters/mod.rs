@@ -138,6 +138,7 @@ impl<'a> Filters<'a> {
     /// The decision for an event whose id has been seen before.
     pub fn find_duplicate(&self, event: &Candidate) -> Option<Decision> {
         let id = event.id?;
+        // A copy, since a field of a packed struct cannot be borrowed.
         let hash = id.hash;
         let is_repeat =
             |checksum| checksum == id.checksum || self.on_id_conflict == OnIdConflict::KeepFirst;
