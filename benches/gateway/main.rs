@@ -95,6 +95,7 @@ async fn main() -> anyhow::Result<()> {
             1,
         )
         .await?;
+        cluster.clean(load).await?;
     }
     table::print_head();
     for load in chosen {
@@ -163,6 +164,10 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
             "| {} | Keyway: {ids} ids held, {resident:.0} MiB resident | | | | | | |",
             load.name
         );
+    }
+    // A load writes hundreds of megabytes a second, so a few that stayed would fill the disk.
+    if load.has_twin {
+        cluster.clean(&twin).await?;
     }
     cluster.clean(load).await
 }
