@@ -25,6 +25,8 @@ const MAX_GROWTH: usize = 4;
 /// How far decoding may run ahead of the memory budget.
 const RESERVE_EVERY_EVENTS: usize = 512;
 const RESERVE_EVERY_BYTES: usize = 64 << 10;
+/// Only for a guess at how many events a body holds.
+const USUAL_EVENT_BYTES: usize = 256;
 
 /// An event as a format found it.
 #[derive(Default)]
@@ -87,8 +89,21 @@ impl<'a> Assembler<'a> {
         let mut assembler = Self::resume(decoder, context, events);
         if decoder.destination.is_some() {
             assembler.sorted = Sorted::new(decoder, identity::body_checksum(body));
+        } else {
+            assembler.make_room_for(body);
         }
         assembler
+    }
+
+    /// Lists that began empty would be moved several times while they grow.
+    fn make_room_for(&mut self, body: &[u8]) {
+        let count = (body.len() / USUAL_EVENT_BYTES)
+            .next_power_of_two()
+            .min(RESERVE_EVERY_EVENTS);
+        self.events.list.reserve(count);
+        if self.identity.is_some() {
+            self.events.identities.reserve(count);
+        }
     }
 
     /// Adds to events that are there already.

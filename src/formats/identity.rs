@@ -13,6 +13,9 @@ use crate::{
     routing::{Decimal, Subject, Template},
 };
 
+/// Enough for most keys together with their ids.
+const USUAL_HASHED_BYTES: usize = 128;
+
 #[derive(Debug)]
 pub struct IdentityRules {
     wants_id: bool,
@@ -89,7 +92,7 @@ impl IdentityRules {
             rules: self,
             idempotency_key,
             last: None,
-            scratch: Vec::new(),
+            scratch: Vec::with_capacity(USUAL_HASHED_BYTES),
         }
     }
 }

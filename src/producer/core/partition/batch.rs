@@ -276,6 +276,9 @@ impl<'a> BatchBuilder<'a> {
     /// `fill` would wait for memory at each one. In this short loop, the CPU waits for many at once.
     fn prefetch(&self, queue: &VecDeque<QueuedEvent>, requests: &PendingRequests) {
         let mut id_hashes = Vec::new();
+        if self.filters.is_some() {
+            id_hashes.reserve(queue.len().min(PREFETCHED_EVENTS));
+        }
         for queued in queue.iter().take(PREFETCHED_EVENTS) {
             let Some(request) = requests.if_queued(queued.event) else {
                 continue;
