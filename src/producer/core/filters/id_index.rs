@@ -12,6 +12,10 @@ const MIN_ENTRIES_PER_BUCKET: usize = 2;
 /// 96 bits of an id's hash.
 pub type ShortHash = [u32; 3];
 
+pub fn shorten(hash: u128) -> ShortHash {
+    [hash as u32, (hash >> 32) as u32, (hash >> 64) as u32]
+}
+
 #[derive(Clone, Copy)]
 #[repr(Rust, packed(4))]
 struct Bucket {

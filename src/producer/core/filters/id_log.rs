@@ -37,6 +37,19 @@ pub struct IdLog {
 }
 
 impl IdLog {
+    pub fn with_capacity(entries: usize) -> Self {
+        let chunk = Chunk {
+            first: 0,
+            entries: Vec::with_capacity(entries),
+        };
+        Self {
+            chunks: VecDeque::from([chunk]),
+            first: 0,
+            end: 0,
+            index: IdIndex::new(entries, 0),
+        }
+    }
+
     pub fn len(&self) -> usize {
         (self.end - self.first) as usize
     }

@@ -15,13 +15,15 @@ use std::{
 
 use hashbrown::HashMap;
 
+use self::{
+    id_index::shorten,
+    id_log::IdLog,
+    reorder::{Turn, WaitEnd, turn},
+    window::{POSITION_BYTES, StoredId},
+};
 pub use self::{
     reorder::ReorderBuffer,
     window::{DedupWindow, ID_BYTES},
-};
-use self::{
-    reorder::{Turn, WaitEnd, turn},
-    window::{POSITION_BYTES, StoredId},
 };
 use super::{Now, partition::QueuedEvent};
 use crate::{
@@ -71,7 +73,7 @@ pub struct Filters<'a> {
     log_checked_at: Instant,
     window_room: usize,
     /// The checksum and record of each id in the batch, and each key's last position in it.
-    batch_ids: HashMap<u128, (u32, u32)>,
+    batch_ids: IdLog,
     batch_positions: HashMap<KeyHash, Position>,
     /// What the window will take on once the batch is written.
     reserved_bytes: usize,
@@ -109,7 +111,7 @@ impl<'a> Filters<'a> {
             now,
             log_checked_at,
             window_room,
-            batch_ids: HashMap::new(),
+            batch_ids: IdLog::default(),
             batch_positions: HashMap::new(),
             reserved_bytes: 0,
             released: Vec::new(),
@@ -130,20 +132,18 @@ impl<'a> Filters<'a> {
         self.window.prefetch(hashes.iter().copied());
     }
 
-    /// Makes room for the ids of a batch of about this many records.
+    /// Makes room for the ids of a batch of about this many records, before the first is admitted.
     pub fn reserve(&mut self, records: usize) {
-        self.batch_ids.reserve(records);
+        self.batch_ids = IdLog::with_capacity(records);
     }
 
     /// The decision for an event whose id has been seen before.
     pub fn find_duplicate(&self, event: &Candidate) -> Option<Decision> {
         let id = event.id?;
-        // A copy, since a field of a packed struct cannot be borrowed.
-        let hash = id.hash;
         let is_repeat =
             |checksum| checksum == id.checksum || self.on_id_conflict == OnIdConflict::KeepFirst;
         let conflict = Decision::Finish(Outcome::NotWritten(ErrorCode::IdConflict));
-        if let Some(stored) = self.find_id(hash) {
+        if let Some(stored) = self.find_id(id.hash) {
             if event.arrived > self.log_checked_at {
                 return Some(Decision::CheckLogFirst);
             }
@@ -157,7 +157,7 @@ impl<'a> Filters<'a> {
                 conflict
             });
         }
-        let &(checksum, record) = self.batch_ids.get(&hash)?;
+        let (_, [checksum, record]) = self.batch_ids.find(shorten(id.hash))?;
         Some(if is_repeat(checksum) {
             Decision::RepeatOf { record }
         } else {
@@ -206,7 +206,8 @@ impl<'a> Filters<'a> {
 
     fn add_to_batch(&mut self, event: &Candidate, is_late: bool) {
         if let Some(id) = event.id {
-            self.batch_ids.insert(id.hash, (id.checksum, event.record));
+            self.batch_ids
+                .push(shorten(id.hash), [id.checksum, event.record]);
         }
         if let (Some(order_by), Some((key, position)), false) =
             (self.order_by, event.position, is_late)

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use hashbrown::HashMap;
 
-use super::{id_index::ShortHash, id_log::IdLog};
+use super::{id_index::shorten, id_log::IdLog};
 use crate::model::{KeyHash, OnceHeader, Position};
 
 /// What is charged against `window_memory`. A position's charge is its slot in a table that has just doubled.
@@ -169,8 +169,4 @@ impl DedupWindow {
         self.positions
             .shrink_to(self.positions.len() + self.positions.len() / 4);
     }
-}
-
-fn shorten(hash: u128) -> ShortHash {
-    [hash as u32, (hash >> 32) as u32, (hash >> 64) as u32]
 }
