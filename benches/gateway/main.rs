@@ -165,7 +165,7 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
             load.name
         );
     }
-    // A load writes hundreds of megabytes a second, so a few that stayed would fill the disk.
+    // Each load leaves gigabytes in the plain topic too, which would soon fill the disk.
     if load.has_twin {
         cluster.clean(&twin).await?;
     }

@@ -95,7 +95,7 @@ impl<'a> Assembler<'a> {
         assembler
     }
 
-    /// Lists that began empty would be moved several times while they grow.
+    /// Sizes the lists for the events that the body is likely to hold, so that they are seldom reallocated.
     fn make_room_for(&mut self, body: &[u8]) {
         let count = (body.len() / USUAL_EVENT_BYTES)
             .next_power_of_two()

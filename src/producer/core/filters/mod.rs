@@ -132,7 +132,9 @@ impl<'a> Filters<'a> {
         self.window.prefetch(hashes.iter().copied());
     }
 
-    /// Makes room for the ids of a batch of about this many records, before the first is admitted.
+    /// Makes room for the ids of a batch of about this many records.
+    ///
+    /// It must come before the first `admit`. It forgets the batch's ids, whose repeats would then be written again.
     pub fn reserve(&mut self, records: usize) {
         self.batch_ids = IdLog::with_capacity(records);
     }
