@@ -90,3 +90,39 @@ fn events_and_attempts_arrive_as_they_left_and_a_cut_message_is_refused() {
         ATTEMPTS
     );
 }
+
+/// `released-b2fbd79.txt` has one exchange between two replicas of that commit: the request's header and body, the
+/// reply, and the proof that came with the rejection of a damaged copy.
+#[test]
+fn an_exchange_between_two_released_replicas_is_understood() {
+    let lines: Vec<_> = include_str!("released-b2fbd79.txt").lines().collect();
+    let [header, request, reply, proof] = lines[..] else {
+        panic!("the file has four lines")
+    };
+    let bytes = |hex: &str| bytes::Bytes::from(const_hex::decode(hex).unwrap());
+    let secret = hmac::Key::new(hmac::HMAC_SHA256, b"sixteen-characters");
+    let (ticket, pass) = header.split_once(' ').unwrap();
+    let exchange = Exchange::new(&secret, "orders", ticket);
+    assert!(exchange.is_pass(pass.as_bytes()));
+    assert!(exchange.is_rejection_proof(proof.as_bytes()));
+
+    let message = exchange.open(Direction::Request, bytes(request)).unwrap();
+    let (events, deadline) = wire::decode_events(message.clone().into()).unwrap();
+    assert_eq!(events.list.len(), 1);
+    assert!(
+        events
+            .value(events.get(0))
+            .unwrap()
+            .ends_with(br#""id":1}"#)
+    );
+    assert_eq!(wire::encode_events(&events, &[0], deadline), message);
+
+    let attempts = super::open_reply(&secret, "orders", ticket, bytes(reply)).unwrap();
+    assert!(matches!(
+        attempts[..],
+        [Attempt::Finished(Outcome::Written {
+            duplicate: false,
+            ..
+        })]
+    ));
+}

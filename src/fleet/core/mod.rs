@@ -8,6 +8,8 @@ mod lease;
 mod log;
 mod record;
 #[cfg(test)]
+mod released;
+#[cfg(test)]
 mod simulation;
 mod step;
 

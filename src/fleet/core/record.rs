@@ -129,27 +129,3 @@ impl Record {
         }))
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Every later release must read these lines, and write what this one can read.
-    #[test]
-    fn version_1_is_read_and_written_unchanged() {
-        for line in include_str!("format-1.txt").lines() {
-            let (key, value) = line.split_once(' ').unwrap();
-            let record = Record::parse(key, value.as_bytes()).unwrap().unwrap();
-            assert_eq!(
-                format!(
-                    "{} {}",
-                    record.key(),
-                    String::from_utf8(record.value()).unwrap()
-                ),
-                line
-            );
-        }
-        assert_eq!(Record::parse("1/new-kind/x", b"?").unwrap(), None);
-        assert!(Record::parse("2/replica/x", b"{}").is_err());
-    }
-}

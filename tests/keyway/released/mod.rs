@@ -1,6 +1,8 @@
 //! What commit 398c765 stores and speaks. Every value here was taken from that build, and none may ever change:
 //! users' topics, groups, files and dashboards hold them.
 
+mod stored;
+
 use rdkafka::{
     Message, TopicPartitionList,
     consumer::{BaseConsumer, Consumer},
