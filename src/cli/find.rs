@@ -4,8 +4,10 @@ use std::{path::PathBuf, time::Duration};
 
 use super::{Usage, load, print};
 use crate::{
-    find::{self, Bounds, Found, Place, Record},
-    fleet::Period,
+    replicas::fleet::Period,
+    server::find::{
+        Bounds, Found, Place, Record, {self},
+    },
     text::counted,
 };
 

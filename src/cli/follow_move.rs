@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 
 use super::{Credentials, print};
-use crate::fleet::{MoveState, MoveStatus};
+use crate::replicas::fleet::{MoveState, MoveStatus};
 
 const ASK_EVERY: Duration = Duration::from_millis(250);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);

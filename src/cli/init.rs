@@ -5,7 +5,9 @@ use serde_json::json;
 
 use super::{Cluster, Usage, print};
 use crate::{
-    config::{self, At, ConfigErrors, KeyEncoding},
+    config::{
+        At, ConfigErrors, KeyEncoding, {self},
+    },
     formats::Decoder,
     kafka::Client,
 };

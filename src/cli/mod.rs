@@ -1,7 +1,6 @@
 //! The commands.
 
 mod check;
-mod check_schemas;
 mod credentials;
 mod dev;
 mod find;
@@ -10,7 +9,6 @@ mod init;
 mod plan;
 mod send;
 mod verify;
-mod verify_group;
 
 use std::{
     io::Write,
@@ -23,11 +21,11 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use self::credentials::Credentials;
 use crate::{
-    app::App,
-    config::{self, ConfigErrors},
-    gateway::Setup,
-    http::openapi,
+    config::{
+        ConfigErrors, {self},
+    },
     kafka::{Client, ClientSettings, TopicReader},
+    server::{App, gateway::Setup, http::openapi},
 };
 
 /// An HTTP gateway for Kafka that keeps each business key's events in order.
@@ -56,15 +54,15 @@ enum Command {
     /// Print a starting configuration for a cluster's topics
     Init(init::Init),
     /// Show which keys a routing would move
-    Plan(plan::Plan),
+    Plan(plan::Command),
     /// Follow a live move of keys until it has settled
     Move(follow_move::FollowMove),
     /// Send files of NDJSON through a gateway, in order
-    Send(send::Send),
+    Send(send::Command),
     /// Show where a key's events are, and which groups have read them
     Find(find::Find),
     /// Check the promises on a running deployment, by writing to a scratch topic
-    Verify(verify::Verify),
+    Verify(verify::Command),
     /// Print the API document
     Openapi {
         /// The version of OpenAPI

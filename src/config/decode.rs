@@ -1,10 +1,13 @@
 //! Decodes the tree with serde, and goes on after a fault so that one run reports them all.
 
-use std::fmt::{self, Display};
+use std::fmt::{
+    Display, {self},
+};
 
 use serde::de::{
-    self, DeserializeOwned, DeserializeSeed, Error as _, IntoDeserializer, Visitor,
+    DeserializeOwned, DeserializeSeed, Error as _, IntoDeserializer, Visitor,
     value::MapAccessDeserializer,
+    {self},
 };
 
 use super::{

@@ -2,7 +2,9 @@
 
 use std::{
     collections::HashMap,
-    fmt::{self, Display},
+    fmt::{
+        Display, {self},
+    },
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,

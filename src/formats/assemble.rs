@@ -6,7 +6,9 @@ use bytes::Bytes;
 
 use super::{
     Context, Decoder, Sorted, Stream,
-    identity::{self, IdentityReader},
+    identity::{
+        IdentityReader, {self},
+    },
     timestamp, trace,
 };
 use crate::{

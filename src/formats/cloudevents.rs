@@ -11,7 +11,9 @@ use super::{
     records,
 };
 use crate::{
-    json::{self, Object},
+    json::{
+        Object, {self},
+    },
     model::{RequestError, Skip, quote, reject},
     routing::{Named, is_attribute_name},
 };

@@ -9,7 +9,9 @@ use super::{
     assemble::{Assembler, Destination, Draft, is_about_one_message},
 };
 use crate::{
-    config::{self, At, ConfigErrors, Format},
+    config::{
+        At, ConfigErrors, Format, {self},
+    },
     json::{Found, Pointers},
     model::{ErrorCode, Events, Rejected, RequestError, Span, quote, reject},
     routing::{KeyKind, KeyText, Named, Subject, TABLE_PARTS, Template},

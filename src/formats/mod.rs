@@ -32,7 +32,9 @@ pub use self::{
     stream::Stream,
 };
 use crate::{
-    config::{self, At, ConfigErrors, Format, Limits, Policy, Split, TimeUnit},
+    config::{
+        At, ConfigErrors, Format, Limits, Policy, Split, TimeUnit, {self},
+    },
     json::{Pointers, Slot},
     model::{Event, Events, RequestError, Target, reject},
     routing::{Fingerprint, KeyText, Router, Template},

@@ -6,7 +6,9 @@ use super::{
 };
 use crate::{
     config::Split,
-    json::{self, Found, Pointers, Scanner},
+    json::{
+        Found, Pointers, Scanner, {self},
+    },
     model::{RequestError, reject},
     text,
 };

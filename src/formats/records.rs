@@ -4,7 +4,9 @@ use std::borrow::Cow;
 
 use super::assemble::{Assembler, Draft};
 use crate::{
-    json::{self, Found, Scanner},
+    json::{
+        Found, Scanner, {self},
+    },
     model::{RequestError, quote, reject, suggest},
     routing::{KeyText, Named},
     text,

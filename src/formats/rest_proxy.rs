@@ -11,7 +11,9 @@ use super::{
 };
 use crate::{
     config::{KeyEncoding, Role, SchemaType},
-    json::{self, Found, Object, Scanner},
+    json::{
+        Found, Object, Scanner, {self},
+    },
     model::{RequestError, quote, reject},
     routing::KeyText,
     schema::{Choice, Naming, Which},

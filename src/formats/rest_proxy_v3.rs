@@ -5,12 +5,16 @@ use std::borrow::Cow;
 use super::{
     assemble::{Assembler, Draft},
     records::{binary, header_list, known_members, number, present, string},
-    rest_proxy::{self, Encoding},
+    rest_proxy::{
+        Encoding, {self},
+    },
     schemas::MAX_CHOICES,
 };
 use crate::{
     config::{Role, SchemaType},
-    json::{self, Decimal, Object, Scanner},
+    json::{
+        Decimal, Object, Scanner, {self},
+    },
     model::{RequestError, quote, reject},
     schema::{Choice, Naming, Which},
     text,

@@ -4,8 +4,12 @@ use std::ops::Range;
 
 use super::Decoder;
 use crate::{
-    config::{self, TimeUnit},
-    json::{self, Found},
+    config::{
+        TimeUnit, {self},
+    },
+    json::{
+        Found, {self},
+    },
     model::{RequestError, quote, reject},
     routing::Decimal,
 };

@@ -8,9 +8,13 @@ use super::{
     Address,
     oauth::{Issuer, TokenSource},
     oidc::Grant,
-    properties::{self, Checked},
+    properties::{
+        Checked, {self},
+    },
 };
-use crate::config::{self, At, Compression, ConfigErrors};
+use crate::config::{
+    At, Compression, ConfigErrors, {self},
+};
 
 #[derive(Clone)]
 pub struct ClientSettings {

@@ -13,12 +13,12 @@ use self::{
     task::{Command, Task},
 };
 use crate::{
-    budget::Permit,
     config::Config,
     kafka::{CachedTopic, MetadataCache},
-    metrics::Metrics,
     model::{Attempt, ErrorCode, Events, Outcome},
     tasks,
+    telemetry::metrics::Metrics,
+    write::budget::Permit,
 };
 
 /// A request's checked events. Its share of the memory budget is held for as long as anyone holds this.

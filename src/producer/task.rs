@@ -20,8 +20,8 @@ use super::{
 use crate::{
     config::Config,
     kafka::{CachedTopic, MetadataCache},
-    metrics::{Metrics, UNLABELLED, WriteCounters},
     model::{Attempt, Target},
+    telemetry::metrics::{Metrics, UNLABELLED, WriteCounters},
 };
 
 /// After this many commands in a row, the `Sender` gets to send.

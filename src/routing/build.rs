@@ -6,10 +6,14 @@ use hashbrown::HashMap;
 
 use super::{
     KeyText, Keying, Router, Rule, Spread, condition,
-    table::{self, Column, Row},
+    table::{
+        Column, Row, {self},
+    },
 };
 use crate::{
-    config::{self, At, ConfigErrors, Keyless, Otherwise, Policy},
+    config::{
+        At, ConfigErrors, Keyless, Otherwise, Policy, {self},
+    },
     json::Pointers,
     model::quote,
 };

@@ -9,7 +9,9 @@ use super::{
     subject::{Reading, Source, Subject},
 };
 use crate::{
-    config::{self, At, ConfigErrors, Literal},
+    config::{
+        At, ConfigErrors, Literal, {self},
+    },
     json::Pointers,
 };
 

@@ -11,8 +11,12 @@ use super::{
     template::{KeyKind, KeyText, Template},
 };
 use crate::{
-    config::{self, At, ConfigErrors, KeyEncoding},
-    json::{self, Pointers},
+    config::{
+        At, ConfigErrors, KeyEncoding, {self},
+    },
+    json::{
+        Pointers, {self},
+    },
     model::{ErrorCode, RequestError, quote, reject},
     schema::Serializer,
 };

@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use super::template::{KeyKind, KeyText};
 use crate::{
     config::Role,
-    json::{self, Object},
+    json::{
+        Object, {self},
+    },
     model::{RequestError, reject},
     schema::{Dialect, Serializer},
 };

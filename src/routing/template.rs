@@ -4,7 +4,9 @@ use std::{borrow::Cow, fmt};
 
 use super::subject::{Reading, Source, Subject, TABLE_PARTS};
 use crate::{
-    json::{self, Pointers},
+    json::{
+        Pointers, {self},
+    },
     model::{RequestError, reject, suggest},
 };
 

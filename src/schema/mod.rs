@@ -19,7 +19,9 @@ pub use self::{
 };
 use crate::{
     config::{RegisteredSchema, SchemaType},
-    json::{self, Scanner},
+    json::{
+        Scanner, {self},
+    },
     model::{ErrorCode, RequestError},
 };
 

@@ -8,7 +8,9 @@ use serde_json::{Value, json};
 
 use super::MAX_SCHEMA_BYTES;
 use crate::{
-    config::{self, At, ConfigErrors, RegisteredSchema, SchemaType, Version},
+    config::{
+        At, ConfigErrors, RegisteredSchema, SchemaType, Version, {self},
+    },
     fetch,
 };
 

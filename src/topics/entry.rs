@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    config::{self, At, ConfigErrors, Partitions},
+    config::{
+        At, ConfigErrors, Partitions, {self},
+    },
     formats::Decoder,
     routing::MAX_PARTITIONS,
 };

@@ -4,8 +4,10 @@
 //! place by reloads, and stopped once it is no longer wanted and its last request has ended. Nothing happens merely
 //! because a value is dropped.
 
+pub mod cluster_topics;
 mod entry;
 mod served;
+pub mod skew;
 mod topic;
 
 use std::{
@@ -23,14 +25,16 @@ pub use self::{
     topic::Topic,
 };
 use crate::{
-    budget::Budget,
-    cluster::{OwnedTopic, OwnerSettings, Owners},
-    config::{self, Config},
+    config::{
+        Config, {self},
+    },
     kafka::{CachedTopic, Client, MetadataCache, TopicDescription, TopicState},
-    metrics::Metrics,
     model::{ErrorCode, RequestError},
     producer::{Producer, core::TopicKey},
-    skew, tasks,
+    replicas::owners::{OwnedTopic, OwnerSettings, Owners},
+    tasks,
+    telemetry::metrics::Metrics,
+    write::budget::Budget,
 };
 
 const STOP_UNUSED_EVERY: Duration = Duration::from_millis(250);

@@ -6,14 +6,14 @@ use prometheus::{Histogram, IntCounter};
 
 use super::{Topic, TopicEntry};
 use crate::{
-    cluster::{OwnedTopic, OwnerSettings},
     config::{Policy, word},
     formats::Decoder,
     kafka::TopicState,
-    metrics::Metrics,
     model::{Events, Outcome, RequestError, Skip, Target, Via},
     producer::core::TopicKey,
-    skew::{PresentRouting, Report, Sample, Shape, Summary},
+    replicas::owners::{OwnedTopic, OwnerSettings},
+    telemetry::metrics::Metrics,
+    topics::skew::{PresentRouting, Report, Sample, Shape, Summary},
 };
 
 /// The topics that one request can write to.

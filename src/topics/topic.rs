@@ -12,11 +12,11 @@ use std::{
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
-    budget::{Account, Budget, Permit},
     kafka::{CachedTopic, TopicState},
     model::{Event, RequestError},
     producer::core::TopicKey,
-    skew,
+    topics::skew,
+    write::budget::{Account, Budget, Permit},
 };
 
 const WARN_EVERY: Duration = Duration::from_secs(60);

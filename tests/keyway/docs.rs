@@ -116,7 +116,11 @@ fn every_link_code_and_metric_is_where_the_manual_says() {
     }
     for (source, pattern, manual) in [
         ("src/model/error.rs", r#""(\w+)" [A-Z]\w+ ""#, "docs/api.md"),
-        ("src/metrics.rs", r#""(keyway_\w+)""#, "docs/monitoring.md"),
+        (
+            "src/telemetry/metrics.rs",
+            r#""(keyway_\w+)""#,
+            "docs/monitoring.md",
+        ),
     ] {
         let names = captures(pattern, &page(source));
         assert!(names.len() > 20);

@@ -10,6 +10,7 @@ mod faults;
 mod find;
 mod getting_started;
 mod inputs;
+mod layout;
 mod limits;
 mod many_topics;
 mod moves;

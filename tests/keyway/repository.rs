@@ -1,72 +1,12 @@
-//! Files that must stay true to the program, and the direction of imports.
+//! Files that must stay true to the program.
 
 use std::{fs, path::PathBuf};
 
-use regex::Regex;
 use serde_json::Value;
 
 use crate::support::{binary, root, succeed};
 
-/// Any module may import these.
-const SHARED: &str = "model text tasks testing";
-/// What else each folder of `src` may import. The first entry that fits a file counts.
-const ALLOWED_IMPORTS: &[(&str, &str)] = &[
-    (
-        "model text tasks testing json config metrics budget fetch traces",
-        "",
-    ),
-    ("schema", "config json fetch"),
-    ("routing", "config json schema"),
-    ("formats", "config json routing schema"),
-    ("auth", "config fetch"),
-    ("skew", "config routing"),
-    ("kafka", "config fetch"),
-    ("producer/core", "config kafka"),
-    ("producer", "config kafka budget metrics"),
-    ("cluster", "config fetch metrics kafka producer"),
-    (
-        "topics",
-        "config metrics budget routing formats schema skew kafka producer cluster",
-    ),
-    ("fleet/core", "skew"),
-    (
-        "fleet",
-        "config budget routing formats skew kafka producer topics",
-    ),
-    (
-        "gateway",
-        "fleet config metrics budget routing formats schema auth kafka producer cluster topics",
-    ),
-    (
-        "publish",
-        "fleet config budget formats schema auth kafka producer cluster topics gateway traces",
-    ),
-    (
-        "http",
-        "fleet config json metrics budget routing formats schema skew kafka producer cluster topics gateway publish traces find",
-    ),
-    ("plan", "config json routing formats skew"),
-    ("verify", "config"),
-    ("send", "fetch json"),
-    (
-        "find",
-        "config routing formats schema kafka cluster json fleet topics gateway",
-    ),
-    ("app", "config metrics gateway http traces"),
-    (
-        "cli",
-        "fleet config fetch formats schema topics kafka cluster gateway http plan verify app find send",
-    ),
-];
-/// Libraries that only one folder may use.
-const CONFINED: [(&str, &str); 4] = [
-    ("axum::", "http"),
-    ("rdkafka::", "kafka"),
-    ("kafka_protocol::", "kafka"),
-    ("unsafe ", "kafka"),
-];
-
-fn files(folder: PathBuf, extension: &str) -> Vec<PathBuf> {
+pub fn files(folder: PathBuf, extension: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(folder)
         .unwrap()
         .map(|entry| entry.unwrap().path());
@@ -195,65 +135,4 @@ fn the_settings_page_is_the_programs_schema() {
         next += 1;
     }
     assert_current("docs/settings.md", &page);
-}
-
-/// The top-level modules that a file names behind `crate::`.
-fn imports(text: &str) -> Vec<String> {
-    let single = Regex::new(r"crate::(\w+)").unwrap();
-    let grouped = Regex::new(r"(?s)use crate::\{(.*?)\};").unwrap();
-    let innermost = Regex::new(r"\{[^{}]*\}").unwrap();
-    let mut names: Vec<_> = single
-        .captures_iter(text)
-        .map(|found| found[1].to_owned())
-        .collect();
-    for group in grouped.captures_iter(text) {
-        let mut flat = group[1].to_owned();
-        while flat.contains('{') {
-            flat = innermost.replace_all(&flat, "").into_owned();
-        }
-        names.extend(
-            flat.split(',')
-                .filter_map(|item| item.split("::").next())
-                .map(|name| name.trim().to_owned()),
-        );
-    }
-    names.retain(|name| !name.is_empty());
-    names
-}
-
-#[test]
-fn each_folder_imports_only_what_it_may() {
-    for path in files(root().join("src"), "rs") {
-        let text = fs::read_to_string(&path).unwrap();
-        let inside = path
-            .strip_prefix(root().join("src"))
-            .unwrap()
-            .with_extension("");
-        let module = inside.iter().next().unwrap().to_str().unwrap();
-        if matches!(module, "lib" | "main") {
-            continue;
-        }
-        let entry = ALLOWED_IMPORTS
-            .iter()
-            .find(|(folders, _)| folders.split(' ').any(|folder| inside.starts_with(folder)));
-        let (_, allowed) = entry.unwrap_or_else(|| panic!("{module} is not in ALLOWED_IMPORTS"));
-        for name in imports(&text) {
-            let is_allowed = name == module
-                || allowed
-                    .split(' ')
-                    .chain(SHARED.split(' '))
-                    .any(|known| known == name);
-            assert!(is_allowed, "{path:?} imports {name}");
-        }
-        for (library, owner) in CONFINED {
-            assert!(
-                module == owner || !text.contains(library),
-                "{path:?} has {library}, which belongs in {owner}"
-            );
-        }
-        assert!(
-            !inside.starts_with("producer/core") || !text.contains("tokio"),
-            "{path:?} must not need a runtime"
-        );
-    }
 }

@@ -2,7 +2,9 @@
 
 use super::{Change, OldImage, Operation, Row, Rows, TableName, column_names};
 use crate::{
-    json::{self, Object},
+    json::{
+        Object, {self},
+    },
     model::{RequestError, quote, reject},
 };
 

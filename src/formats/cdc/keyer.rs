@@ -6,7 +6,9 @@ use http::HeaderMap;
 
 use super::{postgres, row_key::append};
 use crate::{
-    json::{self, Found, Object, Pointers},
+    json::{
+        Found, Object, Pointers, {self},
+    },
     model::{ErrorCode, RequestError, quote, reject},
     routing::{Subject, Template},
 };

@@ -14,8 +14,12 @@ use std::borrow::Cow;
 use self::row_key::{RowKeys, TableName};
 use super::assemble::{Assembler, Destination, Draft};
 use crate::{
-    config::{self, At, ConfigErrors, Ddl, Format},
-    json::{self, Found, Object},
+    config::{
+        At, ConfigErrors, Ddl, Format, {self},
+    },
+    json::{
+        Found, Object, {self},
+    },
     model::{RequestError, Skip, reject},
     routing::{Fingerprint, KeyText, Template},
 };

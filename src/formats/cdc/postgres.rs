@@ -4,7 +4,9 @@
 //! that is NOT NULL with the column's default, or else with the zero of its type. Nothing in the message says so.
 
 use crate::{
-    json::{self, Object},
+    json::{
+        Object, {self},
+    },
     routing::Decimal,
     text,
 };

@@ -4,7 +4,9 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use super::keyer::{Keyer, RowTemplate};
 use crate::{
-    config::{self, At, CdcKey, ConfigErrors, Format, UnknownTable},
+    config::{
+        At, CdcKey, ConfigErrors, Format, UnknownTable, {self},
+    },
     json::Pointers,
     model::{RequestError, quote, reject},
     routing::{Fingerprint, Template},

@@ -4,10 +4,14 @@ use std::ops::Range;
 
 use super::{
     Avro, Field, Kind, TypeId,
-    scalars::{self, BytesAs, write_bytes, write_long},
+    scalars::{
+        BytesAs, write_bytes, write_long, {self},
+    },
 };
 use crate::{
-    json::{self, Scanner},
+    json::{
+        Scanner, {self},
+    },
     model::{quote, suggest},
     schema::{Dialect, MAX_DEPTH, Misfit},
 };

@@ -5,7 +5,9 @@ use num_bigint::Sign;
 
 use super::{Kind, MILLISECOND};
 use crate::{
-    json::{self, Decimal},
+    json::{
+        Decimal, {self},
+    },
     model::{quote, suggest},
     text,
 };

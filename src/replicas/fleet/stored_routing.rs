@@ -1,0 +1,149 @@
+//! A routing as the fleet topic holds it: the settings that place keys, with their lookup tables.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    config::{
+        At, ConfigErrors, {self},
+    },
+    formats::Decoder,
+};
+
+/// Well below the default `max.message.bytes`.
+const PART_BYTES: usize = 256 << 10;
+
+#[derive(Serialize, Deserialize)]
+struct StoredRouting {
+    /// As in the configuration file, but only those that differ from their default. A release can then read a
+    /// later one's routing unless that uses a new setting.
+    settings: Value,
+    tables: BTreeMap<PathBuf, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    key_schema: Option<(config::SubjectVersion, config::RegisteredSchema)>,
+}
+
+/// The parts of its text. `errors` has read the topic's lookup tables.
+pub fn store(topic: &config::Topic, errors: &ConfigErrors) -> Vec<String> {
+    let mut settings = placing_settings(topic);
+    let defaults = placing_settings(&config::Topic::default());
+    if let Some(settings) = settings.as_object_mut() {
+        settings.retain(|name, value| *value != defaults[name]);
+    }
+    remove_nulls(&mut settings);
+    let mut tables = BTreeMap::new();
+    for path in topic
+        .routing
+        .rules
+        .iter()
+        .filter_map(|rule| rule.lookup.as_ref())
+    {
+        let content = errors.table(path).unwrap_or_default();
+        tables.insert(path.clone(), String::from_utf8_lossy(content).into_owned());
+    }
+    let key_schema = topic
+        .schema
+        .key
+        .clone()
+        .zip(topic.schema.key_schema.clone());
+    let text = json!(StoredRouting {
+        settings,
+        tables,
+        key_schema
+    })
+    .to_string();
+    let mut rest = text.as_str();
+    let mut parts = Vec::new();
+    while !rest.is_empty() {
+        let (part, after) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
+        parts.push(part.to_owned());
+        rest = after;
+    }
+    parts
+}
+
+fn placing_settings(topic: &config::Topic) -> Value {
+    json!({
+        "partitions": topic.partitions,
+        "key": topic.key,
+        "key_regex": topic.key_regex,
+        "key_encoding": topic.key_encoding,
+        "keyless": topic.keyless,
+        "routing": topic.routing,
+        "allow_partition": topic.allow_partition,
+        "allow_split_keys": topic.allow_split_keys,
+        "format": topic.format,
+        "cdc": topic.cdc,
+        "destination": topic.destination,
+    })
+}
+
+fn remove_nulls(value: &mut Value) {
+    match value {
+        Value::Object(members) => {
+            members.retain(|_, member| !member.is_null());
+            for member in members.values_mut() {
+                remove_nulls(member);
+            }
+        }
+        Value::Array(items) => {
+            for item in items {
+                remove_nulls(item);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// A decoder that places keys as the stored routing does, and follows the file in all else.
+pub fn decoder(
+    text: &str,
+    name: &str,
+    file: &config::Topic,
+    fingerprint: &str,
+) -> Result<Arc<Decoder>, String> {
+    let stored: StoredRouting = serde_json::from_str(text).map_err(|error| error.to_string())?;
+    let placing: config::Topic =
+        serde_json::from_value(stored.settings).map_err(|error| error.to_string())?;
+    if placing.is_entrance() != file.is_entrance() {
+        return Err("the name is an entrance in one routing and a topic in the other; pause it on every replica".into());
+    }
+    let mut topic = config::Topic {
+        partitions: placing.partitions,
+        key: placing.key,
+        key_regex: placing.key_regex,
+        key_encoding: placing.key_encoding,
+        keyless: placing.keyless,
+        routing: placing.routing,
+        allow_partition: placing.allow_partition,
+        allow_split_keys: placing.allow_split_keys,
+        format: placing.format,
+        cdc: placing.cdc,
+        destination: placing.destination,
+        ..file.clone()
+    };
+    (topic.schema.key, topic.schema.key_schema) = stored.key_schema.unzip();
+    // Only the side topics that the file names are running.
+    if let Some(cdc) = &mut topic.cdc {
+        cdc.ddl = file
+            .cdc
+            .as_ref()
+            .map(|cdc| cdc.ddl.clone())
+            .unwrap_or_default();
+    }
+    let tables = stored
+        .tables
+        .into_iter()
+        .map(|(path, text)| (path, text.into_bytes().into()));
+    let mut errors = ConfigErrors::with_tables("the fleet topic", tables.collect());
+    let decoder = Decoder::build(&topic, &At::topic(name), &mut errors);
+    if !errors.is_empty() {
+        return Err(errors.to_string());
+    }
+    if decoder.fingerprint != fingerprint {
+        return Err(format!("it gives the fingerprint {}", decoder.fingerprint));
+    }
+    Ok(Arc::new(decoder))
+}

@@ -1,0 +1,130 @@
+//! Callers that prove who they are by signing each request's body with a shared secret.
+
+use std::sync::Arc;
+
+use aws_lc_rs::{constant_time, hmac};
+use http::{HeaderMap, HeaderName};
+use serde::Deserialize;
+
+use super::{
+    Caller,
+    webhook_scheme::{
+        Claim, {self},
+    },
+};
+use crate::{
+    config::{
+        At, ConfigErrors, Scheme, {self},
+    },
+    model::{ErrorCode, RequestError},
+};
+
+pub struct Signer {
+    pub caller: Arc<Caller>,
+    scheme: Scheme,
+    header: HeaderName,
+    key: hmac::Key,
+}
+
+impl Signer {
+    pub fn build(
+        hook: &config::Webhook,
+        caller: Arc<Caller>,
+        at: &At,
+        errors: &mut ConfigErrors,
+    ) -> Option<Self> {
+        // The secret's form depends on the scheme, so an unreadable scheme would make it look wrong too.
+        if errors.is_incomplete(&at.to("scheme")) {
+            return None;
+        }
+        let header = errors.ok(
+            &at.to("scheme"),
+            webhook_scheme::signature_header(&hook.scheme),
+        );
+        let key = errors.ok(
+            &at.to("secret"),
+            webhook_scheme::key(&hook.scheme, hook.secret.expose()),
+        );
+        Some(Self {
+            caller,
+            scheme: hook.scheme.clone(),
+            header: header?,
+            key: key?,
+        })
+    }
+
+    fn has_signed(&self, claim: &Claim, body: &[u8]) -> bool {
+        let mut mac = hmac::Context::with_key(&self.key);
+        mac.update(claim.preamble.as_bytes());
+        mac.update(body);
+        let expected = mac.sign();
+        claim.signatures.iter().any(|offered| {
+            constant_time::verify_slices_are_equal(offered, expected.as_ref()).is_ok()
+        })
+    }
+
+    /// Slack tries a new URL with a challenge, which it wants back. That request is no event.
+    pub fn challenge(&self, body: &[u8]) -> Option<String> {
+        #[derive(Deserialize)]
+        struct UrlCheck {
+            r#type: String,
+            challenge: String,
+        }
+        if !matches!(self.scheme, Scheme::Slack) {
+            return None;
+        }
+        let check: UrlCheck = serde_json::from_slice(body).ok()?;
+        (check.r#type == "url_verification").then_some(check.challenge)
+    }
+}
+
+/// A request's signature, which only its body can confirm.
+pub struct Signature<'a> {
+    /// The signers that may write to the request's topic, and what the headers claim in the scheme of each.
+    candidates: Vec<(&'a Signer, Claim)>,
+}
+
+/// A wrong signature and a topic that the signer may not use look alike, so neither tells of the other.
+pub fn mismatch() -> RequestError {
+    RequestError::new(
+        ErrorCode::Unauthenticated,
+        "the webhook signature is not valid for this topic",
+    )
+}
+
+impl<'a> Signature<'a> {
+    /// `None` if the request has no signer's signature header.
+    pub(super) fn read(
+        signers: &'a [Signer],
+        headers: &HeaderMap,
+        topic: &str,
+        now: i64,
+    ) -> Result<Option<Self>, RequestError> {
+        let mut candidates = Vec::new();
+        let mut refusal = None;
+        for signer in signers {
+            let Some(value) = webhook_scheme::header(headers, signer.header.as_str()) else {
+                continue;
+            };
+            // The headers are judged before the topic is, or the error would tell which topics have a signer.
+            match webhook_scheme::claim(&signer.scheme, value, headers, now) {
+                Ok(claim) if signer.caller.may_use(topic) => candidates.push((signer, claim)),
+                Ok(_) => refusal = refusal.or_else(|| Some(mismatch())),
+                Err(error) => refusal = Some(error),
+            }
+        }
+        if candidates.is_empty() {
+            return refusal.map_or(Ok(None), Err);
+        }
+        Ok(Some(Self { candidates }))
+    }
+
+    /// `body` is as it was sent, before decompression.
+    pub fn verify(&self, body: &[u8]) -> Result<&'a Signer, RequestError> {
+        self.candidates
+            .iter()
+            .find(|(signer, claim)| signer.has_signed(claim, body))
+            .map(|&(signer, _)| signer)
+            .ok_or_else(mismatch)
+    }
+}

@@ -1,0 +1,142 @@
+//! Reads a key's records from the ends of its partitions.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde::Serialize;
+
+use super::Bounds;
+use crate::{
+    kafka::{KafkaError, TopicReader},
+    schema::{
+        Schemas, {self},
+    },
+};
+
+/// A larger value is reported by its size alone.
+const MAX_VALUE_BYTES: usize = 64 << 10;
+
+#[derive(Serialize)]
+pub struct Record {
+    pub partition: u32,
+    pub offset: i64,
+    /// The record's timestamp, in RFC 3339.
+    pub time: Option<String>,
+    /// `None` for a tombstone.
+    pub value_bytes: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value_base64: Option<String>,
+    /// The groups whose committed offset is past it.
+    pub read_by: Vec<String>,
+    #[serde(skip)]
+    stored_value: Option<Vec<u8>>,
+    /// The latest timestamp up to here in its partition. Sorting by it keeps each partition's order.
+    #[serde(skip)]
+    sort_time: i64,
+}
+
+/// The offsets of one partition that were read.
+#[derive(Serialize)]
+pub struct Searched {
+    pub partition: u32,
+    pub from: i64,
+    pub to: i64,
+    /// Whether the partition holds nothing before `from`.
+    pub whole: bool,
+}
+
+#[derive(Default)]
+pub struct Matches {
+    pub searched: Vec<Searched>,
+    pub count: u64,
+    /// The latest of them, the oldest first.
+    pub latest: Vec<Record>,
+}
+
+pub async fn read(
+    reader: &TopicReader,
+    partitions: BTreeSet<u32>,
+    keys: &BTreeSet<Vec<u8>>,
+    bounds: &Bounds,
+) -> Result<Matches, KafkaError> {
+    let mut matches = Matches::default();
+    for partition in partitions {
+        let held = reader.offsets_of(partition).await?;
+        let from = held
+            .start
+            .max(held.end.saturating_sub_unsigned(bounds.last));
+        matches.searched.push(Searched {
+            partition,
+            from,
+            to: held.end,
+            whole: from == held.start,
+        });
+        let mut latest = VecDeque::new();
+        let mut sort_time = i64::MIN;
+        reader
+            .read(
+                &BTreeMap::from([(partition, from..held.end)]),
+                |_, record| {
+                    if !record.key.is_some_and(|key| keys.contains(key)) {
+                        return;
+                    }
+                    matches.count += 1;
+                    sort_time = sort_time.max(record.timestamp);
+                    latest.push_back(Record {
+                        partition,
+                        offset: record.offset,
+                        time: jiff::Timestamp::from_millisecond(record.timestamp)
+                            .ok()
+                            .map(|time| format!("{time:.3}")),
+                        value_bytes: record.value.map(<[u8]>::len),
+                        value: None,
+                        value_base64: None,
+                        read_by: Vec::new(),
+                        stored_value: record
+                            .value
+                            .filter(|value| value.len() <= MAX_VALUE_BYTES)
+                            .map(<[u8]>::to_vec),
+                        sort_time,
+                    });
+                    if latest.len() > bounds.limit {
+                        latest.pop_front();
+                    }
+                },
+            )
+            .await?;
+        matches.latest.extend(latest);
+        matches.latest.sort_by_key(|record| record.sort_time);
+        matches
+            .latest
+            .drain(..matches.latest.len().saturating_sub(bounds.limit));
+    }
+    Ok(matches)
+}
+
+impl Record {
+    /// Fills in the value as text where it can. If its schema cannot decode it, the error says why.
+    pub async fn show_value(&mut self, schemas: Option<&Schemas>) -> Result<(), String> {
+        let Some(mut bytes) = self.stored_value.take() else {
+            return Ok(());
+        };
+        if let (Some(schemas), Some((id, _))) = (schemas, schema::unframe(&bytes)) {
+            let schema = schemas.by_id(id).await.map_err(|error| error.to_string());
+            match schema.and_then(|schema| schema.serializer.decode(&bytes)) {
+                Ok(json) => bytes = json,
+                Err(cause) => {
+                    self.value_base64 = Some(STANDARD.encode(bytes));
+                    return Err(format!(
+                        "a value with the schema id {id} is not decoded: {cause}"
+                    ));
+                }
+            }
+        }
+        match String::from_utf8(bytes) {
+            Ok(text) => self.value = Some(text),
+            Err(error) => self.value_base64 = Some(STANDARD.encode(error.as_bytes())),
+        }
+        Ok(())
+    }
+}

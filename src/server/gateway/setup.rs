@@ -1,0 +1,257 @@
+//! A configuration file, read and built into everything that needs no network.
+
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+use crate::{
+    config::{
+        At, Auth, Config, ConfigErrors, Role, {self},
+    },
+    formats::Decoder,
+    kafka::{ClientSettings, TopicLimits},
+    model::{ErrorCode, RequestError},
+    replicas::owners::{
+        OwnerSettings, {self},
+    },
+    routing::Fingerprint,
+    schema::{RegistryClient, Schemas},
+    server::auth::Authenticator,
+    topics::TopicEntry,
+};
+
+pub struct Setup {
+    pub config: Config,
+    /// The file's settings without their secrets.
+    pub shown: serde_json::Value,
+    /// By their names in the file.
+    pub entries: BTreeMap<String, Arc<TopicEntry>>,
+    pub auth: Option<Authenticator>,
+    pub tls: Option<Arc<rustls::ServerConfig>>,
+    pub admin_tls: Option<Arc<rustls::ServerConfig>>,
+    pub kafka: ClientSettings,
+    pub schemas: Option<Schemas>,
+    /// Empty, but it knows the file's lines and inputs.
+    pub errors: ConfigErrors,
+}
+
+/// Changes the settings between reading and building, as `keyway dev` does.
+pub type Adjust = dyn Fn(&mut Config) + Send + Sync;
+
+impl Setup {
+    pub fn load(path: &Path, adjust: &Adjust) -> Result<Self, Box<ConfigErrors>> {
+        let mut errors = ConfigErrors::new(path);
+        match errors.ok(
+            &At::default(),
+            std::fs::read(path).map_err(|error| format!("cannot read the file: {error}")),
+        ) {
+            Some(content) => Self::build(&content, errors, adjust),
+            None => Err(Box::new(errors)),
+        }
+    }
+
+    pub fn build(
+        content: &[u8],
+        mut errors: ConfigErrors,
+        adjust: &Adjust,
+    ) -> Result<Self, Box<ConfigErrors>> {
+        let Some(config::Parsed { mut config, shown }) = config::parse(content, &mut errors) else {
+            return Err(Box::new(errors));
+        };
+        adjust(&mut config);
+        config::validate(&config, &mut errors);
+        let mut entries = BTreeMap::new();
+        for (name, topic) in &config.topics {
+            entries.insert(name.clone(), TopicEntry::build(name, topic, &mut errors));
+        }
+        // A faulty routing has no meaningful fingerprint.
+        if errors.is_empty() {
+            for (name, topic) in &config.topics {
+                // With a key schema, the fingerprint is known only once the registry has given its id.
+                if topic.schema.key.is_none() {
+                    check_fingerprint(topic, &entries[name].decoder, &At::topic(name), &mut errors);
+                }
+                check_destination(&config, &entries[name], &mut errors);
+            }
+        }
+        let auth = match &config.auth {
+            Some(Auth::Callers(callers)) => Some(Authenticator::build(callers, &mut errors)),
+            Some(Auth::None) | None => None,
+        };
+        let [tls, admin_tls] = [("tls", &config.tls), ("admin_tls", &config.admin_tls)]
+            .map(|(name, tls)| super::tls::build(tls.as_ref()?, &At::top(name), &mut errors));
+        owners::validate(&config, &mut errors);
+        let kafka = ClientSettings::build(&config.kafka, &mut errors);
+        let registry = config
+            .schema_registry
+            .as_ref()
+            .and_then(|settings| RegistryClient::build(settings, &mut errors));
+        if !errors.is_empty() {
+            return Err(Box::new(errors));
+        }
+        Ok(Self {
+            config,
+            shown,
+            entries,
+            auth,
+            tls,
+            admin_tls,
+            kafka,
+            schemas: registry.map(Schemas::new),
+            errors,
+        })
+    }
+
+    /// The entry that serves `topic`, which may be any text that a caller has sent.
+    pub fn entry_for(&self, topic: &str) -> Option<&Arc<TopicEntry>> {
+        self.entries.get(self.config.entry_name(topic)?)
+    }
+
+    /// The entry with the schema of `topic`'s keys, if it has one.
+    pub async fn with_key_schema(
+        &self,
+        entry: &Arc<TopicEntry>,
+        topic: &str,
+    ) -> Result<Arc<TopicEntry>, RequestError> {
+        let (Some(wanted), Some(schemas)) = (&entry.settings.schema.key, &self.schemas) else {
+            return Ok(entry.clone());
+        };
+        let found = schemas.configured(topic, Role::Key, wanted).await?;
+        let unavailable = |cause: String| {
+            RequestError::new(
+                ErrorCode::TopicUnavailable,
+                format!("the topic `{topic}` is unavailable: {cause}"),
+            )
+        };
+        let entry = entry
+            .with_key_schema(found.registered.clone(), &self.errors)
+            .map_err(unavailable)?;
+        let mut errors = self.errors.clone();
+        check_fingerprint(
+            &entry.settings,
+            &entry.decoder,
+            &At::topic(&entry.name),
+            &mut errors,
+        );
+        if errors.is_empty() {
+            Ok(entry)
+        } else {
+            Err(unavailable(errors.to_string()))
+        }
+    }
+
+    /// The entries that run from the start.
+    pub fn listed(&self) -> BTreeMap<String, Arc<TopicEntry>> {
+        let mut listed = self.entries.clone();
+        listed.retain(|name, entry| !entry.settings.starts_on_demand(name));
+        listed
+    }
+
+    pub fn warn_of_ambiguities(&self) {
+        let ambiguities = self.errors.strict();
+        if !ambiguities.is_empty() {
+            tracing::warn!(
+                warning = ambiguities.to_string(),
+                "the file is served as before, but `keyway check` fails on it"
+            );
+        }
+    }
+
+    /// Says whether the topic fits. It does not if it needs a partition that Kafka lacks, or records that Kafka may erase.
+    pub fn compare(
+        &self,
+        name: &str,
+        actual: u32,
+        limits: &TopicLimits,
+        errors: &mut ConfigErrors,
+    ) -> bool {
+        let Some(entry) = self.entry_for(name) else {
+            return true;
+        };
+        let mut fits = true;
+        if let Some(settings) = OwnerSettings::of(&entry.settings) {
+            fits = errors
+                .ok(
+                    &At::topic(&entry.name).to("window"),
+                    settings.spare_retention_ms(limits),
+                )
+                .is_some();
+        }
+        if let Some((partition, at)) = &entry.decoder.router.highest
+            && !entry.settings.follows_kafka()
+            && *partition >= actual
+        {
+            let last = actual.saturating_sub(1);
+            let topic = if entry.is_pattern() {
+                format!("`{name}`")
+            } else {
+                "the topic".into()
+            };
+            errors.add(at, format!("this needs partition {partition}, but in Kafka {topic} has {actual}, numbered 0 to {last}"));
+            fits = false;
+        }
+        fits
+    }
+}
+
+/// Finds a `destination` that no event could fill in so that an entry serves it.
+fn check_destination(config: &Config, entry: &TopicEntry, errors: &mut ConfigErrors) {
+    let Some(template) = entry.decoder.destination() else {
+        return;
+    };
+    let at = At::topic(&entry.name).to("destination");
+    let (prefix, mut texts) = template.fixed_texts();
+    if let Some(text) = texts.find(|text| !config::is_legal_topic_name(&format!("x{text}"))) {
+        return errors.add(&at, format!("`{text}` cannot be part of a topic's name"));
+    }
+    let could_match = |name: &String| match name.split_once('*') {
+        Some((head, _)) => head.starts_with(prefix) || prefix.starts_with(head),
+        None => name.starts_with(prefix),
+    };
+    if !config
+        .topics
+        .iter()
+        .any(|(name, topic)| !topic.is_entrance() && could_match(name))
+    {
+        errors.add(
+            &at,
+            format!(
+                "no entry serves such topics; add one, such as `\"{prefix}*\": {{partitions: 6}}`"
+            ),
+        );
+    }
+}
+
+/// The routing's fingerprint, a hyphen, and one of how the topic is delivered.
+pub fn long_fingerprint(topic: &config::Topic, decoder: &Decoder) -> String {
+    let mut print = Fingerprint::default();
+    if let Some(settings) = OwnerSettings::of(topic) {
+        for (label, value) in settings.describe() {
+            print.add(label, value);
+        }
+    }
+    format!("{}-{:.8}", decoder.fingerprint, print.finish())
+}
+
+fn check_fingerprint(topic: &config::Topic, decoder: &Decoder, at: &At, errors: &mut ConfigErrors) {
+    let Some(config::Literal(pinned)) = &topic.fingerprint else {
+        return;
+    };
+    let long = long_fingerprint(topic, decoder);
+    let remedy = "so see `keyway plan` and pause the topic before you pin the new one";
+    match pinned.split_once('-') {
+        _ if *pinned == long || *pinned == decoder.fingerprint => {}
+        Some((routing, _)) if routing == decoder.fingerprint => {
+            errors.add(&at.to("fingerprint"), format!("`delivery`, `id`, `order_by` or `window` has changed, and the fingerprint is now {long}; keys may be reordered or written twice, {remedy}"));
+        }
+        Some(_) => errors.add(
+            &at.to("fingerprint"),
+            format!("the routing now has the fingerprint {long}; keys may move, {remedy}"),
+        ),
+        None => errors.add(
+            &at.to("fingerprint"),
+            format!(
+                "the routing now has the fingerprint {}; keys may move, {remedy}",
+                decoder.fingerprint
+            ),
+        ),
+    }
+}

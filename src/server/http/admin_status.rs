@@ -1,0 +1,125 @@
+//! `/v1/status`, from which the status page is drawn.
+
+use std::{cmp::Reverse, sync::Arc};
+
+use axum::{Json, extract::State};
+use http::{HeaderMap, Uri};
+use serde_json::{Value, json};
+
+use super::{Shared, params, topics};
+use crate::{
+    model::RequestError,
+    producer::core::TopicStatus,
+    replicas::{fleet::MoveState, owners::FENCE_WARNING},
+    server::gateway::Snapshot,
+    topics::ServedTopic,
+    write::Access,
+};
+
+/// Listed topics are all shown. Of those that patterns serve, `?filter=` finds the others.
+const MAX_PATTERN_TOPICS: usize = 50;
+
+pub async fn status(
+    State(gateway): State<Shared>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Json<Value>, RequestError> {
+    let snapshot = gateway.snapshot();
+    Access::admin(&snapshot, &headers).await?;
+    let registry = &gateway.registry;
+    let cluster = registry.metadata.cluster();
+    let last_error = registry.metadata.client().health().last_error();
+    let fleet = gateway.fleet.as_ref();
+    let mut topics = Vec::new();
+    let filter = params::query(&uri)
+        .find(|(name, _)| name == b"filter")
+        .unwrap_or_default()
+        .1;
+    let filter = String::from_utf8_lossy(&filter).to_lowercase();
+    let statuses = gateway.topic_statuses(&snapshot).await;
+    for (served, status) in shown(&gateway, &snapshot, &statuses, &filter) {
+        let mut topic = json!(topics::Topic::new(&snapshot, served));
+        topic["queued_bytes"] = served.topic().queued_bytes().into();
+        topic["once"] = owner_status(&gateway, served, status).into();
+        let name = served.topic().name();
+        let others = fleet
+            .map(|fleet| fleet.other_replicas_loads(name))
+            .unwrap_or_default();
+        topic["skew"] = json!(snapshot.in_force(served).skew(gateway.second(), &others));
+        topic["move"] = json!(fleet.and_then(|fleet| fleet.move_status(name)));
+        topic["errors"] = json!(served.topic().errors());
+        topics.push(topic);
+    }
+    let config = &snapshot.setup.config;
+    let pattern = |name: &String| json!({"name": name, "running": snapshot.running_under(name), "max_topics": config.topics[name].topic_limit()});
+    Ok(Json(json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "unready": gateway.unready(),
+        "reload_error": gateway.reload_error(),
+        "kafka": {
+            "up": cluster.is_up,
+            "brokers": cluster.brokers,
+            "last_error": last_error.map(|(at, error)| json!({"at": at.to_string(), "error": error})),
+        },
+        "memory": {"used": registry.budget.used(), "limit": registry.budget.limit()},
+        "fleet": fleet.map(|fleet| fleet.status()),
+        "patterns": config.patterns.iter().map(pattern).collect::<Value>(),
+        "topics": topics,
+    })))
+}
+
+fn owner_status(gateway: &Shared, served: &ServedTopic, status: &TopicStatus) -> Option<Value> {
+    let owned = served.owned()?;
+    let labels = [&served.label];
+    let unfenced = gateway
+        .registry
+        .owners
+        .is_unfenced()
+        .then(|| FENCE_WARNING.to_owned());
+    Some(json!({
+        "owned_partitions": status.assigned_partitions,
+        "duplicates": gateway.metrics.duplicates.with_label_values(&labels).get(),
+        "held_events": status.held_events,
+        "late_events": gateway.metrics.late_events.with_label_values(&labels).get(),
+        "window_bytes": status.window_bytes,
+        "window_memory": served.owner_settings()?.window_memory,
+        "last_rebuild_seconds": owned.last_rebuild().as_secs_f64(),
+        "error": owned.error().or(unfenced),
+    }))
+}
+
+/// The topics whose names contain `filter`. Those of patterns come by how much they need looking at.
+fn shown<'a>(
+    gateway: &Shared,
+    snapshot: &'a Snapshot,
+    statuses: &'a [TopicStatus],
+    filter: &str,
+) -> Vec<(&'a Arc<ServedTopic>, &'a TopicStatus)> {
+    let all = snapshot.topics.values().zip(statuses);
+    let (mut of_patterns, mut shown): (Vec<_>, Vec<_>) =
+        all.partition(|(served, _)| served.entry.is_pattern());
+    of_patterns.retain(|(served, _)| served.topic().name().to_lowercase().contains(filter));
+    of_patterns.sort_by_cached_key(|(served, status)| {
+        let topic = served.topic();
+        let move_status = gateway
+            .fleet
+            .as_ref()
+            .and_then(|fleet| fleet.move_status(topic.name()));
+        let is_slow = status
+            .oldest_arrivals
+            .iter()
+            .flatten()
+            .any(|arrived| arrived.elapsed().as_secs() >= 1);
+        let is_in_trouble = is_slow
+            || snapshot.unavailable(served).is_some()
+            || move_status.is_some_and(|status| status.state != MoveState::Settled);
+        let is_named = topic.name().eq_ignore_ascii_case(filter);
+        Reverse((
+            is_named,
+            is_in_trouble,
+            topic.skew().busiest_load(gateway.second()),
+        ))
+    });
+    shown.extend(of_patterns.into_iter().take(MAX_PATTERN_TOPICS));
+    shown
+}

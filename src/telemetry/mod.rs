@@ -1,0 +1,5 @@
+//! Logs, metrics and traces.
+
+pub mod logging;
+pub mod metrics;
+pub mod traces;
