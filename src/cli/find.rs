@@ -5,9 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use super::{Usage, load, print};
 use crate::{
     replicas::fleet::Period,
-    server::find::{
-        Bounds, Found, Place, Record, {self},
-    },
+    server::find::{self, Bounds, Found, Place, Record},
     text::counted,
 };
 
@@ -41,14 +39,14 @@ pub struct Find {
 impl Find {
     /// Says whether the key has any record.
     pub async fn run(self) -> anyhow::Result<bool> {
-        let setup = load(&self.config)?;
+        let loaded = load(&self.config)?;
         let bounds = Bounds {
             last: self.last,
             limit: self.limit.into(),
             timeout: self.timeout,
             with_values: true,
         };
-        let found = match find::find(&setup, &self.topic, self.key.as_bytes(), &bounds).await {
+        let found = match find::find(&loaded, &self.topic, self.key.as_bytes(), &bounds).await {
             Ok(found) => found,
             Err(error) if error.code.retryable() => anyhow::bail!(error.detail),
             Err(error) => return Err(Usage(error.detail).into()),

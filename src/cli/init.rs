@@ -5,10 +5,8 @@ use serde_json::json;
 
 use super::{Cluster, Usage, print};
 use crate::{
-    config::{
-        At, ConfigErrors, KeyEncoding, {self},
-    },
-    formats::Decoder,
+    config::{self, At, ConfigErrors, KeyEncoding},
+    formats::Pipeline,
     kafka::Client,
 };
 
@@ -111,7 +109,7 @@ impl Init {
             ..config::Topic::default()
         };
         let fingerprint =
-            Decoder::build(&topic, &At::default(), &mut ConfigErrors::default()).fingerprint;
+            Pipeline::build(&topic, &At::default(), &mut ConfigErrors::default()).fingerprint;
         let compatible = self.compatible_settings();
         let name = if name == "null" { "\"null\"" } else { name };
         format!(

@@ -21,11 +21,9 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use self::credentials::Credentials;
 use crate::{
-    config::{
-        ConfigErrors, {self},
-    },
+    config::{self, ConfigErrors},
     kafka::{Client, ClientSettings, TopicReader},
-    server::{App, gateway::Setup, http::openapi},
+    server::{App, gateway::LoadedConfig, http::openapi},
 };
 
 /// An HTTP gateway for Kafka that keeps each business key's events in order.
@@ -147,7 +145,7 @@ impl Command {
     fn run(self) -> anyhow::Result<bool> {
         match self {
             Self::Serve { config } => App {
-                setup: load(&config)?,
+                loaded: load(&config)?,
                 source: Some((config, Box::new(|_| {}))),
                 create_in_memory: None,
             }
@@ -172,8 +170,8 @@ impl Command {
     }
 }
 
-fn load(path: &Path) -> Result<Setup, Box<ConfigErrors>> {
-    Setup::load(path, &|_| {})
+fn load(path: &Path) -> Result<LoadedConfig, Box<ConfigErrors>> {
+    LoadedConfig::load(path, &|_| {})
 }
 
 /// For the commands that ask Kafka something and end.

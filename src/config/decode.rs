@@ -1,13 +1,10 @@
 //! Decodes the tree with serde, and goes on after a fault so that one run reports them all.
 
-use std::fmt::{
-    Display, {self},
-};
+use std::fmt::{self, Display};
 
 use serde::de::{
-    DeserializeOwned, DeserializeSeed, Error as _, IntoDeserializer, Visitor,
+    self, DeserializeOwned, DeserializeSeed, Error as _, IntoDeserializer, Visitor,
     value::MapAccessDeserializer,
-    {self},
 };
 
 use super::{

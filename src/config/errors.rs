@@ -2,9 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fmt::{
-        Display, {self},
-    },
+    fmt::{self, Display},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,

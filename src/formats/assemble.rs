@@ -5,10 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 
 use super::{
-    Context, Decoder, Sorted, Stream,
-    identity::{
-        IdentityReader, {self},
-    },
+    Context, Pipeline, Sorted, Stream,
+    identity::{self, IdentityReader},
     timestamp, trace,
 };
 use crate::{
@@ -61,7 +59,7 @@ pub enum Destination {
 }
 
 pub struct Assembler<'a> {
-    pub decoder: &'a Decoder,
+    pub pipeline: &'a Pipeline,
     pub context: &'a Context<'a>,
     pub identity: Option<IdentityReader<'a>>,
     /// Whether an event that Kafka would refuse must be found while its message can still be set aside.
@@ -83,14 +81,14 @@ pub struct Assembler<'a> {
 }
 
 impl<'a> Assembler<'a> {
-    pub fn new(decoder: &'a Decoder, context: &'a Context<'a>, body: &Bytes) -> Self {
+    pub fn new(pipeline: &'a Pipeline, context: &'a Context<'a>, body: &Bytes) -> Self {
         let events = Events {
             body: body.clone(),
             ..Events::default()
         };
-        let mut assembler = Self::resume(decoder, context, events);
-        if decoder.destination.is_some() {
-            assembler.sorted = Sorted::new(decoder, identity::body_checksum(body));
+        let mut assembler = Self::resume(pipeline, context, events);
+        if pipeline.destination.is_some() {
+            assembler.sorted = Sorted::new(pipeline, identity::body_checksum(body));
         } else {
             assembler.make_room_for(body);
         }
@@ -109,9 +107,9 @@ impl<'a> Assembler<'a> {
     }
 
     /// Adds to events that are there already.
-    pub fn resume(decoder: &'a Decoder, context: &'a Context<'a>, mut events: Events) -> Self {
+    pub fn resume(pipeline: &'a Pipeline, context: &'a Context<'a>, mut events: Events) -> Self {
         let start = events.headers.len() as u32;
-        for (header, name) in &decoder.copy_headers {
+        for (header, name) in &pipeline.copy_headers {
             for value in context.headers.get_all(header).iter() {
                 events.push_header(name.as_bytes(), Some(value.as_bytes()));
             }
@@ -123,15 +121,15 @@ impl<'a> Assembler<'a> {
             start,
             len: events.headers.len() as u32 - start,
         };
-        let identity = decoder
+        let identity = pipeline
             .identity
             .as_ref()
             .map(|identity| identity.start(context, &events.body));
         Self {
-            decoder,
+            pipeline,
             context,
             identity,
-            checks_each_event: decoder.dead_letters || context.stream.is_some(),
+            checks_each_event: pipeline.dead_letters || context.stream.is_some(),
             framed: Vec::new(),
             current_key: None,
             failed_here: Stream::default(),
@@ -139,7 +137,7 @@ impl<'a> Assembler<'a> {
             events,
             shared_headers,
             scratch: Vec::new(),
-            turn: decoder.turn.load(Relaxed),
+            turn: pipeline.turn.load(Relaxed),
             total_size: 0,
             reserved_derived: 0,
         }
@@ -183,7 +181,7 @@ impl<'a> Assembler<'a> {
     ) -> Result<(), RequestError> {
         let first = self.events.list.len();
         self.current_key = None;
-        if self.decoder.destination.is_some() {
+        if self.pipeline.destination.is_some() {
             self.sorted.begin_message(original, &mut self.events);
         }
         let Err(error) = read(self) else {
@@ -196,7 +194,7 @@ impl<'a> Assembler<'a> {
             error.code,
             ErrorCode::EarlierEventRefused | ErrorCode::EarlierEventFailed
         );
-        if self.decoder.dead_letters && is_about_one_message(error.code) && !follows_failure {
+        if self.pipeline.dead_letters && is_about_one_message(error.code) && !follows_failure {
             let original = self.events.intern(original);
             return self.dead_letter(original, &error);
         }
@@ -223,7 +221,7 @@ impl<'a> Assembler<'a> {
     /// Works out a stream's key early, as far as that is possible, for a message that may fail before it is routed.
     pub fn note_key_in(&mut self, explicit: Option<&KeyText>, data: &[u8]) {
         let mut fields = Found::default();
-        if !self.decoder.pointers.is_empty() {
+        if !self.pipeline.pointers.is_empty() {
             self.read_fields(data, &mut fields).ok();
         }
         let subject = Subject {
@@ -235,7 +233,7 @@ impl<'a> Assembler<'a> {
         };
         let mut scratch = Vec::new();
         let key = self
-            .decoder
+            .pipeline
             .router
             .keying
             .key(explicit.cloned(), &subject, &mut scratch);
@@ -290,7 +288,7 @@ impl<'a> Assembler<'a> {
             data: draft.value,
             ..draft
         };
-        match (&self.decoder.cdc, draft.value) {
+        match (&self.pipeline.cdc, draft.value) {
             (Some(changes), Some(message)) => changes.split(message, &draft, self),
             _ => self.route(draft, fields),
         }
@@ -300,13 +298,13 @@ impl<'a> Assembler<'a> {
     pub fn push_unread(&mut self, draft: Draft, data: Option<&[u8]>) -> Result<(), RequestError> {
         let draft = Draft { data, ..draft };
         let mut fields = Found::default();
-        let wanted = self.decoder.cdc.is_some() || !self.decoder.pointers.is_empty();
+        let wanted = self.pipeline.cdc.is_some() || !self.pipeline.pointers.is_empty();
         let read = data
             .filter(|_| wanted)
             .map(|data| self.read_fields(data, &mut fields))
             .transpose();
-        match (&self.decoder.cdc, read) {
-            (_, Err(error)) if error.code == ErrorCode::TooDeep || self.decoder.cdc.is_some() => {
+        match (&self.pipeline.cdc, read) {
+            (_, Err(error)) if error.code == ErrorCode::TooDeep || self.pipeline.cdc.is_some() => {
                 Err(error)
             }
             (Some(changes), Ok(Some(message))) => changes.split(message, &draft, self),
@@ -331,7 +329,7 @@ impl<'a> Assembler<'a> {
         let text = crate::text::utf8(data)
             .map_err(|why| RequestError::new(ErrorCode::Malformed, format!("it {why}")))?;
         Ok(self
-            .decoder
+            .pipeline
             .pointers
             .read_whole(text.as_bytes(), self.context.limits.depth, fields)?)
     }
@@ -350,18 +348,18 @@ impl<'a> Assembler<'a> {
         fields: &Found,
         scratch: &mut Vec<u8>,
     ) -> Result<(), RequestError> {
-        let decoder = self.decoder;
+        let pipeline = self.pipeline;
         let context = self.context;
         if let Some(slot) = fields.twice() {
             reject!(
                 InvalidKey,
                 "the member {} is named twice",
-                decoder.pointers.text(slot)
+                pipeline.pointers.text(slot)
             );
         }
         let value = draft.value;
         let attributes = draft.attributes;
-        let keying = &decoder.router.keying;
+        let keying = &pipeline.router.keying;
         let subject = Subject {
             fields,
             value,
@@ -395,7 +393,7 @@ impl<'a> Assembler<'a> {
                 key.bytes.len()
             );
         }
-        if let Some(template) = &decoder.destination
+        if let Some(template) = &pipeline.destination
             && !matches!(draft.destination, Destination::SchemaChanges)
         {
             // A format's default key yields to the destination's template, so it is passed on as such.
@@ -403,7 +401,7 @@ impl<'a> Assembler<'a> {
             let key = key
                 .filter(|_| !is_default)
                 .map(|key| self.key_for_destination(key, explicit_kind, &subject));
-            let timestamp = timestamp::read(decoder, draft.timestamp, fields)?;
+            let timestamp = timestamp::read(pipeline, draft.timestamp, fields)?;
             let draft = Draft {
                 key,
                 timestamp: (timestamp != 0).then_some(timestamp),
@@ -423,7 +421,7 @@ impl<'a> Assembler<'a> {
             )?;
         }
         let mut event = Event {
-            timestamp: timestamp::read(decoder, draft.timestamp, fields)?,
+            timestamp: timestamp::read(pipeline, draft.timestamp, fields)?,
             key: key.as_ref().map(|key| self.events.intern(&key.bytes)),
             value: self.stored_value(&draft)?,
             headers: self.headers(draft.headers),
@@ -435,9 +433,10 @@ impl<'a> Assembler<'a> {
         }
         match draft.destination {
             Destination::Routed => {
-                let (place, via) = decoder
-                    .router
-                    .route(key.as_ref(), draft.partition, &subject)?;
+                let (place, via) =
+                    pipeline
+                        .router
+                        .route(key.as_ref(), draft.partition, &subject)?;
                 (event.partition, event.via) = (self.settle(place), via);
                 if context.stream.is_some() && key.is_none() {
                     self.check_stream(Stream::key_of(&self.events, &event))?;
@@ -449,7 +448,7 @@ impl<'a> Assembler<'a> {
                 ..event
             }),
             Destination::EveryPartition => {
-                let mut partitions = decoder
+                let mut partitions = pipeline
                     .router
                     .reach(context.writable.len().max(1) as u32)
                     .into_iter();
@@ -472,9 +471,9 @@ impl<'a> Assembler<'a> {
         subject: &Subject,
     ) -> KeyText<'k> {
         let kind = match explicit_kind {
-            _ if self.decoder.key_encoding.is_some() => KeyKind::Bytes,
+            _ if self.pipeline.key_encoding.is_some() => KeyKind::Bytes,
             Some(kind) if !key.from_template => kind,
-            _ => self.decoder.router.keying.derived_kind(subject),
+            _ => self.pipeline.router.keying.derived_kind(subject),
         };
         KeyText {
             text: key.bytes,
@@ -492,7 +491,7 @@ impl<'a> Assembler<'a> {
             .sorted
             .destination(template, &draft, subject, self.events.messages)?;
         let mut headers = draft.headers.to_vec();
-        for (header, name) in &self.decoder.copy_headers {
+        for (header, name) in &self.pipeline.copy_headers {
             for value in self.context.headers.get_all(header) {
                 headers.push((name.as_bytes().into(), Some(value.as_bytes().into())));
             }
@@ -518,7 +517,7 @@ impl<'a> Assembler<'a> {
             .find(|skipped| writable.get(nth(self.turn + skipped) as usize) == Some(&true));
         let turn = self.turn + usable.unwrap_or(0);
         self.turn = (turn + 1) % count;
-        self.decoder.turn.store(self.turn, Relaxed);
+        self.pipeline.turn.store(self.turn, Relaxed);
         nth(turn)
     }
 

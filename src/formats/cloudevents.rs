@@ -11,9 +11,7 @@ use super::{
     records,
 };
 use crate::{
-    json::{
-        Object, {self},
-    },
+    json::{self, Object},
     model::{RequestError, Skip, quote, reject},
     routing::{Named, is_attribute_name},
 };
@@ -92,7 +90,7 @@ pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(),
         let raw = scanner.value().map_err(|error| out.here(error))?;
         out.message(raw, |out| {
             // Debezium's tombstones stand among its events as the word null.
-            if json::is_null(raw) && out.decoder.cdc.is_some() {
+            if json::is_null(raw) && out.pipeline.cdc.is_some() {
                 return out.skip(Skip::NoRows);
             }
             let Some(event) = Object::parse(raw) else {

@@ -5,13 +5,11 @@ use std::{borrow::Cow, collections::BTreeMap};
 use bytes::Bytes;
 
 use super::{
-    Context, Decoder,
+    Context, Pipeline,
     assemble::{Assembler, Destination, Draft, is_about_one_message},
 };
 use crate::{
-    config::{
-        At, ConfigErrors, Format, {self},
-    },
+    config::{self, At, ConfigErrors, Format},
     json::{Found, Pointers},
     model::{ErrorCode, Events, Rejected, RequestError, Span, quote, reject},
     routing::{KeyKind, KeyText, Named, Subject, TABLE_PARTS, Template},
@@ -77,9 +75,9 @@ pub struct Refused {
 }
 
 impl Sorted {
-    pub(super) fn new(decoder: &Decoder, body_checksum: u32) -> Self {
+    pub(super) fn new(pipeline: &Pipeline, body_checksum: u32) -> Self {
         Self {
-            has_rows: decoder.cdc.is_some(),
+            has_rows: pipeline.cdc.is_some(),
             body_checksum,
             ..Self::default()
         }
@@ -262,14 +260,14 @@ impl KeptDraft {
             return out.push_unread(draft, data);
         }
         let mut fields = Found::default();
-        if let Some(row) = data.filter(|_| !out.decoder.pointers.is_empty()) {
+        if let Some(row) = data.filter(|_| !out.pipeline.pointers.is_empty()) {
             out.read_fields(row, &mut fields)?;
         }
         out.route(draft, &fields)
     }
 }
 
-impl Decoder {
+impl Pipeline {
     /// Routes the events that an entrance has left for `topic`. They are copied, so that a topic that is stuck
     /// holds no memory but its own.
     ///

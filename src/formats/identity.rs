@@ -4,12 +4,8 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::Context;
 use crate::{
-    config::{
-        At, ConfigErrors, Delivery, {self},
-    },
-    json::{
-        Pointers, Slot, {self},
-    },
+    config::{self, At, ConfigErrors, Delivery},
+    json::{self, Pointers, Slot},
     model::{
         ErrorCode, EventId, EventIdentity, Events, LATE_HEADER, ONCE_HEADER, Position,
         RequestError, Target, quote, reject,

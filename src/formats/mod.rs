@@ -32,9 +32,7 @@ pub use self::{
     stream::Stream,
 };
 use crate::{
-    config::{
-        At, ConfigErrors, Format, Limits, Policy, Split, TimeUnit, {self},
-    },
+    config::{self, At, ConfigErrors, Format, Limits, Policy, Split, TimeUnit},
     json::{Pointers, Slot},
     model::{Event, Events, RequestError, Target, reject},
     routing::{Fingerprint, KeyText, Router, Template},
@@ -86,7 +84,7 @@ impl Admission for AdmitAll {}
 
 /// How one topic reads and routes bodies.
 #[derive(Debug)]
-pub struct Decoder {
+pub struct Pipeline {
     pub router: Router,
     pub fingerprint: String,
     /// Covers how keys are made, but not where they go.
@@ -105,8 +103,8 @@ pub struct Decoder {
     turn: AtomicUsize,
 }
 
-impl Decoder {
-    /// The decoder is only fit for use while `errors` stays empty.
+impl Pipeline {
+    /// The pipeline is only fit for use while `errors` stays empty.
     pub fn build(topic: &config::Topic, at: &At, errors: &mut ConfigErrors) -> Self {
         let mut pointers = Pointers::default();
         let router = Router::build(topic, at, &mut pointers, errors);

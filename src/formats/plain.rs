@@ -6,15 +6,13 @@ use super::{
 };
 use crate::{
     config::Split,
-    json::{
-        Found, Pointers, Scanner, {self},
-    },
+    json::{self, Found, Pointers, Scanner},
     model::{RequestError, reject},
     text,
 };
 
 pub fn decode(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), RequestError> {
-    match (&out.decoder.split, media.kind()) {
+    match (&out.pipeline.split, media.kind()) {
         (Split::List(pointer), _) => wrapped_list(pointer, body, media, out),
         (Split::Lines | Split::Auto, Kind::Ndjson) => ndjson(&Text::of(body, media, out)?, out),
         (Split::Lines, _) => plain_lines(body, out),
@@ -55,7 +53,7 @@ impl<'a> Text<'a> {
             Err(error) => error,
         };
         refuse_unannounced_compression(body)?;
-        if !out.decoder.dead_letters || text::wide_encoding(body).is_some() {
+        if !out.pipeline.dead_letters || text::wide_encoding(body).is_some() {
             return Err(error);
         }
         Ok(Self {
@@ -109,7 +107,7 @@ fn plain_lines(body: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
 }
 
 fn ndjson(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
-    let pointers = &out.decoder.pointers;
+    let pointers = &out.pipeline.pointers;
     let depth = out.context.limits.depth;
     let mut fields = Found::default();
     for line in text::lines(text.bytes) {
@@ -125,7 +123,7 @@ fn ndjson(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
 /// Many senders label NDJSON as JSON. With a dead-letter topic, a broken line of theirs is set aside too.
 fn list_or_lines(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
     let skip_value = |scanner: &mut Scanner| Ok(scanner.value().map(drop)?);
-    if out.decoder.dead_letters
+    if out.pipeline.dead_letters
         && has_one_object_a_line(text.bytes)
         && each_value(out.scanner(text.bytes), skip_value).is_err()
     {
@@ -145,7 +143,7 @@ fn has_one_object_a_line(text: &[u8]) -> bool {
 
 /// A JSON array, or values back to back.
 fn list(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
-    let pointers = &out.decoder.pointers;
+    let pointers = &out.pipeline.pointers;
     let mut fields = Found::default();
     each_value(out.scanner(text.bytes), |scanner| {
         let value = pointers

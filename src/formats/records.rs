@@ -4,9 +4,7 @@ use std::borrow::Cow;
 
 use super::assemble::{Assembler, Draft};
 use crate::{
-    json::{
-        Found, Scanner, {self},
-    },
+    json::{self, Found, Scanner},
     model::{RequestError, quote, reject, suggest},
     routing::{KeyText, Named},
     text,
@@ -56,7 +54,7 @@ fn push(
     ] = members.map(present);
     let key = match (key, key_base64) {
         (Some(_), Some(_)) => reject!(Malformed, "give `key` or `key_base64`, not both"),
-        (Some(raw @ [b'{', ..]), _) if out.decoder.router.keying.has_schema() => {
+        (Some(raw @ [b'{', ..]), _) if out.pipeline.router.keying.has_schema() => {
             Some(KeyText::literal(raw))
         }
         (Some(raw), _) => Some(scalar_key(raw)?),
@@ -176,7 +174,7 @@ pub fn read_members<'t, const N: usize>(
     let original = scanner.capture(|scanner| {
         scanner.members(|scanner, name| {
             let raw = if *name == *b"value" {
-                out.decoder.pointers.read(scanner, fields)
+                out.pipeline.pointers.read(scanner, fields)
             } else {
                 scanner.value()
             }?;

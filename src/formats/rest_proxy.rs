@@ -11,9 +11,7 @@ use super::{
 };
 use crate::{
     config::{KeyEncoding, Role, SchemaType},
-    json::{
-        Found, Object, Scanner, {self},
-    },
+    json::{self, Found, Object, Scanner},
     model::{RequestError, quote, reject},
     routing::KeyText,
     schema::{Choice, Naming, Which},
@@ -215,7 +213,8 @@ pub(super) fn push_framed(
     let schemas = out.context.schemas;
     let serializer = &schemas.get(choice)?.serializer;
     let framed = schemas.frame(choice, raw)?;
-    let is_wrapped = serializer.schema_type == SchemaType::Avro && !out.decoder.pointers.is_empty();
+    let is_wrapped =
+        serializer.schema_type == SchemaType::Avro && !out.pipeline.pointers.is_empty();
     let plain = is_wrapped
         .then(|| serializer.decode(&framed).ok())
         .flatten();
@@ -258,10 +257,10 @@ pub(super) fn record_key<'t>(
             raw.len()
         );
     }
-    if out.decoder.router.keying.has_schema() {
+    if out.pipeline.router.keying.has_schema() {
         return Ok(KeyText::from_json(raw).unwrap_or(KeyText::literal(raw)));
     }
-    match out.decoder.key_encoding {
+    match out.pipeline.key_encoding {
         None => reject!(
             InvalidKey,
             "the topic must state its `key_encoding` before it takes keys in the json format: `json` keeps a \

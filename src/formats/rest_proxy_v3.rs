@@ -5,16 +5,12 @@ use std::borrow::Cow;
 use super::{
     assemble::{Assembler, Draft},
     records::{binary, header_list, known_members, number, present, string},
-    rest_proxy::{
-        Encoding, {self},
-    },
+    rest_proxy::{self, Encoding},
     schemas::MAX_CHOICES,
 };
 use crate::{
     config::{Role, SchemaType},
-    json::{
-        Decimal, Object, Scanner, {self},
-    },
+    json::{self, Decimal, Object, Scanner},
     model::{RequestError, quote, reject},
     schema::{Choice, Naming, Which},
     text,

@@ -16,17 +16,17 @@ const PROXY: Form = Form::RestProxy {
 
 type Headers<'a> = &'a [(&'static str, &'a str)];
 
-pub fn decoder(settings: &str) -> Decoder {
+pub fn pipeline(settings: &str) -> Pipeline {
     let mut errors = ConfigErrors::default();
     let parsed =
         config::parse(format!("topics: {{t: {settings}}}").as_bytes(), &mut errors).unwrap();
-    let decoder = Decoder::build(&parsed.config.topics["t"], &At::topic("t"), &mut errors);
+    let pipeline = Pipeline::build(&parsed.config.topics["t"], &At::topic("t"), &mut errors);
     assert!(errors.is_empty(), "{errors}");
-    decoder
+    pipeline
 }
 
 pub fn decode(
-    decoder: &Decoder,
+    pipeline: &Pipeline,
     form: Form,
     headers: Headers,
     body: impl AsRef<[u8]>,
@@ -46,7 +46,7 @@ pub fn decode(
         writable: &writable,
         admission: &AdmitAll,
     };
-    decoder.decode(&Bytes::copy_from_slice(body.as_ref()), &context)
+    pipeline.decode(&Bytes::copy_from_slice(body.as_ref()), &context)
 }
 
 fn decode_events(
@@ -54,12 +54,12 @@ fn decode_events(
     headers: Headers,
     body: impl AsRef<[u8]>,
 ) -> Result<Events, RequestError> {
-    decode(&decoder(settings), Form::Events, headers, body)
+    decode(&pipeline(settings), Form::Events, headers, body)
 }
 
 fn records(settings: &str, list: &str) -> Result<Events, RequestError> {
     decode(
-        &decoder(settings),
+        &pipeline(settings),
         Form::Records,
         JSON,
         format!(r#"{{"records":[{list}]}}"#),
@@ -396,7 +396,7 @@ fn headers_arrive_in_order_with_a_valid_trace_context() {
     let traced = |parent| {
         header_texts(
             &decode(
-                &decoder(PINNED),
+                &pipeline(PINNED),
                 Form::Records,
                 &[("traceparent", parent), ("tracestate", "k=v")],
                 body,
@@ -559,7 +559,7 @@ fn cloudevents_have_one_key_in_every_mode() {
 fn rest_proxy_keys_are_confluents_bytes_once_the_topic_says_so() {
     let body = r#"{"value_schema":null,"records":[{"key":"order\u002d1","value":{"a": 1.50}},{"key":{ "b":[1.50,1e3,1e-4,"\u001f"] }},{"key":7,"value":null}]}"#;
     let events = decode(
-        &decoder("{partitions: 12, key_encoding: json}"),
+        &pipeline("{partitions: 12, key_encoding: json}"),
         PROXY,
         &[],
         body,
@@ -575,7 +575,7 @@ fn rest_proxy_keys_are_confluents_bytes_once_the_topic_says_so() {
     );
     assert_eq!(
         partitions(decode(
-            &decoder("{partitions: 12, key_encoding: text}"),
+            &pipeline("{partitions: 12, key_encoding: text}"),
             PROXY,
             &[],
             body
@@ -583,14 +583,14 @@ fn rest_proxy_keys_are_confluents_bytes_once_the_topic_says_so() {
         10
     );
     assert_refused(
-        decode(&decoder("{partitions: 12}"), PROXY, &[], body),
+        decode(&pipeline("{partitions: 12}"), PROXY, &[], body),
         ErrorCode::InvalidKey,
         "`key_encoding`",
     );
     let huge = format!(r#"{{"records":[{{"key":["{}"]}}]}}"#, "k".repeat(1 << 20));
     assert_refused(
         decode(
-            &decoder("{partitions: 12, key_encoding: json}"),
+            &pipeline("{partitions: 12, key_encoding: json}"),
             PROXY,
             &[],
             huge,
@@ -602,7 +602,7 @@ fn rest_proxy_keys_are_confluents_bytes_once_the_topic_says_so() {
 
 #[test]
 fn fingerprints_never_change_and_follow_only_the_routing() {
-    let print = |settings| decoder(settings).fingerprint;
+    let print = |settings| pipeline(settings).fingerprint;
     let rules = r#"{partitions: 4, key: "{/m}", routing: {policy: rules, hash: jump, rules: [{when: {not: {field: /m, in: [b, a]}}, partitions: [1, 0]}]}}"#;
     let canal = "{partitions: 12, format: canal, cdc: {tables: {a.b: {columns: [id]}}}}";
     assert_eq!(
@@ -628,7 +628,7 @@ proptest! {
 
     #[test]
     fn no_decoder_panics_on_damaged_input(seed: u64) {
-        let keyed = decoder(r#"{partitions: 3, key: "{/n}", key_encoding: json, timestamp: {field: /t}}"#);
+        let keyed = pipeline(r#"{partitions: 3, key: "{/n}", key_encoding: json, timestamp: {field: /t}}"#);
         for (form, content_type, body) in [
             (Form::Events, "", r#"[{"n":"a\n","t":1e3},{"n":2}]"#),
             (Form::Events, "application/x-ndjson", "{\"n\":1}\n{\"n\":2}"),

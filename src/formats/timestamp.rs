@@ -2,14 +2,10 @@
 
 use std::ops::Range;
 
-use super::Decoder;
+use super::Pipeline;
 use crate::{
-    config::{
-        TimeUnit, {self},
-    },
-    json::{
-        Found, {self},
-    },
+    config::{self, TimeUnit},
+    json::{self, Found},
     model::{RequestError, quote, reject},
     routing::Decimal,
 };
@@ -20,17 +16,17 @@ const LIKELY_MS: Range<i64> = 100_000_000_000..4_200_000_000_000;
 const BELIEVED_MS: Range<i64> = 10_000_000_000..100_000_000_000_000;
 
 /// Epoch milliseconds, or 0 where there is none.
-pub fn read(decoder: &Decoder, given: Option<i64>, fields: &Found) -> Result<i64, RequestError> {
+pub fn read(pipeline: &Pipeline, given: Option<i64>, fields: &Found) -> Result<i64, RequestError> {
     if let Some(millis) = given {
         return check_given(millis);
     }
-    let Some((slot, unit)) = decoder.timestamp else {
+    let Some((slot, unit)) = pipeline.timestamp else {
         return Ok(0);
     };
     let Some(raw) = fields.get(slot).filter(|raw| !json::is_null(raw)) else {
         return Ok(0);
     };
-    let pointer = decoder.pointers.text(slot);
+    let pointer = pipeline.pointers.text(slot);
     let text = json::scalar(raw).unwrap_or_default();
     let millis = match Decimal::parse(&text) {
         Some(number) => {

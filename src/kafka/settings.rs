@@ -8,13 +8,9 @@ use super::{
     Address,
     oauth::{Issuer, TokenSource},
     oidc::Grant,
-    properties::{
-        Checked, {self},
-    },
+    properties::{self, Checked},
 };
-use crate::config::{
-    At, Compression, ConfigErrors, {self},
-};
+use crate::config::{self, At, Compression, ConfigErrors};
 
 #[derive(Clone)]
 pub struct ClientSettings {

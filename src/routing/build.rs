@@ -6,14 +6,10 @@ use hashbrown::HashMap;
 
 use super::{
     KeyText, Keying, Router, Rule, Spread, condition,
-    table::{
-        Column, Row, {self},
-    },
+    table::{self, Column, Row},
 };
 use crate::{
-    config::{
-        At, ConfigErrors, Keyless, Otherwise, Policy, {self},
-    },
+    config::{self, At, ConfigErrors, Keyless, Otherwise, Policy},
     json::Pointers,
     model::quote,
 };

@@ -9,9 +9,7 @@ use super::{
     subject::{Reading, Source, Subject},
 };
 use crate::{
-    config::{
-        At, ConfigErrors, Literal, {self},
-    },
+    config::{self, At, ConfigErrors, Literal},
     json::Pointers,
 };
 

@@ -11,12 +11,8 @@ use super::{
     template::{KeyKind, KeyText, Template},
 };
 use crate::{
-    config::{
-        At, ConfigErrors, KeyEncoding, {self},
-    },
-    json::{
-        Pointers, {self},
-    },
+    config::{self, At, ConfigErrors, KeyEncoding},
+    json::{self, Pointers},
     model::{ErrorCode, RequestError, quote, reject},
     schema::Serializer,
 };

@@ -5,9 +5,7 @@ use std::borrow::Cow;
 use super::template::{KeyKind, KeyText};
 use crate::{
     config::Role,
-    json::{
-        Object, {self},
-    },
+    json::{self, Object},
     model::{RequestError, reject},
     schema::{Dialect, Serializer},
 };

@@ -4,9 +4,7 @@ use std::{borrow::Cow, fmt};
 
 use super::subject::{Reading, Source, Subject, TABLE_PARTS};
 use crate::{
-    json::{
-        Pointers, {self},
-    },
+    json::{self, Pointers},
     model::{RequestError, reject, suggest},
 };
 

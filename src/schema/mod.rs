@@ -19,9 +19,7 @@ pub use self::{
 };
 use crate::{
     config::{RegisteredSchema, SchemaType},
-    json::{
-        Scanner, {self},
-    },
+    json::{self, Scanner},
     model::{ErrorCode, RequestError},
 };
 

@@ -8,9 +8,7 @@ use serde_json::{Value, json};
 
 use super::MAX_SCHEMA_BYTES;
 use crate::{
-    config::{
-        At, ConfigErrors, RegisteredSchema, SchemaType, Version, {self},
-    },
+    config::{self, At, ConfigErrors, RegisteredSchema, SchemaType, Version},
     fetch,
 };
 

@@ -10,7 +10,7 @@ use tokio::signal::unix::Signal;
 
 use crate::{
     config::{ConfigErrors, Input},
-    server::gateway::{Adjust, Gateway, ReloadError, Setup},
+    server::gateway::{Adjust, Gateway, LoadedConfig, ReloadError},
     tasks,
     telemetry::metrics::UNLABELLED,
 };
@@ -40,7 +40,7 @@ pub fn follow_file(gateway: Arc<Gateway>, path: PathBuf, adjust: Arc<Adjust>, ha
         .reload_ok
         .with_label_values(UNLABELLED)
         .set(1.0);
-    let inputs = gateway.snapshot().setup.errors.inputs.clone();
+    let inputs = gateway.snapshot().loaded.errors.inputs.clone();
     tasks::spawn_supervised(
         "reload",
         Reloader {
@@ -76,17 +76,18 @@ impl Reloader {
     async fn reload(&mut self) {
         let path = self.path.clone();
         let adjust = self.adjust.clone();
-        let Ok(loaded) = tokio::task::spawn_blocking(move || Setup::load(&path, &*adjust)).await
+        let Ok(loaded) =
+            tokio::task::spawn_blocking(move || LoadedConfig::load(&path, &*adjust)).await
         else {
             return;
         };
         self.retry_at = None;
-        let setup = match loaded {
-            Ok(setup) => setup,
+        let loaded = match loaded {
+            Ok(loaded) => loaded,
             Err(errors) => return self.report_failure(&errors),
         };
-        self.inputs = setup.errors.inputs.clone();
-        match self.gateway.reload(setup).await.map_err(|error| *error) {
+        self.inputs = loaded.errors.inputs.clone();
+        match self.gateway.reload(loaded).await.map_err(|error| *error) {
             Ok(()) => {
                 self.set_error(None);
                 self.gateway

@@ -16,10 +16,8 @@ use tokio::{
 
 use crate::{
     server::{
-        gateway::{Adjust, CreateInMemory, Gateway, Setup},
-        http::server::{
-            Port, Server, {self},
-        },
+        gateway::{Adjust, CreateInMemory, Gateway, LoadedConfig},
+        http::server::{self, Port, Server},
     },
     telemetry::{logging, traces},
 };
@@ -30,7 +28,7 @@ const ANSWER_MARGIN: Duration = Duration::from_millis(300);
 const EXIT_MARGIN: Duration = Duration::from_secs(2);
 
 pub struct App {
-    pub setup: Setup,
+    pub loaded: LoadedConfig,
     /// The file to follow, and what to change in it after each reading.
     pub source: Option<(PathBuf, Box<Adjust>)>,
     pub create_in_memory: Option<CreateInMemory>,
@@ -39,7 +37,7 @@ pub struct App {
 impl App {
     /// `started` gets the addresses of the events port and the admin port.
     pub fn run(self, started: impl FnOnce(SocketAddr, SocketAddr)) -> anyhow::Result<()> {
-        logging::start(self.setup.config.log);
+        logging::start(self.loaded.config.log);
         let exporter = traces::Exporter::start_if_asked()?;
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .thread_name("http")
@@ -54,7 +52,7 @@ impl App {
     }
 
     async fn serve(self, started: impl FnOnce(SocketAddr, SocketAddr)) -> anyhow::Result<()> {
-        let config = &self.setup.config;
+        let config = &self.loaded.config;
         let bind =
             |address| server::bind(address).with_context(|| format!("cannot listen on {address}"));
         let events_listener = bind(config.listen)?;
@@ -75,7 +73,7 @@ impl App {
             .then(|| signal(SignalKind::hangup()))
             .transpose()?;
 
-        let gateway = Gateway::start(self.setup, self.create_in_memory).await?;
+        let gateway = Gateway::start(self.loaded, self.create_in_memory).await?;
         server::serve_admin(admin_listener, gateway.clone())?;
         gateway.check_cluster().await?;
         let peers = peers_listener
@@ -91,7 +89,7 @@ impl App {
 
         // Ctrl-C comes from a person, not from an orchestrator with a load balancer to tell.
         let delay = tokio::select! {
-            _ = terminate.recv() => gateway.snapshot().setup.config.shutdown_delay.0,
+            _ = terminate.recv() => gateway.snapshot().loaded.config.shutdown_delay.0,
             _ = interrupt.recv() => Duration::ZERO,
         };
         tracing::info!(?delay, "stopping: unready, and serving for the delay");
@@ -103,7 +101,7 @@ impl App {
 }
 
 async fn stop(gateway: &Arc<Gateway>, events: Server, peers: Option<Server>) {
-    let requests_end = Instant::now() + gateway.snapshot().setup.config.request_timeout.0;
+    let requests_end = Instant::now() + gateway.snapshot().loaded.config.request_timeout.0;
     timeout_at(requests_end + ANSWER_MARGIN, events.stop())
         .await
         .ok();

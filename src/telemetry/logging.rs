@@ -3,9 +3,7 @@
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::config::{
-    LogFormat, {self},
-};
+use crate::config::{self, LogFormat};
 
 pub fn start(log: config::Log) {
     // Libraries stay quiet, since theirs are the lines that could show a header or a URL.

@@ -224,7 +224,7 @@ impl ClusterTopics {
     }
 
     async fn send_creation(&self, entry: &TopicEntry, name: &str) -> Result<(), String> {
-        let needed = entry.decoder.router.needed_partitions();
+        let needed = entry.pipeline.router.needed_partitions();
         let partitions = (needed > 0 && !entry.settings.follows_kafka()).then_some(needed);
         if let Some(create) = &self.create_in_memory {
             create(name, partitions);

@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    config::{
-        At, ConfigErrors, Partitions, {self},
-    },
-    formats::Decoder,
+    config::{self, At, ConfigErrors, Partitions},
+    formats::Pipeline,
     routing::MAX_PARTITIONS,
 };
 
@@ -14,7 +12,7 @@ pub struct TopicEntry {
     /// As the file has it, so it may be a pattern.
     pub name: String,
     pub settings: config::Topic,
-    pub decoder: Arc<Decoder>,
+    pub pipeline: Arc<Pipeline>,
 }
 
 impl TopicEntry {
@@ -28,7 +26,7 @@ impl TopicEntry {
         Arc::new(Self {
             name: name.to_owned(),
             settings: settings.clone(),
-            decoder: Arc::new(Decoder::build(&routed, &At::topic(name), errors)),
+            pipeline: Arc::new(Pipeline::build(&routed, &At::topic(name), errors)),
         })
     }
 

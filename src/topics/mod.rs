@@ -25,9 +25,7 @@ pub use self::{
     topic::Topic,
 };
 use crate::{
-    config::{
-        Config, {self},
-    },
+    config::{self, Config},
     kafka::{CachedTopic, Client, MetadataCache, TopicDescription, TopicState},
     model::{ErrorCode, RequestError},
     producer::{Producer, core::TopicKey},
@@ -166,7 +164,7 @@ impl Registry {
         let targets = targets(&*self.running.lock().await, topic, &entry.settings);
         Arc::new(ServedTopic::new(
             entry.clone(),
-            entry.decoder.clone(),
+            entry.pipeline.clone(),
             targets,
             None,
             &entry.name,
@@ -194,7 +192,7 @@ impl Registry {
         let targets = targets(running, topic, &entry.settings);
         Arc::new(ServedTopic::new(
             entry.clone(),
-            entry.decoder.clone(),
+            entry.pipeline.clone(),
             targets,
             ownership,
             label,

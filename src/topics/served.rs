@@ -7,7 +7,7 @@ use prometheus::{Histogram, IntCounter};
 use super::{Topic, TopicEntry};
 use crate::{
     config::{Policy, word},
-    formats::Decoder,
+    formats::Pipeline,
     kafka::TopicState,
     model::{Events, Outcome, RequestError, Skip, Target, Via},
     producer::core::TopicKey,
@@ -53,7 +53,7 @@ impl Targets {
 pub struct ServedTopic {
     pub entry: Arc<TopicEntry>,
     /// The entry's, unless the fleet has another routing in force.
-    pub decoder: Arc<Decoder>,
+    pub pipeline: Arc<Pipeline>,
     /// The `topic` label of its metrics.
     pub label: String,
     pub targets: Targets,
@@ -71,7 +71,7 @@ pub struct ServedTopic {
 impl ServedTopic {
     pub(super) fn new(
         entry: Arc<TopicEntry>,
-        decoder: Arc<Decoder>,
+        pipeline: Arc<Pipeline>,
         targets: Targets,
         ownership: Option<(OwnerSettings, Arc<OwnedTopic>)>,
         label: &str,
@@ -80,7 +80,12 @@ impl ServedTopic {
         metrics.start_rejections(label);
         let rule_counter = |rule: &String| metrics.rule_matches.with_label_values(&[label, rule]);
         Self {
-            rule_matches: decoder.router.rule_names.iter().map(rule_counter).collect(),
+            rule_matches: pipeline
+                .router
+                .rule_names
+                .iter()
+                .map(rule_counter)
+                .collect(),
             skipped: Skip::ALL.map(|why| metrics.skipped.with_label_values(&[label, why.as_str()])),
             split_keys: metrics.split_keys.with_label_values(&[label]),
             outcomes: Outcome::STATUSES
@@ -93,20 +98,24 @@ impl ServedTopic {
                 .then(|| metrics.forwarded.with_label_values(&[label])),
             label: label.to_owned(),
             entry,
-            decoder,
+            pipeline,
             targets,
             ownership,
         }
     }
 
     /// The same topic under another routing than its file's.
-    pub fn with_decoder(self: &Arc<Self>, decoder: Arc<Decoder>, metrics: &Metrics) -> Arc<Self> {
-        if Arc::ptr_eq(&decoder, &self.decoder) {
+    pub fn with_pipeline(
+        self: &Arc<Self>,
+        pipeline: Arc<Pipeline>,
+        metrics: &Metrics,
+    ) -> Arc<Self> {
+        if Arc::ptr_eq(&pipeline, &self.pipeline) {
             return self.clone();
         }
         Arc::new(Self::new(
             self.entry.clone(),
-            decoder,
+            pipeline,
             self.targets.clone(),
             self.ownership.clone(),
             &self.label,
@@ -128,7 +137,7 @@ impl ServedTopic {
 
     /// The partitions that the routing names or that Kafka has, whichever are more.
     pub fn partition_count(&self) -> u32 {
-        self.decoder
+        self.pipeline
             .router
             .needed_partitions()
             .max(self.topic().state().partition_count().unwrap_or(0))
@@ -142,7 +151,7 @@ impl ServedTopic {
             .map_err(RequestError::clone)?
             .partitions
             .len() as u32;
-        let needed = self.decoder.router.needed_partitions();
+        let needed = self.pipeline.router.needed_partitions();
         let cached = self.topic().cached();
         if actual < needed {
             return Err(cached.unavailable(format_args!(
@@ -191,7 +200,7 @@ impl ServedTopic {
         let splits =
             self.topic()
                 .skew()
-                .record(second, self.decoder.router.may_split_keys, samples);
+                .record(second, self.pipeline.router.may_split_keys, samples);
         if splits > 0 {
             self.split_keys.inc_by(splits);
         }
@@ -227,7 +236,7 @@ impl ServedTopic {
     }
 
     pub fn load_summary(&self, second: u64) -> Summary {
-        let keying = &self.decoder.router.keying;
+        let keying = &self.pipeline.router.keying;
         self.topic()
             .skew()
             .summary(second, &|key| keying.shown(key).into_owned())
@@ -235,7 +244,7 @@ impl ServedTopic {
 
     /// The report of this replica together with the `others`.
     pub fn skew(&self, second: u64, others: &[Summary]) -> Report {
-        let router = &self.decoder.router;
+        let router = &self.pipeline.router;
         let actual = self.topic().state().partition_count().unwrap_or(0);
         let shape = Shape {
             partitions: self.partition_count(),

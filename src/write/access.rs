@@ -27,7 +27,7 @@ impl Access {
     }
 
     pub async fn of(snapshot: &Snapshot, headers: &HeaderMap) -> Result<Self, RequestError> {
-        match &snapshot.setup.auth {
+        match &snapshot.loaded.auth {
             Some(auth) => Ok(Self::for_caller(auth.caller(headers).await?)),
             None => Ok(Self::unrestricted()),
         }

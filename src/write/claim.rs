@@ -72,10 +72,10 @@ pub async fn starting(
         if entry.settings.paused && !is_dry_run {
             reject!(Paused, "the topic `{name}` is paused");
         }
-        let setup = gateway.snapshot().setup.clone();
-        let entry = setup.with_key_schema(&entry, name).await?;
+        let loaded = gateway.snapshot().loaded.clone();
+        let entry = loaded.with_key_schema(&entry, name).await?;
         let entry = entry
-            .with_count(ASSUMED_PARTITIONS, &setup.errors)
+            .with_count(ASSUMED_PARTITIONS, &loaded.errors)
             .unwrap_or(entry);
         return Ok(Claim {
             served: gateway.registry.stand_in(name, &entry).await,

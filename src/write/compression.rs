@@ -1,8 +1,6 @@
 //! Decompresses a body, taking memory from the budget before it is used.
 
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 
 use bytes::Bytes;
 use http::{HeaderMap, header};

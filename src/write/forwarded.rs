@@ -21,7 +21,7 @@ pub async fn receive_forwarded(
     mut body: impl Body,
 ) -> Result<Vec<u8>, RequestError> {
     let snapshot = gateway.snapshot();
-    let config = &snapshot.setup.config;
+    let config = &snapshot.loaded.config;
     let Some(served) = snapshot
         .topics
         .get(topic)
@@ -43,7 +43,7 @@ pub async fn receive_forwarded(
     let mut placement = None;
     if let Some(gate) = snapshot.gates.get(topic) {
         match gate.enter(Instant::now(), |_| false).await {
-            Ok(ticket) => placement = Some(ticket.placement()),
+            Ok(lease) => placement = Some(lease.placement()),
             Err(_) => return Ok(request.reply(&vec![Attempt::NotTaken; events.list.len()])),
         }
     }

@@ -146,7 +146,7 @@ fn count_rejection(gateway: &Gateway, name: &str, error: &RequestError) {
             served.topic().count_error(error.code.as_str(), 1);
             &served.label
         }
-        None => snapshot.setup.config.entry_name(name).unwrap_or(""),
+        None => snapshot.loaded.config.entry_name(name).unwrap_or(""),
     };
     gateway
         .metrics
@@ -169,11 +169,11 @@ async fn accept(
         as_admin,
     } = request;
     let headers = &headers;
-    let setup = gateway.borrow_snapshot().setup.clone();
-    let config = &setup.config;
+    let loaded = gateway.borrow_snapshot().loaded.clone();
+    let config = &loaded.config;
     let is_configured = config.entry_name(name).is_some();
 
-    let authenticator = setup.auth.as_ref().filter(|_| !as_admin);
+    let authenticator = loaded.auth.as_ref().filter(|_| !as_admin);
     // A webhook's caller is known only once its signature has been checked against the body.
     let signature = match authenticator {
         Some(auth) => auth.signature(headers, name)?,
@@ -224,7 +224,7 @@ async fn accept(
         access: &access,
         headers: traced_headers.as_ref().unwrap_or(headers),
         options: &options,
-        setup: &setup,
+        loaded: &loaded,
         content: &content,
         hold_until: deadline - TIME_TO_WRITE_AFTER_HOLD.min(timeout / 10),
     };

@@ -166,13 +166,13 @@ async fn write_part(
     let Prepared {
         served,
         admitted,
-        ticket,
+        lease,
         ..
     } = prepared;
     let started = Instant::now();
     served.observe(&admitted.events, gateway.second());
     let mut outcomes = dispatch(&gateway.registry, served, admitted, deadline).await?;
-    if ticket.as_ref().is_some_and(|ticket| !ticket.is_valid()) {
+    if lease.as_ref().is_some_and(|lease| !lease.is_valid()) {
         for outcome in outcomes
             .iter_mut()
             .filter(|outcome| outcome.failure().is_none())
@@ -194,7 +194,7 @@ fn hint(gateway: &Gateway, part: &Part) -> Option<String> {
     if let Some(error) = part.served.owned().and_then(|owned| owned.error()) {
         return Some(error);
     }
-    if code == ErrorCode::NoOwner && gateway.snapshot().setup.config.peers.is_none() {
+    if code == ErrorCode::NoOwner && gateway.snapshot().loaded.config.peers.is_none() {
         return Some(
             "another replica may own it, and replicas need `peers` to reach each other".into(),
         );

@@ -8,27 +8,21 @@ use http::HeaderMap;
 
 use super::{
     Access, Options,
-    check::{
-        WhileDecoding, {self},
-    },
-    claim::{
-        Claim, {self},
-    },
-    route::{
-        Routed, {self},
-    },
+    check::{self, WhileDecoding},
+    claim::{self, Claim},
+    route::{self, Routed},
 };
 use crate::{
     config::Role,
     formats::{
-        Admission, AdmitAll, Context, Decoder, Form, Refused, RequestSchemas, Sorted,
+        Admission, AdmitAll, Context, Form, Pipeline, Refused, RequestSchemas, Sorted,
         is_about_one_destination, rest_proxy::Encoding, schemas,
     },
     model::{ErrorCode, Events, RequestError, Target, quote, reject},
     producer::Admitted,
-    replicas::fleet::Ticket,
+    replicas::fleet::RoutingLease,
     schema::Which,
-    server::gateway::{Gateway, Setup, WhenMissing},
+    server::gateway::{Gateway, LoadedConfig, WhenMissing},
     topics::ServedTopic,
     write::budget::Permit,
 };
@@ -39,7 +33,7 @@ const DESTINATIONS_STARTED_AT_ONCE: usize = 8;
 pub struct Prepared {
     pub served: Arc<ServedTopic>,
     pub admitted: Arc<Admitted>,
-    pub ticket: Option<Ticket>,
+    pub lease: Option<RoutingLease>,
     pub schemas: RequestSchemas,
     /// Whether the topic has to be created before they can be written.
     pub needs_creation: bool,
@@ -51,7 +45,7 @@ pub struct Preparation<'a> {
     pub access: &'a Access,
     pub headers: &'a HeaderMap,
     pub options: &'a Options,
-    pub setup: &'a Setup,
+    pub loaded: &'a LoadedConfig,
     pub content: &'a Bytes,
     pub hold_until: Instant,
 }
@@ -72,8 +66,8 @@ impl Preparation<'_> {
             return Box::pin(self.through_entrance(claim)).await;
         }
         let unchecked = self
-            .route(claim, |decoder, context| {
-                decoder.decode(self.content, context)
+            .route(claim, |pipeline, context| {
+                pipeline.decode(self.content, context)
             })
             .await?;
         Ok(vec![self.check(unchecked)?])
@@ -81,16 +75,16 @@ impl Preparation<'_> {
 
     async fn through_entrance(&self, claim: Claim) -> Result<Vec<Prepared>, RequestError> {
         let mut sorted = Sorted::default();
-        let decode = |decoder: &Decoder, context: &Context| {
+        let decode = |pipeline: &Pipeline, context: &Context| {
             let events;
-            (events, sorted) = decoder.decode_and_sort(self.content, context)?;
+            (events, sorted) = pipeline.decode_and_sort(self.content, context)?;
             Ok(events)
         };
         let mut entrance = self.route(claim, decode).await?;
         let served = entrance.routed.served.clone();
         let source = std::mem::take(&mut entrance.routed.events);
         entrance.permit.cover_events(&source)?;
-        let sets_aside = served.decoder.has_dead_letters();
+        let sets_aside = served.pipeline.has_dead_letters();
 
         let names: Vec<_> = sorted.topics().map(str::to_owned).collect();
         for name in &names {
@@ -120,12 +114,12 @@ impl Preparation<'_> {
                 Err(error) => return Err(error.at_event(sorted.first_message(name))),
             };
             let mut refused_here = Vec::new();
-            let decode = |decoder: &Decoder, context: &Context| {
+            let decode = |pipeline: &Pipeline, context: &Context| {
                 let context = Context {
                     key: None,
                     ..*context
                 };
-                decoder.decode_sorted(
+                pipeline.decode_sorted(
                     &sorted,
                     &source,
                     name,
@@ -151,7 +145,7 @@ impl Preparation<'_> {
         }
 
         let context = self.context(&[], &AdmitAll, RequestSchemas::NONE);
-        entrance.routed.events = served.decoder.finish_entrance(source, refused, &context)?;
+        entrance.routed.events = served.pipeline.finish_entrance(source, refused, &context)?;
         // The destinations have their own copies. If the entrance were still charged for the body, one destination
         // that is stuck would use up the share of all that come this way.
         entrance.permit = served.topic().take_memory(0)?;
@@ -160,7 +154,7 @@ impl Preparation<'_> {
     }
 
     async fn claim_destination(&self, name: &str) -> Result<Claim, RequestError> {
-        match self.gateway.snapshot().setup.entry_for(name) {
+        match self.gateway.snapshot().loaded.entry_for(name) {
             None => reject!(
                 Unroutable,
                 "the destination {} matches no entry that may serve it",
@@ -194,7 +188,7 @@ impl Preparation<'_> {
             form: self.options.form,
             headers: self.headers,
             key: self.options.key.as_deref(),
-            limits: &self.setup.config.limits,
+            limits: &self.loaded.config.limits,
             schemas,
             stream: self.options.stream.as_deref(),
             writable,
@@ -205,7 +199,7 @@ impl Preparation<'_> {
     async fn route(
         &self,
         claim: Claim,
-        mut decode: impl FnMut(&Decoder, &Context) -> Result<Events, RequestError>,
+        mut decode: impl FnMut(&Pipeline, &Context) -> Result<Events, RequestError>,
     ) -> Result<Unchecked, RequestError> {
         let Claim {
             served,
@@ -213,14 +207,14 @@ impl Preparation<'_> {
             mut permit,
             is_stand_in,
         } = claim;
-        let schemas = match (&self.setup.schemas, self.options.form) {
+        let schemas = match (&self.loaded.schemas, self.options.form) {
             (None, Form::Events | Form::Records) => RequestSchemas::default(),
             _ => Box::pin(self.fetch_schemas(&served)).await?,
         };
-        let decode = |served: &ServedTopic, decoder: &Decoder| {
+        let decode = |served: &ServedTopic, pipeline: &Pipeline| {
             let admission = WhileDecoding::new(served, &mut permit);
             decode(
-                decoder,
+                pipeline,
                 &self.context(admission.writable(), &admission, &schemas),
             )
         };
@@ -251,7 +245,7 @@ impl Preparation<'_> {
                 ..
             }
         );
-        let registry = match &self.setup.schemas {
+        let registry = match &self.loaded.schemas {
             None => Err("a schema format needs `schema_registry` in the gateway's configuration"),
             Some(_) if settings.is_entrance() => Err(
                 "an entrance takes no schema format; send plain JSON, which its destinations encode",
@@ -275,7 +269,7 @@ impl Preparation<'_> {
         for choice in schemas::choices(
             self.options.form,
             self.content,
-            self.setup.config.limits.depth,
+            self.loaded.config.limits.depth,
         ) {
             if is_v2_schema_format
                 && choice.which == Which::Unstated
@@ -302,7 +296,7 @@ impl Preparation<'_> {
         let Routed {
             served,
             events,
-            ticket,
+            lease,
         } = routed;
         check::against_kafka(&served, &events, self.options.is_dry_run || is_stand_in)?;
         permit.cover_events(&events)?;
@@ -311,12 +305,12 @@ impl Preparation<'_> {
         let admitted = Arc::new(Admitted {
             events: Arc::new(events),
             permit,
-            _placement: ticket.as_ref().map(Ticket::placement),
+            _placement: lease.as_ref().map(RoutingLease::placement),
         });
         Ok(Prepared {
             served,
             admitted,
-            ticket,
+            lease,
             schemas,
             needs_creation,
         })

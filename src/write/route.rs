@@ -3,10 +3,10 @@
 use std::{sync::Arc, time::Instant};
 
 use crate::{
-    formats::Decoder,
+    formats::Pipeline,
     model::{Event, Events, RequestError, Target, Via},
     replicas::fleet::{
-        Gate, Placement, Ticket,
+        Gate, Placement, RoutingLease,
         core::{Move, Place},
     },
     topics::ServedTopic,
@@ -16,7 +16,7 @@ pub struct Routed {
     /// The topic under the routing that placed the events.
     pub served: Arc<ServedTopic>,
     pub events: Events,
-    pub ticket: Option<Ticket>,
+    pub lease: Option<RoutingLease>,
 }
 
 /// What a request that is kept back waits for.
@@ -44,14 +44,14 @@ pub async fn route(
     gate: Option<&Arc<Gate>>,
     hold_until: Instant,
     is_dry_run: bool,
-    mut decode: impl FnMut(&ServedTopic, &Decoder) -> Result<Events, RequestError>,
+    mut decode: impl FnMut(&ServedTopic, &Pipeline) -> Result<Events, RequestError>,
 ) -> Result<Routed, RequestError> {
     let Some(gate) = gate else {
-        let events = decode(&served, &served.decoder)?;
+        let events = decode(&served, &served.pipeline)?;
         return Ok(Routed {
             served,
             events,
-            ticket: None,
+            lease: None,
         });
     };
     let mut held: Option<Held> = None;
@@ -60,10 +60,10 @@ pub async fn route(
             held.as_ref()
                 .is_some_and(|held| held.still_holds(placement))
         };
-        let ticket = gate.enter(hold_until, is_held).await?;
-        let placement = &ticket.placement;
+        let lease = gate.enter(hold_until, is_held).await?;
+        let placement = &lease.placement;
         let served = placement.served.clone();
-        let mut events = decode(&served, &served.decoder)?;
+        let mut events = decode(&served, &served.pipeline)?;
         if let Some((moving, to)) = &placement.moving
             && let Placed::Held(sources) = place(moving, &mut events, decode(&served, to))?
             && !is_dry_run
@@ -71,7 +71,7 @@ pub async fn route(
             if held.is_none() {
                 served.count_held_request();
             }
-            // The ticket is dropped here, or the replica could never confirm the hold that this request waits in.
+            // The lease is dropped here, or the replica could never confirm the hold that this request waits in.
             held = Some(Held {
                 sources,
                 version: placement.version,
@@ -81,7 +81,7 @@ pub async fn route(
         return Ok(Routed {
             served,
             events,
-            ticket: Some(ticket),
+            lease: Some(lease),
         });
     }
 }

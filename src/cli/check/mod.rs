@@ -12,24 +12,18 @@ use anyhow::Context;
 
 use super::{load, print};
 use crate::{
-    config::{
-        At, ConfigErrors, Delivery, {self},
-    },
+    config::{self, At, ConfigErrors, Delivery},
     kafka::{
         Address, BrokerConnection, Client, GroupOffsets, KafkaError, PartitionLog, ResponseError,
         TopicConfigs, TopicDescription, TopicError, TopicLimits,
-        fencing::{
-            Fence, FenceSupport, {self},
-        },
+        fencing::{self, Fence, FenceSupport},
         init_producer_id,
     },
     replicas::{
-        owners::{
-            FENCE_WARNING, OwnerSettings, {self},
-        },
+        owners::{self, FENCE_WARNING, OwnerSettings},
         peers::Peers,
     },
-    server::gateway::{Setup, long_fingerprint},
+    server::gateway::{LoadedConfig, long_fingerprint},
 };
 
 /// From this many topics with owners, one group for all saves enough heartbeats to be worth the setting.
@@ -50,16 +44,16 @@ pub struct Check {
 
 impl Check {
     pub async fn run(self) -> anyhow::Result<bool> {
-        let setup = load(&self.config)?;
+        let loaded = load(&self.config)?;
         if self.show {
-            print(format!("{:#}\n", setup.shown));
+            print(format!("{:#}\n", loaded.shown));
         }
-        describe(&setup);
-        let mut errors = setup.errors.strict();
+        describe(&loaded);
+        let mut errors = loaded.errors.strict();
         if !self.offline {
             let mut check = ClusterCheck {
-                client: Client::new(&setup.kafka)?,
-                setup: &setup,
+                client: Client::new(&loaded.kafka)?,
+                loaded: &loaded,
                 errors: &mut errors,
                 has_probed: false,
             };
@@ -83,20 +77,20 @@ fn note(subject: &str, text: impl std::fmt::Display) {
     print(format!("note: {subject}: {text}\n"));
 }
 
-fn describe(setup: &Setup) {
-    let config = &setup.config;
-    for (name, entry) in &setup.entries {
+fn describe(loaded: &LoadedConfig) {
+    let config = &loaded.config;
+    for (name, entry) in &loaded.entries {
         let way = match &entry.settings.destination {
             Some(destination) => format!("entrance to {destination}"),
-            None => config::word(entry.decoder.router.policy),
+            None => config::word(entry.pipeline.router.policy),
         };
         let fingerprint = match entry.settings.schema.key {
             Some(_) => "depends on the id of its key schema",
-            None => &entry.decoder.fingerprint,
+            None => &entry.pipeline.fingerprint,
         };
         print(format!("{name}: {way}, fingerprint {fingerprint}\n"));
     }
-    for (name, entry) in &setup.entries {
+    for (name, entry) in &loaded.entries {
         if entry.settings.follows_kafka() {
             note(
                 name,
@@ -114,12 +108,12 @@ fn describe(setup: &Setup) {
             );
             continue;
         }
-        let decoder = &entry.decoder;
-        let reach = decoder.router.reach(0);
-        let unused: Vec<_> = (0..decoder.router.partitions.unwrap_or(0))
+        let pipeline = &entry.pipeline;
+        let reach = pipeline.router.reach(0);
+        let unused: Vec<_> = (0..pipeline.router.partitions.unwrap_or(0))
             .filter(|partition| !reach.contains(partition))
             .collect();
-        if decoder.router.policy == config::Policy::Rules && !unused.is_empty() {
+        if pipeline.router.policy == config::Policy::Rules && !unused.is_empty() {
             note(
                 name,
                 format_args!(
@@ -134,7 +128,7 @@ fn describe(setup: &Setup) {
             continue;
         };
         owned_topics += 1;
-        let long = long_fingerprint(topic, &setup.entries[name].decoder);
+        let long = long_fingerprint(topic, &loaded.entries[name].pipeline);
         if topic
             .fingerprint
             .as_ref()
@@ -174,7 +168,7 @@ fn describe(setup: &Setup) {
 }
 
 struct ClusterCheck<'a> {
-    setup: &'a Setup,
+    loaded: &'a LoadedConfig,
     client: Arc<Client>,
     errors: &'a mut ConfigErrors,
     has_probed: bool,
@@ -183,7 +177,7 @@ struct ClusterCheck<'a> {
 impl ClusterCheck<'_> {
     async fn run(&mut self) -> Result<(), KafkaError> {
         let names = self.topic_names().await?;
-        schemas::run(self.setup, &names, self.errors).await;
+        schemas::run(self.loaded, &names, self.errors).await;
         let metadata = self.client.metadata(Some(&names)).await?;
         let configs = self.client.topic_configs(&names).await.unwrap_or_default();
         let mut leaders = BTreeMap::new();
@@ -203,7 +197,7 @@ impl ClusterCheck<'_> {
             );
             self.check_topic(&name, &description, configs.get(&name));
             // Trying an owner's rights takes a while, so one topic stands for its pattern.
-            if let Some(entry) = self.setup.entry_for(&name)
+            if let Some(entry) = self.loaded.entry_for(&name)
                 && entry.settings.needs_owner()
                 && owned_entries.insert(&entry.name)
             {
@@ -213,7 +207,7 @@ impl ClusterCheck<'_> {
         self.check_fleet_topic().await?;
         let has_plain_topics = names.iter().any(|name| {
             !self
-                .setup
+                .loaded
                 .entry_for(name)
                 .is_some_and(|entry| entry.settings.needs_owner())
         });
@@ -230,7 +224,7 @@ impl ClusterCheck<'_> {
 
     /// The topics that the file names, and those in Kafka that its patterns match.
     async fn topic_names(&self) -> Result<Vec<String>, KafkaError> {
-        let config = &self.setup.config;
+        let config = &self.loaded.config;
         let mut names = config.topic_names();
         let mut in_kafka = BTreeMap::new();
         for (name, topic) in config
@@ -264,7 +258,7 @@ impl ClusterCheck<'_> {
     }
 
     async fn check_fleet_topic(&mut self) -> Result<(), KafkaError> {
-        let Some(fleet) = &self.setup.config.fleet else {
+        let Some(fleet) = &self.loaded.config.fleet else {
             return Ok(());
         };
         let at = At::top("fleet").to("topic");
@@ -323,7 +317,7 @@ impl ClusterCheck<'_> {
     ) {
         let at = At::topic(name);
         let topic = self
-            .setup
+            .loaded
             .entry_for(name)
             .map(|entry| entry.settings.clone())
             .unwrap_or_default();
@@ -340,7 +334,7 @@ impl ClusterCheck<'_> {
             );
         }
         let limits = TopicLimits::new(configs.unwrap_or(&TopicConfigs::new()), &topic.assume);
-        self.setup.compare(name, actual, &limits, self.errors);
+        self.loaded.compare(name, actual, &limits, self.errors);
         let stalled: Vec<_> = (0..actual)
             .filter(|&index| !limits.can_write(&description.partitions[index as usize]))
             .collect();
@@ -401,7 +395,7 @@ impl ClusterCheck<'_> {
         if !description.may_read() {
             self.errors.add(&at, lacks("Read right on it".into()));
         }
-        let group = owners::group_name(self.setup.config.kafka.owner_group.as_deref(), name);
+        let group = owners::group_name(self.loaded.config.kafka.owner_group.as_deref(), name);
         if !GroupOffsets::new(self.client.clone(), &group)
             .may_join()
             .await
@@ -410,7 +404,7 @@ impl ClusterCheck<'_> {
             self.errors
                 .add(&at, lacks(format!("Read right on the group `{group}`")));
         }
-        let replica = format!("check.{}", Peers::new(&self.setup.config).replica_name());
+        let replica = format!("check.{}", Peers::new(&self.loaded.config).replica_name());
         let transactional_id = owners::probe_transactional_id(name, &replica);
         match Fence::new(self.client.clone(), &transactional_id)
             .next_epoch()

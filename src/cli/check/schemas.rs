@@ -4,16 +4,14 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use crate::{
     cli::print,
-    config::{
-        At, ConfigErrors, Role, {self},
-    },
-    server::gateway::Setup,
+    config::{self, At, ConfigErrors, Role},
+    server::gateway::LoadedConfig,
     topics::TopicEntry,
 };
 
 /// `topics` are the names in Kafka that the file serves.
-pub async fn run(setup: &Setup, topics: &[String], errors: &mut ConfigErrors) {
-    let Some(schemas) = &setup.schemas else {
+pub async fn run(loaded: &LoadedConfig, topics: &[String], errors: &mut ConfigErrors) {
+    let Some(schemas) = &loaded.schemas else {
         return;
     };
     if errors
@@ -25,25 +23,25 @@ pub async fn run(setup: &Setup, topics: &[String], errors: &mut ConfigErrors) {
     {
         return;
     }
-    let exact_names = setup
+    let exact_names = loaded
         .entries
         .keys()
         .filter(|name| !config::is_pattern(name));
     let names: BTreeSet<_> = topics.iter().chain(exact_names).collect();
     for name in names {
-        if let Some(entry) = setup.entry_for(name) {
-            check_topic(setup, entry, name, errors).await;
+        if let Some(entry) = loaded.entry_for(name) {
+            check_topic(loaded, entry, name, errors).await;
         }
     }
 }
 
 async fn check_topic(
-    setup: &Setup,
+    loaded: &LoadedConfig,
     entry: &Arc<TopicEntry>,
     name: &str,
     errors: &mut ConfigErrors,
 ) {
-    let Some(schemas) = &setup.schemas else {
+    let Some(schemas) = &loaded.schemas else {
         return;
     };
     let settings = &entry.settings.schema;
@@ -61,7 +59,7 @@ async fn check_topic(
     if settings.key.is_some()
         && let Some(complete) = errors.ok(
             &at.to("key"),
-            setup
+            loaded
                 .with_key_schema(entry, name)
                 .await
                 .map_err(|error| error.detail),
@@ -69,7 +67,7 @@ async fn check_topic(
     {
         print(format!(
             "{name}: with the id of its key schema, fingerprint {}\n",
-            complete.decoder.fingerprint
+            complete.pipeline.fingerprint
         ));
     }
     if settings.register {

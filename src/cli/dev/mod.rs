@@ -11,13 +11,11 @@ use parking_lot::Mutex;
 
 use super::print;
 use crate::{
-    config::{
-        Config, ConfigErrors, Kafka, Time, {self},
-    },
+    config::{self, Config, ConfigErrors, Kafka, Time},
     kafka::MockBroker,
     server::{
         App,
-        gateway::{Adjust, CreateInMemory, Setup},
+        gateway::{Adjust, CreateInMemory, LoadedConfig},
         http::dev_registry,
     },
 };
@@ -77,9 +75,9 @@ impl Dev {
                     refresh: Time::seconds(1),
                 });
         });
-        let setup = match &self.config {
-            Some(path) => Setup::load(path, &adjust)?,
-            None => Setup::build(
+        let loaded = match &self.config {
+            Some(path) => LoadedConfig::load(path, &adjust)?,
+            None => LoadedConfig::build(
                 DEMO.as_bytes(),
                 ConfigErrors::new(Path::new("demo.yaml")),
                 &adjust,
@@ -87,20 +85,20 @@ impl Dev {
         };
         let scheme = |tls: bool| if tls { "https" } else { "http" };
         let schemes = (
-            scheme(setup.tls.is_some()),
-            scheme(setup.admin_tls.is_some()),
+            scheme(loaded.tls.is_some()),
+            scheme(loaded.admin_tls.is_some()),
         );
-        let topics = setup
+        let topics = loaded
             .config
             .topics
             .keys()
             .cloned()
             .collect::<Vec<_>>()
             .join(", ");
-        let example = example(&setup, self.config.is_none());
+        let example = example(&loaded, self.config.is_none());
         let source = self.config.map(|path| (path, adjust));
         let app = App {
-            setup,
+            loaded,
             source,
             create_in_memory: Some(create),
         };
@@ -160,8 +158,8 @@ fn adapt(config: &mut Config, broker: &mut MockBroker, ports: [Option<u16>; 2]) 
 }
 
 /// A command that works, with `{url}` for the gateway's address.
-fn example(setup: &Setup, is_demo: bool) -> String {
-    let token = if setup.auth.is_some() {
+fn example(loaded: &LoadedConfig, is_demo: bool) -> String {
+    let token = if loaded.auth.is_some() {
         r#" -H "Authorization: Bearer $TOKEN""#
     } else {
         ""
@@ -175,7 +173,7 @@ fn example(setup: &Setup, is_demo: bool) -> String {
             && !topic.needs_owner()
             && topic.routing.rules.is_empty()
     };
-    match setup.config.topics.iter().find(|(name, topic)| {
+    match loaded.config.topics.iter().find(|(name, topic)| {
         !config::is_pattern(name)
             && !topic.is_entrance()
             && plain(topic)

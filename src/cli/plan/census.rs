@@ -4,7 +4,7 @@ use hashbrown::HashMap;
 
 use super::{KeyLoad, sample};
 use crate::{
-    formats::Decoder,
+    formats::Pipeline,
     json,
     routing::{KeyText, table::Row},
 };
@@ -19,7 +19,7 @@ pub struct Census {
 impl Census {
     pub fn add_record(
         &mut self,
-        decoder: &Decoder,
+        pipeline: &Pipeline,
         partition: u32,
         key: Option<&[u8]>,
         value: Option<&[u8]>,
@@ -28,8 +28,8 @@ impl Census {
         self.is_from_topic = true;
         let place = || {
             value
-                .and_then(|value| decoder.place(None, Some(value)))
-                .or_else(|| decoder.place(Some(as_sent(key?)), value))
+                .and_then(|value| pipeline.place(None, Some(value)))
+                .or_else(|| pipeline.place(Some(as_sent(key?)), value))
         };
         // Some producers, Canal among them, place a record by its content and store no key.
         let Some(key) = key
@@ -51,8 +51,8 @@ impl Census {
     pub fn from_file(
         content: &[u8],
         is_table: bool,
-        old: &Decoder,
-        new: &Decoder,
+        old: &Pipeline,
+        new: &Pipeline,
     ) -> Result<Self, String> {
         let mut census = Self::default();
         for Row {
@@ -62,7 +62,7 @@ impl Census {
         } in sample::read(content, is_table)?
         {
             let place =
-                |decoder: &Decoder| decoder.place(Some(KeyText::string(key.as_bytes())), None);
+                |pipeline: &Pipeline| pipeline.place(Some(KeyText::string(key.as_bytes())), None);
             let Some((_, before)) = place(old) else {
                 return Err(format!(
                     "the key {} alone gives no partition under the old routing; plan against the topic",

@@ -11,9 +11,9 @@ use anyhow::Context;
 use super::{Census, Lag};
 use crate::{
     cli::{Usage, open_topic, print, progress},
-    formats::Decoder,
+    formats::Pipeline,
     kafka::{ASSIGNMENT_SETTLES_IN, Client, ConsumerGroup, TopicReader},
-    server::gateway::Setup,
+    server::gateway::LoadedConfig,
 };
 
 #[derive(clap::Args)]
@@ -47,7 +47,7 @@ pub struct Command {
 impl Command {
     /// Against a topic, a key that would move is a finding; with `--group`, only a group that is not ready is.
     pub async fn run(self) -> anyhow::Result<bool> {
-        let (setup, decoder) = self.load(&self.config).await?;
+        let (loaded, pipeline) = self.load(&self.config).await?;
         let mut plan = if let Some(path) = &self.keys {
             let (_, old) = self
                 .load(self.from.as_ref().unwrap_or(&self.config))
@@ -57,15 +57,21 @@ impl Command {
                 .is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
             let census = std::fs::read(path)
                 .map_err(|error| error.to_string())
-                .and_then(|content| Census::from_file(&content, is_table, &old, &decoder));
+                .and_then(|content| Census::from_file(&content, is_table, &old, &pipeline));
             let census = census.map_err(|why| Usage(format!("{}: {why}", path.display())))?;
-            census.plan(&self.topic, &decoder, &old.router.reach(0), 0, self.suggest)
-        } else {
-            let reader = open_topic(&setup.kafka, &self.topic).await?;
-            let actual = reader.partition_count();
-            self.read_topic(&reader, &decoder).await?.plan(
+            census.plan(
                 &self.topic,
-                &decoder,
+                &pipeline,
+                &old.router.reach(0),
+                0,
+                self.suggest,
+            )
+        } else {
+            let reader = open_topic(&loaded.kafka, &self.topic).await?;
+            let actual = reader.partition_count();
+            self.read_topic(&reader, &pipeline).await?.plan(
+                &self.topic,
+                &pipeline,
                 &[],
                 actual,
                 self.suggest,
@@ -73,7 +79,7 @@ impl Command {
         };
         let mut is_good = self.keys.is_some() || plan.moved_keys + plan.unplaced_keys == 0;
         if let Some(group) = &self.group {
-            is_good = self.add_group(&setup, group, &decoder, &mut plan).await?;
+            is_good = self.add_group(&loaded, group, &pipeline, &mut plan).await?;
         }
         print(if self.json {
             format!("{:#}\n", serde_json::json!(plan))
@@ -84,18 +90,18 @@ impl Command {
     }
 
     /// A pinned fingerprint is set aside, since finding out what a change does comes before pinning it.
-    async fn load(&self, path: &Path) -> anyhow::Result<(Setup, Arc<Decoder>)> {
-        let setup = Setup::load(path, &|config| {
+    async fn load(&self, path: &Path) -> anyhow::Result<(LoadedConfig, Arc<Pipeline>)> {
+        let loaded = LoadedConfig::load(path, &|config| {
             config
                 .topics
                 .values_mut()
                 .for_each(|topic| topic.fingerprint = None)
         })?;
-        let ambiguities = setup.errors.strict();
+        let ambiguities = loaded.errors.strict();
         if !ambiguities.is_empty() {
             eprintln!("{ambiguities}");
         }
-        let entry = setup.entry_for(&self.topic);
+        let entry = loaded.entry_for(&self.topic);
         if entry.is_some_and(|entry| entry.settings.follows_kafka() || entry.settings.is_entrance())
         {
             let cause = format!(
@@ -105,20 +111,20 @@ impl Command {
             );
             return Err(Usage(cause).into());
         }
-        let decoder = match entry {
+        let pipeline = match entry {
             Some(entry) => Some(
-                setup
+                loaded
                     .with_key_schema(entry, &self.topic)
                     .await
                     .map_err(|error| anyhow::anyhow!(error.detail))?
-                    .decoder
+                    .pipeline
                     .clone(),
             ),
             None => None,
         };
         Ok((
-            setup,
-            decoder.ok_or_else(|| {
+            loaded,
+            pipeline.ok_or_else(|| {
                 Usage(format!("{} has no topic `{}`", path.display(), self.topic))
             })?,
         ))
@@ -127,13 +133,13 @@ impl Command {
     /// Says whether the group is ready for the move.
     async fn add_group(
         &self,
-        setup: &Setup,
+        loaded: &LoadedConfig,
         name: &str,
-        decoder: &Decoder,
+        pipeline: &Pipeline,
         plan: &mut super::Plan,
     ) -> anyhow::Result<bool> {
-        let reader = open_topic(&setup.kafka, &self.topic).await?;
-        let group = ConsumerGroup::new(Client::new(&setup.kafka)?, name);
+        let reader = open_topic(&loaded.kafka, &self.topic).await?;
+        let group = ConsumerGroup::new(Client::new(&loaded.kafka)?, name);
         let progress = async || {
             group
                 .progress(&self.topic, reader.partition_count())
@@ -148,7 +154,7 @@ impl Command {
         );
 
         // A consumer commits nothing for an empty partition, so there an assignment that has stood must do.
-        let mut unknown = decoder.router.reach(reader.partition_count());
+        let mut unknown = pipeline.router.reach(reader.partition_count());
         unknown.retain(|partition| !first.committed.contains_key(partition));
         if unknown
             .iter()
@@ -195,7 +201,11 @@ impl Command {
             .collect())
     }
 
-    async fn read_topic(&self, reader: &TopicReader, decoder: &Decoder) -> anyhow::Result<Census> {
+    async fn read_topic(
+        &self,
+        reader: &TopicReader,
+        pipeline: &Pipeline,
+    ) -> anyhow::Result<Census> {
         let mut ranges = reader.offsets().await?;
         if let Some(last) = self.last {
             for range in ranges.values_mut() {
@@ -212,7 +222,7 @@ impl Command {
         let mut census = Census::default();
         let read = reader.read(&ranges, |partition, record| {
             census.add_record(
-                decoder,
+                pipeline,
                 partition,
                 record.key,
                 record.value,

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 pub use self::{census::Census, command::Command, render::render};
 use self::{recognise::Producer, suggest::Suggestion};
-use crate::{formats::Decoder, topics::skew};
+use crate::{formats::Pipeline, topics::skew};
 
 const EXAMPLES: usize = 5;
 
@@ -129,7 +129,7 @@ impl Census {
     pub fn plan(
         &self,
         topic: &str,
-        decoder: &Decoder,
+        pipeline: &Pipeline,
         reach_before: &[u32],
         actual: u32,
         suggest: bool,
@@ -159,7 +159,7 @@ impl Census {
             moved.iter().flat_map(|key| key.leaves()).collect();
         Plan {
             topic: topic.to_owned(),
-            fingerprint: decoder.fingerprint.clone(),
+            fingerprint: pipeline.fingerprint.clone(),
             keys,
             events,
             moved_keys: moved.len() as u64,
@@ -180,7 +180,7 @@ impl Census {
                     .flat_map(|key| key.before.iter().copied()),
                 reach_before,
             ),
-            after: Spread::new(after, &decoder.router.reach(actual)),
+            after: Spread::new(after, &pipeline.router.reach(actual)),
             left_partitions: left.into_iter().collect(),
             old_producer: self
                 .is_from_topic
@@ -189,7 +189,7 @@ impl Census {
             lag: None,
             unknown_to_group: None,
             suggestion: suggest
-                .then(|| suggest::rules(self.keys.values(), &decoder.router, actual)),
+                .then(|| suggest::rules(self.keys.values(), &pipeline.router, actual)),
         }
     }
 }

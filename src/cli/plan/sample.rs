@@ -2,9 +2,7 @@
 
 use crate::{
     model::quote,
-    routing::table::{
-        Cells, Column, Row, {self},
-    },
+    routing::table::{self, Cells, Column, Row},
 };
 
 /// Words by which a header names a column of counts.

@@ -2,9 +2,7 @@
 
 use super::{Change, OldImage, Operation, Row, Rows, TableName, column_names};
 use crate::{
-    json::{
-        Object, {self},
-    },
+    json::{self, Object},
     model::{RequestError, quote, reject},
 };
 

@@ -6,9 +6,7 @@ use http::HeaderMap;
 
 use super::{postgres, row_key::append};
 use crate::{
-    json::{
-        Found, Object, Pointers, {self},
-    },
+    json::{self, Found, Object, Pointers},
     model::{ErrorCode, RequestError, quote, reject},
     routing::{Subject, Template},
 };

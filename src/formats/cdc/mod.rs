@@ -14,12 +14,8 @@ use std::borrow::Cow;
 use self::row_key::{RowKeys, TableName};
 use super::assemble::{Assembler, Destination, Draft};
 use crate::{
-    config::{
-        At, ConfigErrors, Ddl, Format, {self},
-    },
-    json::{
-        Found, Object, {self},
-    },
+    config::{self, At, ConfigErrors, Ddl, Format},
+    json::{self, Found, Object},
     model::{RequestError, Skip, reject},
     routing::{Fingerprint, KeyText, Template},
 };
@@ -152,7 +148,7 @@ impl Changes {
                 };
                 let follows_table = writer
                     .out
-                    .decoder
+                    .pipeline
                     .destination()
                     .is_some_and(Template::reads_table_name);
                 if !follows_table || matches!(destination, Destination::SchemaChanges) {
@@ -275,7 +271,7 @@ impl Writer<'_, '_> {
             );
         }
         let mut fields = Found::default();
-        if let Some(value) = value.filter(|_| !self.out.decoder.pointers.is_empty()) {
+        if let Some(value) = value.filter(|_| !self.out.pipeline.pointers.is_empty()) {
             self.out.read_fields(value, &mut fields)?;
         }
         let data = value;

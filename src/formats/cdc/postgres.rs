@@ -4,9 +4,7 @@
 //! that is NOT NULL with the column's default, or else with the zero of its type. Nothing in the message says so.
 
 use crate::{
-    json::{
-        Object, {self},
-    },
+    json::{self, Object},
     routing::Decimal,
     text,
 };

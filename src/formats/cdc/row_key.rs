@@ -4,9 +4,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use super::keyer::{Keyer, RowTemplate};
 use crate::{
-    config::{
-        At, CdcKey, ConfigErrors, Format, UnknownTable, {self},
-    },
+    config::{self, At, CdcKey, ConfigErrors, Format, UnknownTable},
     json::Pointers,
     model::{RequestError, quote, reject},
     routing::{Fingerprint, Template},

@@ -5,22 +5,22 @@ use serde_json::{Value, json};
 
 use crate::{
     formats::{
-        Decoder, Form,
-        tests::{assert_refused, decode, decoder, texts},
+        Form, Pipeline,
+        tests::{assert_refused, decode, pipeline, texts},
     },
     model::{ErrorCode, Events, RequestError, Skip, Target},
     testing::{damaged, seeded},
 };
 
-fn topic(format: &str, cdc: &str) -> Decoder {
-    decoder(&format!(
+fn topic(format: &str, cdc: &str) -> Pipeline {
+    pipeline(&format!(
         "{{partitions: 12, format: {format}, cdc: {{{cdc}}}}}"
     ))
 }
 
-fn send(decoder: &Decoder, body: impl AsRef<[u8]>) -> Result<Events, RequestError> {
+fn send(pipeline: &Pipeline, body: impl AsRef<[u8]>) -> Result<Events, RequestError> {
     decode(
-        decoder,
+        pipeline,
         Form::Events,
         &[("content-type", "application/json")],
         body,
@@ -235,8 +235,8 @@ let mut target = Table::new();
     #[test]
     fn damaged_messages_are_refused_or_give_valid_records(seed: u64) {
         for (format, message) in [("canal", CANAL_UPDATE), ("debezium", DEBEZIUM_UPDATE), ("maxwell", MAXWELL_UPDATE)] {
-            let decoder = topic(format, COLUMNS);
-            for events in (0..20).filter_map(|step| send(&decoder, damaged(message.as_bytes(), seed ^ step)).ok()) {
+            let pipeline = topic(format, COLUMNS);
+            for events in (0..20).filter_map(|step| send(&pipeline, damaged(message.as_bytes(), seed ^ step)).ok()) {
                 prop_assert!(texts(&events, Events::value).iter().all(|value| serde_json::from_str::<&serde_json::value::RawValue>(value).is_ok()));
             }
         }

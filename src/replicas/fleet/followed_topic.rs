@@ -12,16 +12,12 @@ use super::{
     Fleet,
     core::{Decision, FleetLog, RoutingRef, Step, Wanted, next_step},
     gate::{Gate, GateState, Placement},
-    mover::{
-        Progress, {self},
-    },
+    mover::{self, Progress},
     stored_routing,
 };
 use crate::{
-    config::{
-        ConfigErrors, {self},
-    },
-    formats::Decoder,
+    config::{self, ConfigErrors},
+    formats::Pipeline,
     producer::core::TopicKey,
     routing::KeyText,
     tasks,
@@ -49,8 +45,8 @@ impl FileTopic {
 
     pub fn wanted(&self) -> Wanted {
         Wanted {
-            fingerprint: self.served.decoder.fingerprint.clone(),
-            key_fingerprint: self.served.decoder.key_fingerprint.clone(),
+            fingerprint: self.served.pipeline.fingerprint.clone(),
+            key_fingerprint: self.served.pipeline.key_fingerprint.clone(),
             groups: self
                 .settings()
                 .moves
@@ -79,8 +75,8 @@ pub struct FollowedTopic {
     pub progress: Progress,
     /// The version of the decision that the gate is open with.
     open_with: Option<u64>,
-    /// By fingerprint, the decoders of the routings that the last decision names.
-    decoders: BTreeMap<String, Arc<Decoder>>,
+    /// By fingerprint, the pipelines of the routings that the last decision names.
+    pipelines: BTreeMap<String, Arc<Pipeline>>,
     inheritance: Inheritance,
     /// The move, its attempt and whether it holds, and since when.
     phase: Option<(u64, u32, bool)>,
@@ -95,7 +91,7 @@ impl FollowedTopic {
             file: None,
             progress: Progress::default(),
             open_with: None,
-            decoders: BTreeMap::new(),
+            pipelines: BTreeMap::new(),
             inheritance: Inheritance::default(),
             phase: None,
             phase_since: Instant::now(),
@@ -106,7 +102,7 @@ impl FollowedTopic {
     pub fn forget_file(&mut self) {
         self.file = None;
         self.open_with = None;
-        self.decoders.clear();
+        self.pipelines.clear();
     }
 
     pub fn set_file(&mut self, file: Arc<FileTopic>) {
@@ -163,8 +159,8 @@ impl FollowedTopic {
         next_step(log, name, &file.wanted(), hold, self.phase_since.elapsed())
     }
 
-    pub fn decoder(&self, routing: &RoutingRef) -> Option<Arc<Decoder>> {
-        self.decoders.get(&routing.fingerprint).cloned()
+    pub fn pipeline(&self, routing: &RoutingRef) -> Option<Arc<Pipeline>> {
+        self.pipelines.get(&routing.fingerprint).cloned()
     }
 
     pub fn follow(&mut self, fleet: &Arc<Fleet>, name: &str, log: &FleetLog) {
@@ -203,7 +199,7 @@ impl FollowedTopic {
             self.phase = phase;
             self.phase_since = Instant::now();
         }
-        if let Err(cause) = self.build_decoders(name, file, decision, log) {
+        if let Err(cause) = self.build_pipelines(name, file, decision, log) {
             return self.close(cause);
         }
         self.load_inheritance(fleet, name, file, decision);
@@ -211,60 +207,60 @@ impl FollowedTopic {
             return self.wait("the ids of moved keys are being read");
         }
         self.inheritance.may_be_behind = false;
-        let decoder = self.decoders[&decision.routing.fingerprint].clone();
+        let pipeline = self.pipelines[&decision.routing.fingerprint].clone();
         if self
             .gate
             .served()
-            .is_some_and(|served| served.decoder.fingerprint != decoder.fingerprint)
+            .is_some_and(|served| served.pipeline.fingerprint != pipeline.fingerprint)
         {
             tracing::info!(
                 topic = name,
-                fingerprint = decoder.fingerprint,
+                fingerprint = pipeline.fingerprint,
                 "a new routing is in force"
             );
             file.served.topic().skew().clear();
         }
         let moving = decision.moving.clone().map(|moving| {
-            let to = self.decoders[&moving.to.fingerprint].clone();
+            let to = self.pipelines[&moving.to.fingerprint].clone();
             (moving, to)
         });
         self.gate.set(GateState::Open(Arc::new(Placement {
             version: decision.version,
-            served: file.served.with_decoder(decoder, &fleet.registry.metrics),
+            served: file.served.with_pipeline(pipeline, &fleet.registry.metrics),
             needs_lease: file.settings().moves.is_some() || moving.is_some(),
             moving,
         })));
         self.open_with = Some(decision.version);
     }
 
-    fn build_decoders(
+    fn build_pipelines(
         &mut self,
         name: &str,
         file: &FileTopic,
         decision: &Decision,
         log: &FleetLog,
     ) -> Result<(), String> {
-        self.decoders.retain(|fingerprint, _| {
+        self.pipelines.retain(|fingerprint, _| {
             decision
                 .routings()
                 .any(|routing| routing.fingerprint == *fingerprint)
         });
         for routing in decision.routings() {
             let fingerprint = &routing.fingerprint;
-            if *fingerprint == file.served.decoder.fingerprint {
-                self.decoders
-                    .insert(fingerprint.clone(), file.served.decoder.clone());
-            } else if !self.decoders.contains_key(fingerprint) {
-                let decoder = log
+            if *fingerprint == file.served.pipeline.fingerprint {
+                self.pipelines
+                    .insert(fingerprint.clone(), file.served.pipeline.clone());
+            } else if !self.pipelines.contains_key(fingerprint) {
+                let pipeline = log
                     .routing_text(name, routing)
                     .ok_or("a part of it is missing".to_owned())
                     .and_then(|text| {
-                        stored_routing::decoder(&text, name, file.settings(), fingerprint)
+                        stored_routing::pipeline(&text, name, file.settings(), fingerprint)
                     })
                     .map_err(|cause| {
                         format!("the fleet's routing {fingerprint} cannot be used: {cause}")
                     })?;
-                self.decoders.insert(fingerprint.clone(), decoder);
+                self.pipelines.insert(fingerprint.clone(), pipeline);
             }
         }
         Ok(())
@@ -303,14 +299,14 @@ impl FollowedTopic {
             {
                 continue;
             }
-            let decoders: Vec<_> = self.decoders.values().cloned().collect();
+            let pipelines: Vec<_> = self.pipelines.values().cloned().collect();
             let may_have_left = move |key: Option<&[u8]>, value: Option<&[u8]>| {
-                let stays = |decoder: &Arc<Decoder>| {
-                    decoder
+                let stays = |pipeline: &Arc<Pipeline>| {
+                    pipeline
                         .place(key.map(KeyText::bytes), value)
                         .is_some_and(|(_, home)| home == partition)
                 };
-                !decoders.iter().all(stays)
+                !pipelines.iter().all(stays)
             };
             let owned = owned.clone();
             let fleet = fleet.clone();

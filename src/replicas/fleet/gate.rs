@@ -11,7 +11,7 @@ use tokio::{sync::watch, time::timeout_at};
 
 use super::core::{Lease, Move};
 use crate::{
-    formats::Decoder,
+    formats::Pipeline,
     model::{ErrorCode, RequestError},
     topics::ServedTopic,
 };
@@ -22,7 +22,7 @@ pub struct Placement {
     pub version: u64,
     /// The topic under the routing in force.
     pub served: Arc<ServedTopic>,
-    pub moving: Option<(Move, Arc<Decoder>)>,
+    pub moving: Option<(Move, Arc<Pipeline>)>,
     pub needs_lease: bool,
 }
 
@@ -43,12 +43,12 @@ pub struct Gate {
 }
 
 /// A request's leave to route.
-pub struct Ticket {
+pub struct RoutingLease {
     pub placement: Arc<Placement>,
     lease: Option<(Arc<Mutex<Lease>>, u64)>,
 }
 
-impl Ticket {
+impl RoutingLease {
     /// For whoever must keep the placement alive, without knowing what it is.
     pub fn placement(&self) -> Arc<dyn Send + Sync> {
         self.placement.clone()
@@ -116,7 +116,7 @@ impl Gate {
         self.try_enter().err()
     }
 
-    fn try_enter(&self) -> Result<Ticket, RequestError> {
+    fn try_enter(&self) -> Result<RoutingLease, RequestError> {
         // The lease comes first. A placement that was loaded before it could be older than the lease vouches for.
         let term = self.lease.lock().term_at(Instant::now());
         let placement = match &**self.state.load() {
@@ -132,7 +132,7 @@ impl Gate {
                 ));
             }
         };
-        Ok(Ticket { placement, lease })
+        Ok(RoutingLease { placement, lease })
     }
 
     /// Waits until the routing is known, and `is_held` no longer says that the request must stay back.
@@ -140,7 +140,7 @@ impl Gate {
         &self,
         deadline: Instant,
         is_held: impl Fn(&Placement) -> bool,
-    ) -> Result<Ticket, RequestError> {
+    ) -> Result<RoutingLease, RequestError> {
         let attempt = || match self.try_enter()? {
             ticket if is_held(&ticket.placement) => Err(RequestError::new(
                 ErrorCode::Moving,

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{core::FleetLog, stored_routing};
 use crate::{
     config,
-    formats::Decoder,
+    formats::Pipeline,
     kafka::{Client, KafkaError, TopicReader},
 };
 
@@ -26,7 +26,7 @@ pub async fn remembered_routings(
     fleet_topic: &str,
     topic: &str,
     file: &config::Topic,
-) -> Result<Vec<(Period, Result<Arc<Decoder>, String>)>, KafkaError> {
+) -> Result<Vec<(Period, Result<Arc<Pipeline>, String>)>, KafkaError> {
     let reader = TopicReader::open(client, fleet_topic).await?;
     let mut log = FleetLog::default();
     let now = Instant::now();
@@ -52,13 +52,13 @@ pub async fn remembered_routings(
     let mut routings = Vec::new();
     for (period, routing) in earlier.chain(current) {
         let fingerprint = &routing.fingerprint;
-        let decoder = match log.routing_text(topic, routing) {
-            Some(text) => stored_routing::decoder(&text, topic, file, fingerprint),
+        let pipeline = match log.routing_text(topic, routing) {
+            Some(text) => stored_routing::pipeline(&text, topic, file, fingerprint),
             None => Err("a part of it is missing".into()),
         };
         routings.push((
             period,
-            decoder.map_err(|cause| format!("the routing {fingerprint} cannot be used: {cause}")),
+            pipeline.map_err(|cause| format!("the routing {fingerprint} cannot be used: {cause}")),
         ));
     }
     Ok(routings)

@@ -29,14 +29,12 @@ use self::{
 };
 pub use self::{
     fleet_topic::check_configs,
-    gate::{Gate, Placement, Ticket},
+    gate::{Gate, Placement, RoutingLease},
     history::{Period, remembered_routings},
     status::{MoveState, MoveStatus},
 };
 use crate::{
-    config::{
-        ConfigErrors, {self},
-    },
+    config::{self, ConfigErrors},
     tasks,
     topics::{Registry, ServedTopic, ServedTopics},
 };

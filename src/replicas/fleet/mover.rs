@@ -12,11 +12,9 @@ use super::{
     Fleet,
     core::{Decision, Move, Record, RoutingRef, Stage, Step},
     followed_topic::FileTopic,
-    groups::{
-        Groups, Unread, {self},
-    },
+    groups::{self, Groups, Unread},
 };
-use crate::formats::Decoder;
+use crate::formats::Pipeline;
 
 /// A frozen broker must not keep a hold from being released in time.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);
@@ -40,8 +38,8 @@ struct Situation {
     file: Arc<FileTopic>,
     decision: Option<Decision>,
     /// The routing in force, and the one that a move leads to.
-    from: Option<Arc<Decoder>>,
-    to: Option<Arc<Decoder>>,
+    from: Option<Arc<Pipeline>>,
+    to: Option<Arc<Pipeline>>,
 }
 
 struct Mover {
@@ -101,8 +99,8 @@ fn situation(fleet: &Fleet, topic: &str) -> Option<Situation> {
     Some(Situation {
         step,
         file: followed.file.clone()?,
-        from: decision.and_then(|decision| followed.decoder(&decision.routing)),
-        to: decision.and_then(|decision| followed.decoder(&decision.moving.as_ref()?.to)),
+        from: decision.and_then(|decision| followed.pipeline(&decision.routing)),
+        to: decision.and_then(|decision| followed.pipeline(&decision.moving.as_ref()?.to)),
         decision: decision.cloned(),
     })
 }
@@ -146,7 +144,7 @@ impl Mover {
                 previous.as_ref(),
             ),
             (Step::Begin, Some(decision), _, Some(from), _) => {
-                check_topic(&file, &file.served.decoder)?;
+                check_topic(&file, &file.served.pipeline)?;
                 let to = self.store(&file, next_version, &mut records);
                 decision.begin(to, from.router.reach(actual).into_iter().collect())
             }
@@ -182,7 +180,7 @@ impl Mover {
     }
 
     fn store(&self, file: &FileTopic, version: u64, records: &mut Vec<Record>) -> RoutingRef {
-        let decoder = &file.served.decoder;
+        let pipeline = &file.served.pipeline;
         // The file can change between two proposals for one version, and their parts must not mix.
         let writer = format!("{}-{:08x}", self.fleet.id, fastrand::u32(..));
         for (part, text) in (0..).zip(&file.routing_parts) {
@@ -195,8 +193,8 @@ impl Mover {
             });
         }
         RoutingRef {
-            fingerprint: decoder.fingerprint.clone(),
-            key_fingerprint: decoder.key_fingerprint.clone(),
+            fingerprint: pipeline.fingerprint.clone(),
+            key_fingerprint: pipeline.key_fingerprint.clone(),
             version,
             writer,
             parts: file.routing_parts.len() as u32,
@@ -254,7 +252,7 @@ impl Mover {
 }
 
 /// Whether the topic, as Kafka has it, allows a move to this routing.
-fn check_topic(file: &FileTopic, to: &Decoder) -> Result<(), String> {
+fn check_topic(file: &FileTopic, to: &Pipeline) -> Result<(), String> {
     let state = file.served.topic().state();
     let actual = state
         .description

@@ -97,7 +97,7 @@ impl Fleet {
         let mut status = MoveStatus {
             state: MoveState::Waiting,
             from: decision.map(|decision| decision.routing.fingerprint.clone()),
-            to: followed.file.as_ref()?.served.decoder.fingerprint.clone(),
+            to: followed.file.as_ref()?.served.pipeline.fingerprint.clone(),
             reason: error.or_else(|| followed.progress.reason.clone()),
             partitions: Vec::new(),
         };

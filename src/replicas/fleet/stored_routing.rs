@@ -6,10 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    config::{
-        At, ConfigErrors, {self},
-    },
-    formats::Decoder,
+    config::{self, At, ConfigErrors},
+    formats::Pipeline,
 };
 
 /// Well below the default `max.message.bytes`.
@@ -97,13 +95,13 @@ fn remove_nulls(value: &mut Value) {
     }
 }
 
-/// A decoder that places keys as the stored routing does, and follows the file in all else.
-pub fn decoder(
+/// A pipeline that places keys as the stored routing does, and follows the file in all else.
+pub fn pipeline(
     text: &str,
     name: &str,
     file: &config::Topic,
     fingerprint: &str,
-) -> Result<Arc<Decoder>, String> {
+) -> Result<Arc<Pipeline>, String> {
     let stored: StoredRouting = serde_json::from_str(text).map_err(|error| error.to_string())?;
     let placing: config::Topic =
         serde_json::from_value(stored.settings).map_err(|error| error.to_string())?;
@@ -138,12 +136,12 @@ pub fn decoder(
         .into_iter()
         .map(|(path, text)| (path, text.into_bytes().into()));
     let mut errors = ConfigErrors::with_tables("the fleet topic", tables.collect());
-    let decoder = Decoder::build(&topic, &At::topic(name), &mut errors);
+    let pipeline = Pipeline::build(&topic, &At::topic(name), &mut errors);
     if !errors.is_empty() {
         return Err(errors.to_string());
     }
-    if decoder.fingerprint != fingerprint {
-        return Err(format!("it gives the fingerprint {}", decoder.fingerprint));
+    if pipeline.fingerprint != fingerprint {
+        return Err(format!("it gives the fingerprint {}", pipeline.fingerprint));
     }
-    Ok(Arc::new(decoder))
+    Ok(Arc::new(pipeline))
 }

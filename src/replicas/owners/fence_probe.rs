@@ -8,9 +8,7 @@ use super::Shared;
 use crate::{
     kafka::{
         PartitionLog,
-        fencing::{
-            FenceSupport, {self},
-        },
+        fencing::{self, FenceSupport},
     },
     tasks,
 };

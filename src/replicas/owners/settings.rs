@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use crate::{
     config::{
-        At, Config, ConfigErrors, Delivery, Keyless, OnIdConflict, OrderBy, Policy, Time,
-        UnknownKey, {self},
+        self, At, Config, ConfigErrors, Delivery, Keyless, OnIdConflict, OrderBy, Policy, Time,
+        UnknownKey,
     },
     kafka::TopicLimits,
     producer::core::{FilterSettings, ID_BYTES},

@@ -5,9 +5,7 @@ use aws_lc_rs::hmac;
 
 use super::{
     seal::{Direction, Exchange},
-    wire::{
-        Deadline, {self},
-    },
+    wire::{self, Deadline},
 };
 use crate::model::{
     Attempt, ErrorCode, Event, EventId, EventIdentity, Events, Outcome, Position, Span,

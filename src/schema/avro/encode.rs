@@ -4,14 +4,10 @@ use std::ops::Range;
 
 use super::{
     Avro, Field, Kind, TypeId,
-    scalars::{
-        BytesAs, write_bytes, write_long, {self},
-    },
+    scalars::{self, BytesAs, write_bytes, write_long},
 };
 use crate::{
-    json::{
-        Scanner, {self},
-    },
+    json::{self, Scanner},
     model::{quote, suggest},
     schema::{Dialect, MAX_DEPTH, Misfit},
 };

@@ -5,9 +5,7 @@ use num_bigint::Sign;
 
 use super::{Kind, MILLISECOND};
 use crate::{
-    json::{
-        Decimal, {self},
-    },
+    json::{self, Decimal},
     model::{quote, suggest},
     text,
 };

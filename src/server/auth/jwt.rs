@@ -11,9 +11,7 @@ use serde_json::Value;
 
 use super::{Caller, rate::Limiter};
 use crate::{
-    config::{
-        At, ConfigErrors, {self},
-    },
+    config::{self, At, ConfigErrors},
     fetch,
     model::{RequestError, reject},
 };

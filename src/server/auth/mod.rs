@@ -13,9 +13,7 @@ use http::{HeaderMap, header::AUTHORIZATION};
 pub use self::webhook::mismatch as signature_mismatch;
 use self::{jwt::Verifier, rate::Limiter};
 use crate::{
-    config::{
-        At, ConfigErrors, {self},
-    },
+    config::{self, At, ConfigErrors},
     model::{RequestError, reject},
     text,
 };

@@ -8,14 +8,10 @@ use serde::Deserialize;
 
 use super::{
     Caller,
-    webhook_scheme::{
-        Claim, {self},
-    },
+    webhook_scheme::{self, Claim},
 };
 use crate::{
-    config::{
-        At, ConfigErrors, Scheme, {self},
-    },
+    config::{self, At, ConfigErrors, Scheme},
     model::{ErrorCode, RequestError},
 };
 

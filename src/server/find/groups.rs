@@ -6,9 +6,7 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
 use crate::{
-    kafka::{
-        Client, GroupOffsets, {self},
-    },
+    kafka::{self, Client, GroupOffsets},
     model::quote,
 };
 

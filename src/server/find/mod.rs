@@ -14,12 +14,10 @@ use crate::{
     kafka::{Client, KafkaError, TopicReader},
     model::{ErrorCode, RequestError, quote, reject},
     replicas::{
-        fleet::{
-            Period, {self},
-        },
+        fleet::{self, Period},
         owners,
     },
-    server::gateway::Setup,
+    server::gateway::LoadedConfig,
     topics::TopicEntry,
 };
 
@@ -45,12 +43,12 @@ pub struct Found {
 }
 
 pub async fn find(
-    setup: &Setup,
+    loaded: &LoadedConfig,
     topic: &str,
     key: &[u8],
     bounds: &Bounds,
 ) -> Result<Found, RequestError> {
-    match tokio::time::timeout(bounds.timeout, search(setup, topic, key, bounds)).await {
+    match tokio::time::timeout(bounds.timeout, search(loaded, topic, key, bounds)).await {
         Ok(found) => found,
         Err(_) => reject!(
             TopicUnavailable,
@@ -62,12 +60,12 @@ pub async fn find(
 }
 
 async fn search(
-    setup: &Setup,
+    loaded: &LoadedConfig,
     topic: &str,
     key: &[u8],
     bounds: &Bounds,
 ) -> Result<Found, RequestError> {
-    let Some(entry) = setup.entry_for(topic) else {
+    let Some(entry) = loaded.entry_for(topic) else {
         reject!(UnknownTopic, "the topic {} is not configured", quote(topic))
     };
     if entry.settings.is_entrance() {
@@ -85,19 +83,19 @@ async fn search(
             format!("cannot read `{topic}`: {error}"),
         )
     };
-    let client = Client::new(&setup.kafka).map_err(unreadable)?;
+    let client = Client::new(&loaded.kafka).map_err(unreadable)?;
     let reader = TopicReader::open(client.clone(), topic)
         .await
         .map_err(unreadable)?;
     let partition_count = reader.partition_count();
     let entry = entry
-        .with_count(partition_count, &setup.errors)
+        .with_count(partition_count, &loaded.errors)
         .map_err(|cause| RequestError::new(ErrorCode::TopicUnavailable, cause))?;
-    let entry = setup.with_key_schema(&entry, topic).await?;
+    let entry = loaded.with_key_schema(&entry, topic).await?;
 
     let mut notes = Vec::new();
     let places = places(
-        setup,
+        loaded,
         &client,
         &entry,
         topic,
@@ -112,7 +110,7 @@ async fn search(
     let mut matches = records::read(&reader, places.partitions(), &places.stored_keys, bounds)
         .await
         .map_err(unreadable)?;
-    let owner_group = owners::group_name(setup.config.kafka.owner_group.as_deref(), topic);
+    let owner_group = owners::group_name(loaded.config.kafka.owner_group.as_deref(), topic);
     let groups = groups::of_topic(&client, topic, partition_count, &owner_group, &mut notes).await;
     for record in &mut matches.latest {
         let has_read = |group: &&Group| {
@@ -127,7 +125,7 @@ async fn search(
             .map(|group| group.name.clone())
             .collect();
         if bounds.with_values
-            && let Err(note) = record.show_value(setup.schemas.as_ref()).await
+            && let Err(note) = record.show_value(loaded.schemas.as_ref()).await
             && !notes.contains(&note)
         {
             notes.push(note);
@@ -145,7 +143,7 @@ async fn search(
 
 /// By the fleet's routings where it has any for the topic, and otherwise by the file's.
 async fn places(
-    setup: &Setup,
+    loaded: &LoadedConfig,
     client: &Arc<Client>,
     entry: &TopicEntry,
     topic: &str,
@@ -154,7 +152,7 @@ async fn places(
     notes: &mut Vec<String>,
 ) -> Places {
     let mut routings = Vec::new();
-    if let Some(settings) = &setup.config.fleet {
+    if let Some(settings) = &loaded.config.fleet {
         match fleet::remembered_routings(client.clone(), &settings.topic, topic, &entry.settings)
             .await
         {
@@ -165,9 +163,9 @@ async fn places(
         }
     }
     let mut places = Places::default();
-    for (period, decoder) in routings {
-        match decoder {
-            Ok(decoder) => places.add(period, &decoder, key, partition_count),
+    for (period, pipeline) in routings {
+        match pipeline {
+            Ok(pipeline) => places.add(period, &pipeline, key, partition_count),
             Err(note) => notes.push(note),
         }
     }
@@ -176,7 +174,7 @@ async fn places(
         .iter()
         .any(|place| place.routing == Period::InForce)
     {
-        places.add(Period::InForce, &entry.decoder, key, partition_count);
+        places.add(Period::InForce, &entry.pipeline, key, partition_count);
     }
     places
 }

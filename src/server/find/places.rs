@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use crate::{
-    formats::Decoder,
+    formats::Pipeline,
     replicas::fleet::Period,
     routing::{KeyKind, KeyText},
 };
@@ -29,8 +29,8 @@ pub struct Places {
 }
 
 impl Places {
-    pub fn add(&mut self, routing: Period, decoder: &Decoder, key: &[u8], partition_count: u32) {
-        let router = &decoder.router;
+    pub fn add(&mut self, routing: Period, pipeline: &Pipeline, key: &[u8], partition_count: u32) {
+        let router = &pipeline.router;
         // `7` may have been sent as a string or as a number, which `key_encoding: json` stores differently.
         let mut kinds = vec![KeyKind::String];
         if crate::json::is_value(key) {
@@ -50,7 +50,7 @@ impl Places {
                     continue;
                 }
             }
-            let routed = decoder
+            let routed = pipeline
                 .route_alone(Some(key), None)
                 .filter(|_| !router.may_split_keys);
             let (rule, mut partitions) = match routed {
@@ -63,7 +63,7 @@ impl Places {
             partitions.retain(|&partition| partition < partition_count);
             let place = Place {
                 routing,
-                fingerprint: decoder.fingerprint.clone(),
+                fingerprint: pipeline.fingerprint.clone(),
                 rule,
                 partitions,
             };

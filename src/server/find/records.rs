@@ -8,9 +8,7 @@ use serde::Serialize;
 use super::Bounds;
 use crate::{
     kafka::{KafkaError, TopicReader},
-    schema::{
-        Schemas, {self},
-    },
+    schema::{self, Schemas},
 };
 
 /// A larger value is reported by its size alone.

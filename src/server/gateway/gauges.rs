@@ -64,7 +64,7 @@ impl Gateway {
         }
 
         let mut by_label = BTreeMap::<&str, Vec<_>>::new();
-        for (name, entry) in &snapshot.setup.entries {
+        for (name, entry) in &snapshot.loaded.entries {
             by_label.entry(name).or_default();
             if entry.is_pattern() {
                 metrics
@@ -97,14 +97,14 @@ impl Gateway {
         let metrics = &self.metrics;
         let label = labelled.label;
         let pattern = snapshot
-            .setup
+            .loaded
             .entries
             .get(label)
             .filter(|entry| entry.is_pattern());
         // An entry with `create` has nothing wrong with it before its first event.
         let may_be_absent = pattern.is_some()
             || snapshot
-                .setup
+                .loaded
                 .entries
                 .get(label)
                 .is_some_and(|entry| entry.settings.create.is_some());
@@ -116,7 +116,7 @@ impl Gateway {
         labelled.set(&metrics.available, is_available.into());
         let drift = |served: &ServedTopic, _: &TopicStatus| match (
             served.topic().state().partition_count(),
-            served.decoder.router.partitions,
+            served.pipeline.router.partitions,
         ) {
             (Some(actual), Some(configured)) => f64::from(actual) - f64::from(configured),
             _ => 0.0,
@@ -133,14 +133,14 @@ impl Gateway {
 
         let first = labelled.topics.first().map(|(served, _)| served);
         // The topics of a pattern that follows Kafka's counts differ, so the pattern's own fingerprint is shown.
-        if let Some(decoder) = pattern
-            .map(|entry| &entry.decoder)
-            .or(first.map(|served| &served.decoder))
+        if let Some(pipeline) = pattern
+            .map(|entry| &entry.pipeline)
+            .or(first.map(|served| &served.pipeline))
         {
-            let policy = config::word(decoder.router.policy);
+            let policy = config::word(pipeline.router.policy);
             metrics
                 .routing
-                .with_label_values(&[label, &policy, &decoder.fingerprint])
+                .with_label_values(&[label, &policy, &pipeline.fingerprint])
                 .set(1.0);
         }
         let entry = pattern.or(first.map(|served| &served.entry));

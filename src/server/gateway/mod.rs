@@ -1,9 +1,9 @@
 //! The running gateway: the configuration in force, and the topics that it serves.
 
 mod gauges;
+mod loaded;
 mod on_demand;
 mod reload;
-mod setup;
 mod tls;
 
 use std::{
@@ -19,9 +19,9 @@ use parking_lot::Mutex;
 
 use self::reload::Guarded;
 pub use self::{
+    loaded::{Adjust, LoadedConfig, long_fingerprint},
     on_demand::{Start, WhenMissing},
     reload::ReloadError,
-    setup::{Adjust, Setup, long_fingerprint},
 };
 pub use crate::topics::cluster_topics::CreateInMemory;
 use crate::{
@@ -39,7 +39,7 @@ use crate::{
 /// or stops.
 #[derive(Clone)]
 pub struct Snapshot {
-    pub setup: Arc<Setup>,
+    pub loaded: Arc<LoadedConfig>,
     /// Under the file's routing.
     pub topics: ServedTopics,
     /// One for each topic in a fleet, and otherwise none.
@@ -54,10 +54,10 @@ impl Snapshot {
             .unwrap_or_else(|| served.clone())
     }
 
-    fn new(setup: Setup, topics: ServedTopics, fleet: Option<&Arc<Fleet>>) -> Self {
-        let gates = fleet.map(|fleet| fleet.configure(&setup.errors, &topics));
+    fn new(loaded: LoadedConfig, topics: ServedTopics, fleet: Option<&Arc<Fleet>>) -> Self {
+        let gates = fleet.map(|fleet| fleet.configure(&loaded.errors, &topics));
         Self {
-            setup: Arc::new(setup),
+            loaded: Arc::new(loaded),
             topics,
             gates: gates.unwrap_or_default(),
         }
@@ -95,7 +95,7 @@ pub struct Gateway {
 
 impl Gateway {
     pub async fn start(
-        setup: Setup,
+        loaded: LoadedConfig,
         create_in_memory: Option<CreateInMemory>,
     ) -> Result<Arc<Self>, KafkaError> {
         let metrics = Arc::<Metrics>::default();
@@ -104,9 +104,10 @@ impl Gateway {
             .with_label_values(&[env!("CARGO_PKG_VERSION")])
             .set(1.0);
         metrics.start_rejections("");
-        let registry = Registry::start(&setup.config, Client::new(&setup.kafka)?, metrics.clone());
-        let topics = registry.apply(&setup.config, &setup.listed()).await;
-        let fleet = match &setup.config.fleet {
+        let registry =
+            Registry::start(&loaded.config, Client::new(&loaded.kafka)?, metrics.clone());
+        let topics = registry.apply(&loaded.config, &loaded.listed()).await;
+        let fleet = match &loaded.config.fleet {
             Some(settings) => Some(Fleet::start(settings, registry.clone()).await),
             None => None,
         };
@@ -120,7 +121,7 @@ impl Gateway {
             streams: Account::new(registry.budget.clone()),
             registry,
             metrics,
-            current: ArcSwap::from_pointee(Snapshot::new(setup, topics, fleet.as_ref())),
+            current: ArcSwap::from_pointee(Snapshot::new(loaded, topics, fleet.as_ref())),
             fleet,
             guarded: Mutex::default(),
             is_serving: false.into(),
@@ -149,9 +150,9 @@ impl Gateway {
     /// Resuming comes after the new snapshot is in place, so that no request pairs it with the old routing.
     fn on_new_snapshot(&self) {
         let snapshot = self.snapshot();
-        snapshot.setup.warn_of_ambiguities();
+        snapshot.loaded.warn_of_ambiguities();
         let mut guarded = self.guarded.lock();
-        for (name, entry) in &snapshot.setup.entries {
+        for (name, entry) in &snapshot.loaded.entries {
             self.metrics.start_rejections(name);
             if entry.is_pattern() {
                 guarded.insert(name.clone(), Guarded::of(entry));

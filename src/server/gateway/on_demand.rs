@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Gateway, Guarded, Setup, Snapshot};
+use super::{Gateway, Guarded, LoadedConfig, Snapshot};
 use crate::{
     kafka::TopicState,
     model::{ErrorCode, RequestError, quote, reject},
@@ -81,7 +81,7 @@ impl Gateway {
         if snapshot.topics.contains_key(name) {
             return Ok(Start::Running);
         }
-        let Some(entry) = snapshot.setup.entry_for(name).cloned() else {
+        let Some(entry) = snapshot.loaded.entry_for(name).cloned() else {
             reject!(UnknownTopic, "the topic {} is not configured", quote(name))
         };
         let exists = self.cluster_topics.exists(name).await?;
@@ -91,7 +91,7 @@ impl Gateway {
         snapshot.check_room(&entry)?;
         if !exists {
             self.cluster_topics
-                .check_creation(&snapshot.setup.config, &entry, name)?;
+                .check_creation(&snapshot.loaded.config, &entry, name)?;
             if when_missing == WhenMissing::Report {
                 return Ok(Start::Creatable(entry));
             }
@@ -101,7 +101,7 @@ impl Gateway {
         // A start that was cut off halfway would leave a topic that runs and is in no snapshot.
         tasks::run_to_completion(async move {
             let result = gateway
-                .describe_and_start(&snapshot.setup, &entry, &name, when_missing)
+                .describe_and_start(&snapshot.loaded, &entry, &name, when_missing)
                 .await;
             if let Err(error) = &result {
                 gateway.cluster_topics.remember_error(&name, error);
@@ -113,7 +113,7 @@ impl Gateway {
 
     async fn describe_and_start(
         &self,
-        setup: &Arc<Setup>,
+        loaded: &Arc<LoadedConfig>,
         entry: &Arc<TopicEntry>,
         name: &str,
         when_missing: WhenMissing,
@@ -133,18 +133,18 @@ impl Gateway {
                     (Some(_), WhenMissing::Report) => return Ok(Start::Creatable(entry.clone())),
                     (Some(_), WhenMissing::Create) => {
                         self.cluster_topics
-                            .create(&setup.config, entry, name)
+                            .create(&loaded.config, entry, name)
                             .await?
                     }
                 }
             }
         };
-        let entry = self.complete(setup, entry, name, &state).await?;
+        let entry = self.complete(loaded, entry, name, &state).await?;
 
         let _changing = self.changing.lock().await;
         let snapshot = self.snapshot();
         // After a reload the entry may be another, and the request looks the topic up again.
-        if Arc::ptr_eq(&snapshot.setup, setup) && !snapshot.topics.contains_key(name) {
+        if Arc::ptr_eq(&snapshot.loaded, loaded) && !snapshot.topics.contains_key(name) {
             snapshot.check_room(&entry)?;
             self.put_in_snapshot(&snapshot, name, &entry, state).await;
         }
@@ -154,12 +154,12 @@ impl Gateway {
     /// Fills in what the entry leaves to the schema registry and to Kafka.
     pub(super) async fn complete(
         &self,
-        setup: &Setup,
+        loaded: &LoadedConfig,
         entry: &Arc<TopicEntry>,
         name: &str,
         state: &TopicState,
     ) -> Result<Arc<TopicEntry>, RequestError> {
-        let entry = setup.with_key_schema(entry, name).await?;
+        let entry = loaded.with_key_schema(entry, name).await?;
         if !entry.settings.follows_kafka() {
             return Ok(entry);
         }
@@ -169,7 +169,7 @@ impl Gateway {
             Some(_) => description.partitions.len() as u32,
             None => self.cluster_topics.first_count(name, description),
         };
-        entry.with_count(count, &setup.errors).map_err(|cause| {
+        entry.with_count(count, &loaded.errors).map_err(|cause| {
             let detail = format!("the topic `{name}` is unavailable, since its {count} partitions do not fit its routing: {cause}");
             RequestError::new(ErrorCode::TopicUnavailable, detail)
         })
@@ -185,14 +185,14 @@ impl Gateway {
     ) {
         let served = self
             .registry
-            .add(&current.setup.config, name, entry, state)
+            .add(&current.loaded.config, name, entry, state)
             .await;
         served.topic().set_paused(entry.settings.paused);
         let mut next = current.clone();
         if let Some(fleet) = &self.fleet {
             next.gates.insert(
                 name.to_owned(),
-                fleet.add_topic(&current.setup.errors, &served),
+                fleet.add_topic(&current.loaded.errors, &served),
             );
         }
         next.topics.insert(name.to_owned(), served);
@@ -221,7 +221,7 @@ impl Gateway {
     /// The names that are served, whether or not they run just now.
     pub async fn servable_names(&self) -> Vec<String> {
         let snapshot = self.snapshot();
-        let config = &snapshot.setup.config;
+        let config = &snapshot.loaded.config;
         let mut names: Vec<_> = snapshot.topics.keys().cloned().collect();
         if !config.patterns.is_empty() {
             names.extend(self.cluster_topics.names().await);
@@ -235,7 +235,7 @@ impl Gateway {
     /// Starts the entries with an exact name that could not be started before.
     pub(super) async fn start_exact_names(self: &Arc<Self>) {
         let snapshot = self.snapshot();
-        for (name, entry) in &snapshot.setup.entries {
+        for (name, entry) in &snapshot.loaded.entries {
             if !entry.is_pattern() && !snapshot.topics.contains_key(name) {
                 self.start_topic(name, WhenMissing::Report).await.ok();
             }
@@ -249,7 +249,7 @@ impl Gateway {
         for (name, served) in &current.topics {
             let settings = &served.entry.settings;
             let is_deleted = served.topic().cached().is_missing()
-                && current.setup.entries[&served.entry.name]
+                && current.loaded.entries[&served.entry.name]
                     .settings
                     .starts_on_demand(&served.entry.name);
             let is_idle = served.entry.is_pattern()
@@ -300,11 +300,11 @@ impl Gateway {
         let _changing = self.changing.lock().await;
         let before = self.snapshot();
         for (name, served) in &before.topics {
-            let entry = &before.setup.entries[&served.entry.name];
+            let entry = &before.loaded.entries[&served.entry.name];
             let state = served.topic().state();
             if entry.settings.follows_kafka()
                 && state.partition_count() > served.entry.settings.partition_count()
-                && let Ok(grown) = self.complete(&before.setup, entry, name, &state).await
+                && let Ok(grown) = self.complete(&before.loaded, entry, name, &state).await
             {
                 self.put_in_snapshot(&self.snapshot(), name, &grown, TopicState::clone(&state))
                     .await;

@@ -8,11 +8,9 @@ use std::{
 
 use tokio::time::timeout;
 
-use super::{Gateway, Setup, Snapshot};
+use super::{Gateway, LoadedConfig, Snapshot};
 use crate::{
-    config::{
-        At, Config, ConfigErrors, {self},
-    },
+    config::{self, At, Config, ConfigErrors},
     kafka::{Client, TopicLimits},
     replicas::owners::OwnerSettings,
     topics::{ServedTopic, TopicEntry},
@@ -46,8 +44,8 @@ pub struct Guarded {
 impl Guarded {
     pub fn of(entry: &TopicEntry) -> Self {
         Self {
-            fingerprint: entry.decoder.fingerprint.clone(),
-            key_fingerprint: entry.decoder.key_fingerprint.clone(),
+            fingerprint: entry.pipeline.fingerprint.clone(),
+            key_fingerprint: entry.pipeline.key_fingerprint.clone(),
             has_moves: entry.settings.moves.is_some(),
             partitions: entry.settings.partition_count(),
             schemas: entry.settings.schema.clone(),
@@ -96,7 +94,7 @@ impl Gateway {
             .ok();
         timeout(CLUSTER_WAIT, self.start_exact_names()).await.ok();
         let snapshot = self.snapshot();
-        let mut errors = snapshot.setup.errors.clone();
+        let mut errors = snapshot.loaded.errors.clone();
         let mut misfits = 0;
         for (name, served) in &snapshot.topics {
             let state = served.topic().state();
@@ -104,7 +102,7 @@ impl Gateway {
             if let Some(actual) = state.partition_count()
                 && served.entry.settings.moves.is_none()
             {
-                misfits += usize::from(!snapshot.setup.compare(
+                misfits += usize::from(!snapshot.loaded.compare(
                     name,
                     actual,
                     &state.limits,
@@ -112,7 +110,7 @@ impl Gateway {
                 ));
             }
         }
-        if misfits == snapshot.setup.entries.len() {
+        if misfits == snapshot.loaded.entries.len() {
             return Err(Box::new(errors));
         }
         if misfits > 0 {
@@ -124,25 +122,25 @@ impl Gateway {
         Ok(())
     }
 
-    pub async fn reload(&self, mut setup: Setup) -> Result<(), Box<ReloadError>> {
+    pub async fn reload(&self, mut loaded: LoadedConfig) -> Result<(), Box<ReloadError>> {
         let _changing = self.changing.lock().await;
         let old = self.snapshot();
-        let mut errors = setup.errors.clone();
-        refuse_restart_settings(&old.setup.config, &setup.config, &mut errors);
-        if let (Some(schemas), Some(earlier)) = (&mut setup.schemas, &old.setup.schemas) {
+        let mut errors = loaded.errors.clone();
+        refuse_restart_settings(&old.loaded.config, &loaded.config, &mut errors);
+        if let (Some(schemas), Some(earlier)) = (&mut loaded.schemas, &old.loaded.schemas) {
             schemas.inherit(earlier);
         }
         // The cache is shared by now, and must not be filled from another registry.
-        if !errors.is_empty() && registry_url(&old.setup.config) != registry_url(&setup.config) {
+        if !errors.is_empty() && registry_url(&old.loaded.config) != registry_url(&loaded.config) {
             return Err(Box::new(ReloadError::Invalid(errors)));
         }
-        let wanted = self.wanted_topics(&setup, &old, &mut errors).await;
-        let changed = self.guarded_changes(&setup, &wanted);
+        let wanted = self.wanted_topics(&loaded, &old, &mut errors).await;
+        let changed = self.guarded_changes(&loaded, &wanted);
         let mut unpaused = BTreeSet::new();
         for name in &changed {
             // A topic that was removed and comes back otherwise is guarded too. It may only have been missing from
             // a file that was half written.
-            let entry = entry_of(&setup, name).expect("a name without an entry has no change");
+            let entry = entry_of(&loaded, name).expect("a name without an entry has no change");
             let is_paused = entry.settings.paused
                 || old
                     .topics
@@ -154,7 +152,7 @@ impl Gateway {
                 errors.add(&At::topic(&entry.name), format!("this changes the routing or the delivery, which could reorder keys; {remedy}"));
             }
         }
-        let client = match self.registry.metadata.try_settings(&setup.kafka).await {
+        let client = match self.registry.metadata.try_settings(&loaded.kafka).await {
             Ok(client) => client,
             Err(error) => {
                 errors.add(
@@ -176,7 +174,7 @@ impl Gateway {
             .collect();
         timeout(
             CLUSTER_WAIT,
-            compare_with_cluster(&client, &setup, &unchecked, &mut errors),
+            compare_with_cluster(&client, &loaded, &unchecked, &mut errors),
         )
         .await
         .ok();
@@ -207,20 +205,23 @@ impl Gateway {
         self.guarded
             .lock()
             .retain(|name, _| !changed.contains(name));
-        self.put_in_force(setup, &wanted, &old, &client).await;
+        self.put_in_force(loaded, &wanted, &old, &client).await;
         Ok(())
     }
 
     /// The listed topics, and those that run now and still have an entry.
     async fn wanted_topics(
         &self,
-        setup: &Setup,
+        loaded: &LoadedConfig,
         old: &Snapshot,
         errors: &mut ConfigErrors,
     ) -> Wanted {
-        let mut wanted = setup.listed();
+        let mut wanted = loaded.listed();
         for (name, served) in &old.topics {
-            let Some(entry) = setup.entry_for(name).filter(|_| !wanted.contains_key(name)) else {
+            let Some(entry) = loaded
+                .entry_for(name)
+                .filter(|_| !wanted.contains_key(name))
+            else {
                 continue;
             };
             // The entrance is stopped, and the topic starts with its first request.
@@ -228,7 +229,7 @@ impl Gateway {
                 continue;
             }
             match self
-                .complete(setup, entry, name, &served.topic().state())
+                .complete(loaded, entry, name, &served.topic().state())
                 .await
             {
                 Ok(entry) => drop(wanted.insert(name.clone(), entry)),
@@ -243,13 +244,13 @@ impl Gateway {
 
     /// The topics and patterns that have been served in one way, and would now be served in another. A pattern
     /// counts even if none of its topics has run here, since they may run on other replicas.
-    fn guarded_changes(&self, setup: &Setup, wanted: &Wanted) -> Vec<String> {
+    fn guarded_changes(&self, loaded: &LoadedConfig, wanted: &Wanted) -> Vec<String> {
         let mut changed = Vec::new();
         for (name, last) in self.guarded.lock().iter() {
-            let entry = match (wanted.get(name), entry_of(setup, name)) {
+            let entry = match (wanted.get(name), entry_of(loaded, name)) {
                 (Some(entry), _) => Ok(entry.clone()),
                 (None, Some(entry)) if config::is_pattern(name) => Ok(entry.clone()),
-                (None, Some(entry)) => last.complete(entry, &setup.errors),
+                (None, Some(entry)) => last.complete(entry, &loaded.errors),
                 (None, None) => continue,
             };
             if !entry.is_ok_and(|entry| last.is_compatible(&Guarded::of(&entry))) {
@@ -259,16 +260,22 @@ impl Gateway {
         changed
     }
 
-    async fn put_in_force(&self, setup: Setup, wanted: &Wanted, old: &Snapshot, client: &Client) {
-        if let (Some(auth), Some(earlier)) = (&setup.auth, &old.setup.auth) {
+    async fn put_in_force(
+        &self,
+        loaded: LoadedConfig,
+        wanted: &Wanted,
+        old: &Snapshot,
+        client: &Client,
+    ) {
+        if let (Some(auth), Some(earlier)) = (&loaded.auth, &old.loaded.auth) {
             auth.inherit(earlier);
         }
         self.registry.metadata.adopt_settings(client);
-        let topics = self.registry.apply(&setup.config, wanted).await;
+        let topics = self.registry.apply(&loaded.config, wanted).await;
         // A topic that is new or has grown should not answer 503 merely because Kafka has not been asked since.
         let is_unavailable =
             |served: &Arc<ServedTopic>| served.check_available(&served.topic().state()).is_err();
-        if setup.config.topic_names() != old.setup.config.topic_names()
+        if loaded.config.topic_names() != old.loaded.config.topic_names()
             || topics
                 .values()
                 .filter(|served| !served.entry.is_pattern())
@@ -278,8 +285,8 @@ impl Gateway {
                 .await
                 .ok();
         }
-        for name in old.setup.entries.keys() {
-            if !setup.entries.contains_key(name) && !old.topics.contains_key(name) {
+        for name in old.loaded.entries.keys() {
+            if !loaded.entries.contains_key(name) && !old.topics.contains_key(name) {
                 self.metrics.forget(name);
             }
         }
@@ -289,19 +296,19 @@ impl Gateway {
             }
         }
         self.current
-            .store(Arc::new(Snapshot::new(setup, topics, self.fleet.as_ref())));
+            .store(Arc::new(Snapshot::new(loaded, topics, self.fleet.as_ref())));
         self.on_new_snapshot();
     }
 }
 
 /// `name` is a topic's or a pattern's.
-fn entry_of<'a>(setup: &'a Setup, name: &str) -> Option<&'a Arc<TopicEntry>> {
-    setup.entries.get(name).or_else(|| setup.entry_for(name))
+fn entry_of<'a>(loaded: &'a LoadedConfig, name: &str) -> Option<&'a Arc<TopicEntry>> {
+    loaded.entries.get(name).or_else(|| loaded.entry_for(name))
 }
 
 async fn compare_with_cluster(
     client: &Client,
-    setup: &Setup,
+    loaded: &LoadedConfig,
     names: &[String],
     errors: &mut ConfigErrors,
 ) {
@@ -313,9 +320,9 @@ async fn compare_with_cluster(
     };
     let mut configs = client.topic_configs(names).await.unwrap_or_default();
     for (name, description) in &metadata.topics {
-        if let (Ok(description), Some(topic)) = (description, setup.config.topics.get(name)) {
+        if let (Ok(description), Some(topic)) = (description, loaded.config.topics.get(name)) {
             let limits = TopicLimits::new(&configs.remove(name).unwrap_or_default(), &topic.assume);
-            setup.compare(name, description.partitions.len() as u32, &limits, errors);
+            loaded.compare(name, description.partitions.len() as u32, &limits, errors);
         }
     }
 }

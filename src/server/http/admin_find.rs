@@ -8,15 +8,11 @@ use tokio::sync::Semaphore;
 
 use super::{
     Shared,
-    params::{
-        Params, {self},
-    },
+    params::{self, Params},
 };
 use crate::{
     model::{RequestError, reject},
-    server::find::{
-        Bounds, Found, {self},
-    },
+    server::find::{self, Bounds, Found},
     write::Access,
 };
 
@@ -42,9 +38,9 @@ pub async fn find(
         limit: 100,
         timeout: Duration::from_secs(20),
         // Without `auth`, whoever may scrape metrics would otherwise be able to read the topics.
-        with_values: snapshot.setup.auth.is_some(),
+        with_values: snapshot.loaded.auth.is_some(),
     };
     Ok(Json(
-        find::find(&snapshot.setup, &topic, &key, &bounds).await?,
+        find::find(&snapshot.loaded, &topic, &key, &bounds).await?,
     ))
 }

@@ -6,9 +6,7 @@ use serde_json::{Value, json};
 
 use super::{
     Shared,
-    params::{
-        Params, {self},
-    },
+    params::{self, Params},
 };
 use crate::{
     model::{RequestError, quote, reject},

@@ -50,7 +50,7 @@ pub async fn status(
         topic["errors"] = json!(served.topic().errors());
         topics.push(topic);
     }
-    let config = &snapshot.setup.config;
+    let config = &snapshot.loaded.config;
     let pattern = |name: &String| json!({"name": name, "running": snapshot.running_under(name), "max_topics": config.topics[name].topic_limit()});
     Ok(Json(json!({
         "version": env!("CARGO_PKG_VERSION"),

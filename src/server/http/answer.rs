@@ -12,9 +12,7 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::problem::{
-    Problem, {self},
-};
+use super::problem::{self, Problem};
 use crate::{
     model::{ErrorCode, Event, Outcome, RequestError, Skip, Target, UNKNOWN_OFFSET},
     write::{Part, Published},
@@ -210,7 +208,7 @@ impl<'a> Results<'a> {
     }
 
     fn describe_route(part: &'a Part, event: &Event, result: &mut EventResult<'a>) {
-        let router = &part.served.decoder.router;
+        let router = &part.served.pipeline.router;
         result.status = "routed";
         if let Some(key) = part.admitted.events.key(event) {
             let decoded = router

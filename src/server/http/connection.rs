@@ -28,8 +28,8 @@ pub async fn serve<Io>(io: Io, router: Router, gateway: Shared, closing: Cancell
 where
     Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    let header_timeout = gateway.snapshot().setup.config.header_timeout.0;
-    let idle_timeout = gateway.snapshot().setup.config.idle_timeout.0;
+    let header_timeout = gateway.snapshot().loaded.config.header_timeout.0;
+    let idle_timeout = gateway.snapshot().loaded.config.idle_timeout.0;
     let activity = Activity::new();
     let io = TokioIo::new(Watched {
         io,

@@ -8,21 +8,15 @@ use http::request::Parts;
 
 use super::{
     Shared,
-    answer::{
-        Answer, {self},
-    },
+    answer::{self, Answer},
     body::Incoming,
-    params::{
-        Params, {self},
-    },
+    params::{self, Params},
     schemas::Records,
 };
 use crate::{
     formats::Form,
     model::{RequestError, quote, reject, suggest},
-    write::{
-        Options, Published, {self},
-    },
+    write::{self, Options, Published},
 };
 
 /// Send events as they are

@@ -29,7 +29,7 @@ pub async fn answer(
     };
     if !gateway
         .snapshot()
-        .setup
+        .loaded
         .config
         .webhook_origins
         .iter()

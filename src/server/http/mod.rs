@@ -78,7 +78,7 @@ fn router(gateway: Shared) -> Router {
     }));
     let origins: Vec<HeaderValue> = gateway
         .snapshot()
-        .setup
+        .loaded
         .config
         .cors_origins
         .iter()

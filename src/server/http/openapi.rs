@@ -3,9 +3,7 @@
 use serde_json::{Map, Value, json};
 use utoipa::OpenApi;
 
-use super::problem::{
-    Problem, {self},
-};
+use super::problem::{self, Problem};
 use crate::model::{ErrorCode, RequestError};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]

@@ -12,13 +12,9 @@ use serde_json::{Value, json};
 
 use super::{
     Shared,
-    answer::{
-        Message, Results, {self},
-    },
+    answer::{self, Message, Results},
     events,
-    params::{
-        Params, {self},
-    },
+    params::{self, Params},
     problem,
 };
 use crate::{

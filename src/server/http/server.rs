@@ -149,7 +149,7 @@ impl Acceptor {
             Port::Events | Port::Peers => self
                 .gateway
                 .snapshot()
-                .setup
+                .loaded
                 .config
                 .limits
                 .connections
@@ -164,11 +164,11 @@ impl Acceptor {
             .ok();
         let snapshot = self.gateway.snapshot();
         let tls = match self.port {
-            Port::Events => snapshot.setup.tls.clone(),
-            Port::Admin => snapshot.setup.admin_tls.clone(),
+            Port::Events => snapshot.loaded.tls.clone(),
+            Port::Admin => snapshot.loaded.admin_tls.clone(),
             Port::Peers => None,
         };
-        let timeout = snapshot.setup.config.header_timeout.0;
+        let timeout = snapshot.loaded.config.header_timeout.0;
         // A connection can stay for days, and must not keep a whole old configuration alive.
         drop(snapshot);
         match tls {

@@ -93,7 +93,7 @@ impl Topic {
     pub fn new(snapshot: &Snapshot, wanted: &Arc<ServedTopic>) -> Self {
         let served = snapshot.in_force(wanted);
         let topic = served.topic();
-        let decoder = &served.decoder;
+        let pipeline = &served.pipeline;
         let state = topic.state();
         let subject = |role| {
             Some(
@@ -112,7 +112,7 @@ impl Topic {
             value_subject: subject(Role::Value),
             key_subject: subject(Role::Key),
             pattern: served.entry.is_pattern().then(|| served.entry.name.clone()),
-            destination: decoder.destination().map(ToString::to_string),
+            destination: pipeline.destination().map(ToString::to_string),
             delivery: word(
                 owner_settings
                     .map(|settings| settings.delivery)
@@ -121,19 +121,19 @@ impl Topic {
             window_seconds: owner_settings.map(|settings| settings.window.0.as_secs() as i64),
             order_by: order_by.map(|order_by| order_by.field.clone()),
             order_start: order_by.and_then(|order_by| order_by.first()),
-            policy: word(decoder.router.policy),
-            format: word(decoder.format()),
-            configured_partitions: decoder.router.partitions,
+            policy: word(pipeline.router.policy),
+            format: word(pipeline.format()),
+            configured_partitions: pipeline.router.partitions,
             actual_partitions: state
                 .partition_count()
-                .filter(|_| decoder.destination().is_none()),
-            fingerprint: decoder.fingerprint.clone(),
+                .filter(|_| pipeline.destination().is_none()),
+            fingerprint: pipeline.fingerprint.clone(),
             wanted_fingerprint: snapshot
-                .setup
+                .loaded
                 .config
                 .fleet
                 .as_ref()
-                .map(|_| wanted.decoder.fingerprint.clone()),
+                .map(|_| wanted.pipeline.fingerprint.clone()),
             paused: topic.is_paused(),
             unavailable: snapshot.unavailable(wanted).map(|error| error.detail),
         }

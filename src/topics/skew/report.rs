@@ -6,9 +6,7 @@ use serde::Serialize;
 
 use super::{
     HISTORY, Load, SLICE_SECONDS, SLICES, Summary, Window,
-    diagnosis::{
-        Diagnosis, Evidence, {self},
-    },
+    diagnosis::{self, Diagnosis, Evidence},
     remedy::{PresentRouting, remedy},
     summary::KeyLoad,
 };

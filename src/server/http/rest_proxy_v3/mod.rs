@@ -18,18 +18,14 @@ use serde_json::{Value, json};
 
 use super::{
     Shared, answer, events,
-    params::{
-        Params, {self},
-    },
+    params::{self, Params},
     problem,
     rest_proxy::Failure,
 };
 use crate::{
     formats::{
         Form,
-        rest_proxy_v3::{
-            Layout, {self},
-        },
+        rest_proxy_v3::{self, Layout},
     },
     model::{ErrorCode, RequestError, quote, reject},
     write::{Access, Options},
@@ -163,7 +159,7 @@ async fn describe_cluster(
 }
 
 fn base_url(gateway: &Shared, headers: &HeaderMap) -> String {
-    let scheme = if gateway.snapshot().setup.tls.is_some() {
+    let scheme = if gateway.snapshot().loaded.tls.is_some() {
         "https"
     } else {
         "http"

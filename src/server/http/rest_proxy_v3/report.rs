@@ -7,9 +7,7 @@ use crate::{
     config::{Role, SchemaType},
     formats::{
         rest_proxy::Encoding,
-        rest_proxy_v3::{
-            DataFormat, {self},
-        },
+        rest_proxy_v3::{self, DataFormat},
     },
     model::{ErrorCode, Event, Outcome, RequestError, Span, Target},
     server::http::{

@@ -24,20 +24,14 @@ use tokio::{sync::mpsc, time::timeout};
 use super::{
     MEDIA_TYPE, Place, check_request,
     chunks::Cutter,
-    report::{
-        Report, {self},
-    },
+    report::{self, Report},
 };
 use crate::{
     config::Limits,
     formats::{Form, Stream, rest_proxy_v3::Layout},
     model::{ErrorCode, RequestError, quote, reject},
     server::http::{Shared, body::Incoming, params::Params, problem, rest_proxy::Failure},
-    write::{
-        Access, Options, Published,
-        budget::Permit,
-        {self},
-    },
+    write::{self, Access, Options, Published, budget::Permit},
 };
 
 const MAX_CHUNK_BYTES: usize = 256 << 10;
@@ -116,7 +110,7 @@ pub async fn produce(
 async fn admit(gateway: &Shared, place: &Place, headers: &HeaderMap) -> Result<(), RequestError> {
     let snapshot = gateway.snapshot();
     Access::of(&snapshot, headers).await?.check(&place.topic)?;
-    if snapshot.setup.entry_for(&place.topic).is_none() {
+    if snapshot.loaded.entry_for(&place.topic).is_none() {
         reject!(
             UnknownTopic,
             "the topic {} is not configured",
@@ -158,8 +152,8 @@ impl Session {
     async fn read_all(&mut self, reading: &mut Reading) -> Result<(), RequestError> {
         let mut progress_at = Instant::now();
         loop {
-            let setup = self.gateway.snapshot().setup.clone();
-            let config = &setup.config;
+            let loaded = self.gateway.snapshot().loaded.clone();
+            let config = &loaded.config;
             let mut records = Vec::new();
             let cut = self.gather(reading, &config.limits, &mut records);
             let is_quiet = records.is_empty();
@@ -348,7 +342,7 @@ impl Session {
             serde_json::to_writer(&mut text, report).expect("a report is plain data");
             text.extend(b"\r\n");
         }
-        let patience = self.gateway.snapshot().setup.config.body_timeout.0;
+        let patience = self.gateway.snapshot().loaded.config.body_timeout.0;
         let handed_over = async {
             // These records have been decided, so their reports wait for memory and are never dropped for want of it.
             let mut permit = self.gateway.streams.take(text.len());

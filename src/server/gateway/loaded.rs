@@ -3,22 +3,18 @@
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use crate::{
-    config::{
-        At, Auth, Config, ConfigErrors, Role, {self},
-    },
-    formats::Decoder,
+    config::{self, At, Auth, Config, ConfigErrors, Role},
+    formats::Pipeline,
     kafka::{ClientSettings, TopicLimits},
     model::{ErrorCode, RequestError},
-    replicas::owners::{
-        OwnerSettings, {self},
-    },
+    replicas::owners::{self, OwnerSettings},
     routing::Fingerprint,
     schema::{RegistryClient, Schemas},
     server::auth::Authenticator,
     topics::TopicEntry,
 };
 
-pub struct Setup {
+pub struct LoadedConfig {
     pub config: Config,
     /// The file's settings without their secrets.
     pub shown: serde_json::Value,
@@ -36,7 +32,7 @@ pub struct Setup {
 /// Changes the settings between reading and building, as `keyway dev` does.
 pub type Adjust = dyn Fn(&mut Config) + Send + Sync;
 
-impl Setup {
+impl LoadedConfig {
     pub fn load(path: &Path, adjust: &Adjust) -> Result<Self, Box<ConfigErrors>> {
         let mut errors = ConfigErrors::new(path);
         match errors.ok(
@@ -67,7 +63,12 @@ impl Setup {
             for (name, topic) in &config.topics {
                 // With a key schema, the fingerprint is known only once the registry has given its id.
                 if topic.schema.key.is_none() {
-                    check_fingerprint(topic, &entries[name].decoder, &At::topic(name), &mut errors);
+                    check_fingerprint(
+                        topic,
+                        &entries[name].pipeline,
+                        &At::topic(name),
+                        &mut errors,
+                    );
                 }
                 check_destination(&config, &entries[name], &mut errors);
             }
@@ -127,7 +128,7 @@ impl Setup {
         let mut errors = self.errors.clone();
         check_fingerprint(
             &entry.settings,
-            &entry.decoder,
+            &entry.pipeline,
             &At::topic(&entry.name),
             &mut errors,
         );
@@ -175,7 +176,7 @@ impl Setup {
                 )
                 .is_some();
         }
-        if let Some((partition, at)) = &entry.decoder.router.highest
+        if let Some((partition, at)) = &entry.pipeline.router.highest
             && !entry.settings.follows_kafka()
             && *partition >= actual
         {
@@ -194,7 +195,7 @@ impl Setup {
 
 /// Finds a `destination` that no event could fill in so that an entry serves it.
 fn check_destination(config: &Config, entry: &TopicEntry, errors: &mut ConfigErrors) {
-    let Some(template) = entry.decoder.destination() else {
+    let Some(template) = entry.pipeline.destination() else {
         return;
     };
     let at = At::topic(&entry.name).to("destination");
@@ -221,25 +222,30 @@ fn check_destination(config: &Config, entry: &TopicEntry, errors: &mut ConfigErr
 }
 
 /// The routing's fingerprint, a hyphen, and one of how the topic is delivered.
-pub fn long_fingerprint(topic: &config::Topic, decoder: &Decoder) -> String {
+pub fn long_fingerprint(topic: &config::Topic, pipeline: &Pipeline) -> String {
     let mut print = Fingerprint::default();
     if let Some(settings) = OwnerSettings::of(topic) {
         for (label, value) in settings.describe() {
             print.add(label, value);
         }
     }
-    format!("{}-{:.8}", decoder.fingerprint, print.finish())
+    format!("{}-{:.8}", pipeline.fingerprint, print.finish())
 }
 
-fn check_fingerprint(topic: &config::Topic, decoder: &Decoder, at: &At, errors: &mut ConfigErrors) {
+fn check_fingerprint(
+    topic: &config::Topic,
+    pipeline: &Pipeline,
+    at: &At,
+    errors: &mut ConfigErrors,
+) {
     let Some(config::Literal(pinned)) = &topic.fingerprint else {
         return;
     };
-    let long = long_fingerprint(topic, decoder);
+    let long = long_fingerprint(topic, pipeline);
     let remedy = "so see `keyway plan` and pause the topic before you pin the new one";
     match pinned.split_once('-') {
-        _ if *pinned == long || *pinned == decoder.fingerprint => {}
-        Some((routing, _)) if routing == decoder.fingerprint => {
+        _ if *pinned == long || *pinned == pipeline.fingerprint => {}
+        Some((routing, _)) if routing == pipeline.fingerprint => {
             errors.add(&at.to("fingerprint"), format!("`delivery`, `id`, `order_by` or `window` has changed, and the fingerprint is now {long}; keys may be reordered or written twice, {remedy}"));
         }
         Some(_) => errors.add(
@@ -250,7 +256,7 @@ fn check_fingerprint(topic: &config::Topic, decoder: &Decoder, at: &At, errors: 
             &at.to("fingerprint"),
             format!(
                 "the routing now has the fingerprint {}; keys may move, {remedy}",
-                decoder.fingerprint
+                pipeline.fingerprint
             ),
         ),
     }
