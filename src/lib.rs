@@ -16,6 +16,7 @@ mod replicas;
 mod routing;
 mod schema;
 mod server;
+mod system;
 mod tasks;
 mod telemetry;
 #[cfg(test)]

@@ -6,8 +6,8 @@ use serde_json::json;
 use super::{Cluster, Usage, print};
 use crate::{
     config::{self, At, ConfigErrors, KeyEncoding},
-    formats::Pipeline,
     kafka::Client,
+    write::pipeline::Pipeline,
 };
 
 #[derive(clap::Args)]

@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use http::{HeaderMap, header::CONTENT_TYPE};
 
 use super::{
-    assemble::{Assembler, Draft},
     media::{Kind, Media},
     plain::each_value,
+    reader::{Draft, Reader},
     records,
 };
 use crate::{
@@ -33,8 +33,8 @@ pub fn mode(media: &Media, headers: &HeaderMap) -> Option<Mode> {
         .then_some(Mode::Binary)
 }
 
-pub fn binary(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), RequestError> {
-    let request = out.context.headers;
+pub fn binary(body: &[u8], media: &Media, out: &mut Reader) -> Result<(), RequestError> {
+    let request = out.headers;
     let body = if media.kind() == Kind::Json {
         crate::text::without_bom(body)
     } else {
@@ -77,7 +77,7 @@ pub fn binary(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), Req
     })
 }
 
-pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), RequestError> {
+pub fn structured(body: &[u8], media: &Media, out: &mut Reader) -> Result<(), RequestError> {
     if media.kind() != Kind::Json {
         reject!(
             UnsupportedMediaType,
@@ -90,7 +90,7 @@ pub fn structured(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(),
         let raw = scanner.value().map_err(|error| out.here(error))?;
         out.message(raw, |out| {
             // Debezium's tombstones stand among its events as the word null.
-            if json::is_null(raw) && out.pipeline.cdc.is_some() {
+            if json::is_null(raw) && out.format.cdc.is_some() {
                 return out.skip(Skip::NoRows);
             }
             let Some(event) = Object::parse(raw) else {
@@ -151,7 +151,7 @@ fn push(
     data: Option<&[u8]>,
     headers: &[Named],
     attributes: &[Named],
-    out: &mut Assembler,
+    out: &mut Reader,
 ) -> Result<(), RequestError> {
     let mut names = hashbrown::HashSet::with_capacity(attributes.len());
     for (name, _) in attributes {

@@ -1,8 +1,8 @@
 //! The events route: a body that is one event, or a list of them.
 
 use super::{
-    assemble::{Assembler, Draft},
     media::{Kind, Media, refuse_unannounced_compression},
+    reader::{Draft, Reader},
 };
 use crate::{
     config::Split,
@@ -11,8 +11,8 @@ use crate::{
     text,
 };
 
-pub fn decode(body: &[u8], media: &Media, out: &mut Assembler) -> Result<(), RequestError> {
-    match (&out.pipeline.split, media.kind()) {
+pub fn decode(body: &[u8], media: &Media, out: &mut Reader) -> Result<(), RequestError> {
+    match (&out.format.split, media.kind()) {
         (Split::List(pointer), _) => wrapped_list(pointer, body, media, out),
         (Split::Lines | Split::Auto, Kind::Ndjson) => ndjson(&Text::of(body, media, out)?, out),
         (Split::Lines, _) => plain_lines(body, out),
@@ -42,7 +42,7 @@ struct Text<'a> {
 
 impl<'a> Text<'a> {
     /// With a dead-letter topic, one event in another encoding must not take its neighbours with it.
-    fn of(body: &'a [u8], media: &'a Media, out: &Assembler) -> Result<Self, RequestError> {
+    fn of(body: &'a [u8], media: &'a Media, out: &Reader) -> Result<Self, RequestError> {
         let error = match media.text(body) {
             Ok(bytes) => {
                 return Ok(Self {
@@ -53,7 +53,7 @@ impl<'a> Text<'a> {
             Err(error) => error,
         };
         refuse_unannounced_compression(body)?;
-        if !out.pipeline.dead_letters || text::wide_encoding(body).is_some() {
+        if !out.format.has_dead_letters || text::wide_encoding(body).is_some() {
             return Err(error);
         }
         Ok(Self {
@@ -77,7 +77,7 @@ fn draft(value: &[u8]) -> Draft<'_> {
     }
 }
 
-fn opaque(value: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
+fn opaque(value: &[u8], out: &mut Reader) -> Result<(), RequestError> {
     out.message(value, |out| out.push_unread(draft(value), Some(value)))
 }
 
@@ -92,7 +92,7 @@ fn looks_like_json(body: &[u8]) -> bool {
     }
 }
 
-fn plain_lines(body: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
+fn plain_lines(body: &[u8], out: &mut Reader) -> Result<(), RequestError> {
     refuse_unannounced_compression(body)?;
     if let Some(encoding) = text::wide_encoding(body) {
         reject!(
@@ -106,9 +106,9 @@ fn plain_lines(body: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
     Ok(())
 }
 
-fn ndjson(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
-    let pointers = &out.pipeline.pointers;
-    let depth = out.context.limits.depth;
+fn ndjson(text: &Text, out: &mut Reader) -> Result<(), RequestError> {
+    let pointers = &out.format.pointers;
+    let depth = out.limits.depth;
     let mut fields = Found::default();
     for line in text::lines(text.bytes) {
         out.message(line, |out| {
@@ -121,9 +121,9 @@ fn ndjson(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
 }
 
 /// Many senders label NDJSON as JSON. With a dead-letter topic, a broken line of theirs is set aside too.
-fn list_or_lines(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
+fn list_or_lines(text: &Text, out: &mut Reader) -> Result<(), RequestError> {
     let skip_value = |scanner: &mut Scanner| Ok(scanner.value().map(drop)?);
-    if out.pipeline.dead_letters
+    if out.format.has_dead_letters
         && has_one_object_a_line(text.bytes)
         && each_value(out.scanner(text.bytes), skip_value).is_err()
     {
@@ -142,8 +142,8 @@ fn has_one_object_a_line(text: &[u8]) -> bool {
 }
 
 /// A JSON array, or values back to back.
-fn list(text: &Text, out: &mut Assembler) -> Result<(), RequestError> {
-    let pointers = &out.pipeline.pointers;
+fn list(text: &Text, out: &mut Reader) -> Result<(), RequestError> {
+    let pointers = &out.format.pointers;
     let mut fields = Found::default();
     each_value(out.scanner(text.bytes), |scanner| {
         let value = pointers
@@ -161,7 +161,7 @@ fn wrapped_list(
     pointer: &str,
     body: &[u8],
     media: &Media,
-    out: &mut Assembler,
+    out: &mut Reader,
 ) -> Result<(), RequestError> {
     let text = Text::of(body, media, out)?;
     let mut pointers = Pointers::default();

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::assemble::{Assembler, Draft};
+use super::reader::{Draft, Reader};
 use crate::{
     json::{self, Found, Scanner},
     model::{RequestError, quote, reject, suggest},
@@ -26,7 +26,7 @@ const MEMBERS: [&str; 10] = [
 /// Bounds the work and memory that one record's headers can ask for.
 const MAX_HEADERS: usize = 1000;
 
-pub fn decode(text: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
+pub fn decode(text: &[u8], out: &mut Reader) -> Result<(), RequestError> {
     let mut fields = Found::default();
     each_record(text, &[], out, |scanner, out| {
         let (original, members) = read_members(scanner, &MEMBERS, out, &mut fields)?;
@@ -37,7 +37,7 @@ pub fn decode(text: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
 fn push(
     members: [Option<&[u8]>; 10],
     fields: &Found,
-    out: &mut Assembler,
+    out: &mut Reader,
 ) -> Result<(), RequestError> {
     let value = members[2];
     let [
@@ -54,9 +54,7 @@ fn push(
     ] = members.map(present);
     let key = match (key, key_base64) {
         (Some(_), Some(_)) => reject!(Malformed, "give `key` or `key_base64`, not both"),
-        (Some(raw @ [b'{', ..]), _) if out.pipeline.router.keying.has_schema() => {
-            Some(KeyText::literal(raw))
-        }
+        (Some(raw @ [b'{', ..]), _) if out.format.has_key_schema => Some(KeyText::literal(raw)),
         (Some(raw), _) => Some(scalar_key(raw)?),
         (_, raw) => raw
             .map(|raw| binary(raw, "key_base64").map(KeyText::bytes))
@@ -133,8 +131,8 @@ fn push(
 pub fn each_record<'t>(
     text: &'t [u8],
     ignored: &[&str],
-    out: &mut Assembler,
-    mut read: impl FnMut(&mut Scanner<'t>, &mut Assembler) -> Result<(), RequestError>,
+    out: &mut Reader,
+    mut read: impl FnMut(&mut Scanner<'t>, &mut Reader) -> Result<(), RequestError>,
 ) -> Result<(), RequestError> {
     let mut scanner = out.scanner(text);
     let mut seen = false;
@@ -166,7 +164,7 @@ pub type Members<'t, const N: usize> = Result<[Option<&'t [u8]>; N], RequestErro
 pub fn read_members<'t, const N: usize>(
     scanner: &mut Scanner<'t>,
     known: &[&str; N],
-    out: &Assembler,
+    out: &Reader,
     fields: &mut Found<'t>,
 ) -> Result<(&'t [u8], Members<'t, N>), RequestError> {
     let mut members = Ok([None; N]);
@@ -174,7 +172,7 @@ pub fn read_members<'t, const N: usize>(
     let original = scanner.capture(|scanner| {
         scanner.members(|scanner, name| {
             let raw = if *name == *b"value" {
-                out.pipeline.pointers.read(scanner, fields)
+                out.format.pointers.read(scanner, fields)
             } else {
                 scanner.value()
             }?;

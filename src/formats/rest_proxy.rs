@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use http::HeaderMap;
 
 use super::{
-    assemble::{Assembler, Draft},
     media::Media,
+    reader::{Draft, Reader},
     records::{binary, each_record, header_list, number, present, read_members, string},
 };
 use crate::{
@@ -69,7 +69,7 @@ pub(super) fn decode(
     text: &[u8],
     encoding: Encoding,
     path_partition: Option<u32>,
-    out: &mut Assembler,
+    out: &mut Reader,
 ) -> Result<(), RequestError> {
     let mut fields = Found::default();
     let mut count = 0;
@@ -182,11 +182,11 @@ fn choice(
     text: &[u8],
     role: Role,
     schema_type: SchemaType,
-    out: &Assembler,
+    out: &Reader,
 ) -> Result<Option<Choice>, RequestError> {
     let body = Object::parse(out.scanner(text).value()?).unwrap_or_default();
     let choice = stated_choice(&body, role, schema_type)?;
-    let schemas = out.context.schemas;
+    let schemas = out.schemas;
     if !schemas.chosen.iter().any(|(known, _)| *known == choice) {
         return Ok(None);
     }
@@ -197,9 +197,9 @@ fn choice(
 pub(super) fn framed_key<'t>(
     raw: &[u8],
     choice: &Choice,
-    out: &Assembler,
+    out: &Reader,
 ) -> Result<KeyText<'t>, RequestError> {
-    out.context.schemas.frame(choice, raw).map(KeyText::bytes)
+    out.schemas.frame(choice, raw).map(KeyText::bytes)
 }
 
 /// Templates read the value as the native routes would get it, without the wrappers of Avro's unions, so that a key
@@ -208,13 +208,12 @@ pub(super) fn push_framed(
     draft: Draft,
     raw: &[u8],
     choice: &Choice,
-    out: &mut Assembler,
+    out: &mut Reader,
 ) -> Result<(), RequestError> {
-    let schemas = out.context.schemas;
+    let schemas = out.schemas;
     let serializer = &schemas.get(choice)?.serializer;
     let framed = schemas.frame(choice, raw)?;
-    let is_wrapped =
-        serializer.schema_type == SchemaType::Avro && !out.pipeline.pointers.is_empty();
+    let is_wrapped = serializer.schema_type == SchemaType::Avro && !out.format.pointers.is_empty();
     let plain = is_wrapped
         .then(|| serializer.decode(&framed).ok())
         .flatten();
@@ -243,13 +242,13 @@ pub(super) fn embedded<'t>(
 pub(super) fn record_key<'t>(
     raw: &'t [u8],
     encoding: Encoding,
-    out: &Assembler,
+    out: &Reader,
 ) -> Result<KeyText<'t>, RequestError> {
     if encoding != Encoding::Json {
         return embedded(raw, encoding, "key").map(KeyText::bytes);
     }
     // Rewriting reads a nested key once for each level, so a hopeless one is refused first.
-    let limit = out.context.limits.key.0;
+    let limit = out.limits.key.0;
     if raw.len() / LONGEST_ESCAPE > limit {
         reject!(
             KeyTooLarge,
@@ -257,10 +256,10 @@ pub(super) fn record_key<'t>(
             raw.len()
         );
     }
-    if out.pipeline.router.keying.has_schema() {
+    if out.format.has_key_schema {
         return Ok(KeyText::from_json(raw).unwrap_or(KeyText::literal(raw)));
     }
-    match out.pipeline.key_encoding {
+    match out.format.key_encoding {
         None => reject!(
             InvalidKey,
             "the topic must state its `key_encoding` before it takes keys in the json format: `json` keeps a \

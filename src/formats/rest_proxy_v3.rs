@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::{
-    assemble::{Assembler, Draft},
+    reader::{Draft, Reader},
     records::{binary, header_list, known_members, number, present, string},
     rest_proxy::{self, Encoding},
     schemas::MAX_CHOICES,
@@ -187,14 +187,14 @@ fn data(raw: &[u8], role: Role) -> Result<Data<'_>, RequestError> {
     })
 }
 
-pub(super) fn decode(text: &[u8], layout: Layout, out: &mut Assembler) -> Result<(), RequestError> {
-    for record in records(text, layout, out.context.limits.depth)? {
+pub(super) fn decode(text: &[u8], layout: Layout, out: &mut Reader) -> Result<(), RequestError> {
+    for record in records(text, layout, out.limits.depth)? {
         out.message(record, |out| push(record, out))?;
     }
     Ok(())
 }
 
-fn push(record: &[u8], out: &mut Assembler) -> Result<(), RequestError> {
+fn push(record: &[u8], out: &mut Reader) -> Result<(), RequestError> {
     // The key comes first, so that it is known whose later events must wait if anything else is wrong.
     let key = match Object::parse(record)
         .and_then(|record| record.get("key"))

@@ -52,6 +52,19 @@ pub enum Via {
     Broadcast,
 }
 
+/// Where the move that was under way when an event was placed takes its key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Leaves {
+    /// There was no move, the key stays, or it has its new partition already.
+    #[default]
+    No,
+    For(u16),
+    /// The new routing refuses the key.
+    ForNowhere,
+    /// A copy for every partition, which needs all of them on one side of the move.
+    WithAll,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Event {
     pub key: Option<Span>,
@@ -67,6 +80,7 @@ pub struct Event {
     pub size: u32,
     pub target: Target,
     pub via: Via,
+    pub leaves: Leaves,
 }
 
 impl Event {
@@ -105,8 +119,8 @@ pub struct Rejected {
     pub error: RequestError,
 }
 
-/// The routed events of one request, in the order sent.
-#[derive(Debug, Default)]
+/// The events of one request, in the order sent.
+#[derive(Clone, Debug, Default)]
 pub struct Events {
     pub body: Bytes,
     /// Bytes that are not in the body as they stand. Spans address them as if they followed it.

@@ -281,6 +281,55 @@ impl Condition {
         }
     }
 
+    /// Whether it holds for every event that is accepted under this key, if the key alone tells.
+    pub fn holds_for_key(&self, keying: &Keying, key: Option<&[u8]>) -> Option<bool> {
+        match self {
+            Condition::Key(test) => Some(match key {
+                Some(key) => test.passes(Reading::Text(&keying.shown(key))),
+                None => test.passes(Reading::Absent),
+            }),
+            Condition::Value(source, test) => {
+                let template = keying.template.as_ref()?;
+                if !template.depends_on(source) {
+                    return None;
+                }
+                let text = keying.decode(key?);
+                let part = template.first_reading(&text, source)?;
+                Some(test.passes(Reading::Text(part)))
+            }
+            Condition::Not(inner) => inner.holds_for_key(keying, key).map(|holds| !holds),
+            Condition::All(list) | Condition::Any(list) => {
+                let decisive = matches!(self, Condition::Any(_));
+                let mut result = Some(!decisive);
+                for condition in list {
+                    match condition.holds_for_key(keying, key) {
+                        Some(holds) if holds == decisive => return Some(decisive),
+                        Some(_) => {}
+                        None => result = None,
+                    }
+                }
+                result
+            }
+        }
+    }
+
+    /// The texts of all keys that it holds for, if it names them one by one.
+    pub fn named_keys(&self, keying: &Keying) -> Option<Vec<&[u8]>> {
+        let template = keying.template.as_ref();
+        let test = match self {
+            // With a schema, keys of different bytes could have one text.
+            _ if keying.has_schema() => return None,
+            Condition::Key(test) => test,
+            Condition::Value(source, test) if template?.is_only(source) => test,
+            _ => return None,
+        };
+        match test {
+            Test::Equals(text) => Some(vec![text]),
+            Test::Among(texts) => Some(texts.iter().map(Vec::as_slice).collect()),
+            _ => None,
+        }
+    }
+
     pub fn describe(&self, print: &mut Fingerprint) {
         match self {
             Condition::Key(test) => {

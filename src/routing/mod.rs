@@ -2,12 +2,12 @@
 
 mod build;
 mod condition;
-
 mod fingerprint;
 pub mod hash;
 mod key;
 pub mod key_encoding;
 mod key_schema;
+mod moved;
 mod subject;
 pub mod table;
 mod template;
@@ -63,14 +63,65 @@ enum Spread {
 }
 
 /// Where an event goes.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Place<'a> {
     At(u32),
     /// Whichever of these has a leader and is next in turn; `None` stands for all of the topic's.
     AnyOf(Option<&'a [u32]>),
 }
 
+/// Where all events of a key go.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Home {
+    At(u32, Via),
+    Refused,
+    /// The key alone does not tell: a rule reads something else, or the events go to partitions in turn.
+    Unknown,
+}
+
 impl Router {
+    /// The place of a key as it is stored. It agrees with [`Self::route`] for every event that that accepts.
+    pub fn home(&self, key: Option<&[u8]>) -> Home {
+        let at = |partitions: &[u32], rule: usize| match self.spread(key, partitions) {
+            Some(Place::At(partition)) => Home::At(partition, self.via(rule)),
+            Some(Place::AnyOf(_)) => Home::Unknown,
+            None => Home::Refused,
+        };
+        for (index, rule) in self.rules.iter().enumerate() {
+            match rule {
+                Rule::Lookup(table) => {
+                    if let Some(&partition) = key.and_then(|key| table.get(key)) {
+                        return Home::At(partition, self.via(index));
+                    }
+                }
+                Rule::When(condition, partitions) => {
+                    match condition.holds_for_key(&self.keying, key) {
+                        Some(true) => return at(partitions, index),
+                        Some(false) => {}
+                        None => return Home::Unknown,
+                    }
+                }
+            }
+        }
+        match &self.fallback {
+            Some(Spread::Over(partitions)) => at(partitions, self.rules.len()),
+            Some(Spread::Everywhere) => Home::Unknown,
+            None => Home::Refused,
+        }
+    }
+
+    pub fn has_conditions(&self) -> bool {
+        self.rules.iter().any(|rule| matches!(rule, Rule::When(..)))
+    }
+
+    fn via(&self, rule: usize) -> Via {
+        if self.policy == Policy::Rules {
+            Via::Rule(rule as u16)
+        } else {
+            Via::Policy
+        }
+    }
+
     pub fn route(
         &self,
         key: Option<&Key>,
@@ -80,23 +131,23 @@ impl Router {
         if let Some(partition) = wanted {
             return self.callers_choice(partition);
         }
-        let via = |index: usize| {
-            if self.policy == Policy::Rules {
-                Via::Rule(index as u16)
-            } else {
-                Via::Policy
-            }
+        let spread = |partitions| match self.spread(key.map(|key| &*key.bytes), partitions) {
+            Some(place) => Ok(place),
+            None => reject!(
+                MissingKey,
+                "no key: the topic hashes keys and has no `key` template, so the caller must give one"
+            ),
         };
         for (index, rule) in self.rules.iter().enumerate() {
             match rule {
                 Rule::Lookup(table) => {
                     if let Some(&partition) = key.and_then(|key| table.get(&*key.bytes)) {
-                        return Ok((Place::At(partition), via(index)));
+                        return Ok((Place::At(partition), self.via(index)));
                     }
                 }
                 Rule::When(condition, partitions) => {
                     match condition.holds(&self.keying, key, subject) {
-                        Ok(true) => return Ok((self.spread(key, partitions)?, via(index))),
+                        Ok(true) => return Ok((spread(partitions)?, self.via(index))),
                         Ok(false) => {}
                         Err(source)
                             if key.is_some_and(|key| key.from_template)
@@ -118,7 +169,7 @@ impl Router {
             }
         }
         let place = match &self.fallback {
-            Some(Spread::Over(partitions)) => self.spread(key, partitions)?,
+            Some(Spread::Over(partitions)) => spread(partitions)?,
             Some(Spread::Everywhere) => Place::AnyOf(None),
             None => {
                 let key = key.map_or("an event without a key".into(), |key| {
@@ -130,7 +181,7 @@ impl Router {
                 )
             }
         };
-        Ok((place, via(self.rules.len())))
+        Ok((place, self.via(self.rules.len())))
     }
 
     fn callers_choice(&self, partition: u32) -> Result<(Place<'_>, Via), RequestError> {
@@ -151,22 +202,17 @@ impl Router {
         }
     }
 
-    fn spread<'a>(
-        &self,
-        key: Option<&Key>,
-        partitions: &'a [u32],
-    ) -> Result<Place<'a>, RequestError> {
+    /// `None` if the event needs a key and has none.
+    fn spread<'a>(&self, key: Option<&[u8]>, partitions: &'a [u32]) -> Option<Place<'a>> {
         match (self.policy, key, partitions) {
-            (Policy::RoundRobin, ..) => Ok(Place::AnyOf(Some(partitions))),
-            (_, Some(key), _) => Ok(Place::At(
-                partitions[hash::place(self.hash, &key.bytes, partitions.len() as u32) as usize],
-            )),
-            (Policy::Pinned | Policy::Rules, None, &[only]) => Ok(Place::At(only)),
-            _ if self.keyless => Ok(Place::AnyOf(Some(partitions))),
-            _ => reject!(
-                MissingKey,
-                "no key: the topic hashes keys and has no `key` template, so the caller must give one"
-            ),
+            (Policy::RoundRobin, ..) => Some(Place::AnyOf(Some(partitions))),
+            (_, Some(key), _) => {
+                let index = hash::place(self.hash, key, partitions.len() as u32);
+                Some(Place::At(partitions[index as usize]))
+            }
+            (Policy::Pinned | Policy::Rules, None, &[only]) => Some(Place::At(only)),
+            _ if self.keyless => Some(Place::AnyOf(Some(partitions))),
+            _ => None,
         }
     }
 

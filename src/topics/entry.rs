@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::{
     config::{self, At, ConfigErrors, Partitions},
-    formats::Pipeline,
     routing::MAX_PARTITIONS,
+    write::pipeline::Pipeline,
 };
 
 pub struct TopicEntry {

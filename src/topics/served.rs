@@ -7,13 +7,13 @@ use prometheus::{Histogram, IntCounter};
 use super::{Topic, TopicEntry};
 use crate::{
     config::{Policy, word},
-    formats::Pipeline,
     kafka::TopicState,
     model::{Events, Outcome, RequestError, Skip, Target, Via},
     producer::core::TopicKey,
     replicas::owners::{OwnedTopic, OwnerSettings},
     telemetry::metrics::Metrics,
     topics::skew::{PresentRouting, Report, Sample, Shape, Summary},
+    write::pipeline::Pipeline,
 };
 
 /// The topics that one request can write to.

@@ -8,11 +8,10 @@ use std::{cell::RefCell, sync::Arc};
 use arc_swap::Guard;
 
 use crate::{
-    formats::Admission,
     kafka::TopicState,
     model::{BATCH_OVERHEAD, Event, Events, RequestError, Target, Via, reject},
     topics::{ServedTopic, Topic},
-    write::budget::Permit,
+    write::{budget::Permit, pipeline::Admission},
 };
 
 /// Checks each event against its topic in Kafka. A dry run checks what it can while Kafka is away.

@@ -10,6 +10,7 @@ mod compression;
 mod dispatch;
 mod forwarded;
 mod outcomes;
+pub mod pipeline;
 mod prepare;
 mod route;
 
@@ -32,14 +33,14 @@ use self::{
     prepare::{Preparation, Prepared},
 };
 use crate::{
-    formats::{Form, Stream},
+    formats::Form,
     model::{Outcome, RequestError, quote, reject},
     server::{
         auth,
         gateway::{Gateway, WhenMissing},
     },
     telemetry::traces,
-    write::budget::Permit,
+    write::{budget::Permit, pipeline::Stream},
 };
 
 /// A request that is kept back gives up this long before its deadline, so that one that is let go can be written.

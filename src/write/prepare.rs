@@ -14,17 +14,19 @@ use super::{
 };
 use crate::{
     config::Role,
-    formats::{
-        Admission, AdmitAll, Context, Form, Pipeline, Refused, RequestSchemas, Sorted,
-        is_about_one_destination, rest_proxy::Encoding, schemas,
-    },
+    formats::{Form, RequestSchemas, rest_proxy::Encoding, schemas},
     model::{ErrorCode, Events, RequestError, Target, quote, reject},
     producer::Admitted,
     replicas::fleet::RoutingLease,
     schema::Which,
     server::gateway::{Gateway, LoadedConfig, WhenMissing},
     topics::ServedTopic,
-    write::budget::Permit,
+    write::{
+        budget::Permit,
+        pipeline::{
+            Admission, AdmitAll, Context, Pipeline, Refused, Sorted, is_about_one_destination,
+        },
+    },
 };
 
 const DESTINATIONS_STARTED_AT_ONCE: usize = 8;
@@ -192,6 +194,7 @@ impl Preparation<'_> {
             schemas,
             stream: self.options.stream.as_deref(),
             writable,
+            next: None,
             admission,
         }
     }

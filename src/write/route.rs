@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Instant};
 
 use crate::{
-    formats::Pipeline,
     model::{Event, Events, RequestError, Target, Via},
     replicas::fleet::{
         Gate, Placement, RoutingLease,
         core::{Move, Place},
     },
     topics::ServedTopic,
+    write::pipeline::Pipeline,
 };
 
 pub struct Routed {

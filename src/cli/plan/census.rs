@@ -4,9 +4,9 @@ use hashbrown::HashMap;
 
 use super::{KeyLoad, sample};
 use crate::{
-    formats::Pipeline,
     json,
     routing::{KeyText, table::Row},
+    write::pipeline::Pipeline,
 };
 
 #[derive(Default)]

@@ -11,9 +11,9 @@ use anyhow::Context;
 use super::{Census, Lag};
 use crate::{
     cli::{Usage, open_topic, print, progress},
-    formats::Pipeline,
     kafka::{ASSIGNMENT_SETTLES_IN, Client, ConsumerGroup, TopicReader},
     server::gateway::LoadedConfig,
+    write::pipeline::Pipeline,
 };
 
 #[derive(clap::Args)]

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 pub use self::{census::Census, command::Command, render::render};
 use self::{recognise::Producer, suggest::Suggestion};
-use crate::{formats::Pipeline, topics::skew};
+use crate::{topics::skew, write::pipeline::Pipeline};
 
 const EXAMPLES: usize = 5;
 

@@ -6,18 +6,16 @@ mod keyer;
 mod maxwell;
 mod postgres;
 mod row_key;
-#[cfg(test)]
-mod tests;
 
 use std::borrow::Cow;
 
 use self::row_key::{RowKeys, TableName};
-use super::assemble::{Assembler, Destination, Draft};
+use super::reader::{Destination, Draft, Reader};
 use crate::{
     config::{self, At, ConfigErrors, Ddl, Format},
     json::{self, Found, Object},
     model::{RequestError, Skip, reject},
-    routing::{Fingerprint, KeyText, Template},
+    routing::{Fingerprint, KeyText},
 };
 
 #[derive(Debug)]
@@ -105,12 +103,7 @@ impl Changes {
     }
 
     /// Adds the records of one validated message. `draft` holds what they all share.
-    pub fn split(
-        &self,
-        text: &[u8],
-        draft: &Draft,
-        out: &mut Assembler,
-    ) -> Result<(), RequestError> {
+    pub fn split(&self, text: &[u8], draft: &Draft, out: &mut Reader) -> Result<(), RequestError> {
         if json::is_null(text.trim_ascii()) {
             return out.skip(Skip::NoRows);
         }
@@ -146,11 +139,7 @@ impl Changes {
                     Ddl::Broadcast => Destination::EveryPartition,
                     Ddl::Topic(_) => Destination::SchemaChanges,
                 };
-                let follows_table = writer
-                    .out
-                    .pipeline
-                    .destination()
-                    .is_some_and(Template::reads_table_name);
+                let follows_table = writer.out.format.is_sorted_by_table;
                 if !follows_table || matches!(destination, Destination::SchemaChanges) {
                     return writer.write(&table, &table.key(), Some(text), destination);
                 }
@@ -178,7 +167,7 @@ impl Changes {
             .for_table(&change.table, change.key_columns.take())?;
         let operation = change.operation;
         let rewrite = change.rewrite;
-        let headers = writer.out.context.headers;
+        let headers = writer.out.headers;
         let original = writer.original;
         let mut write = |key: &[u8], operation, value: &[u8]| {
             writer.write(&change.table, key, Some(value), Destination::Routed)?;
@@ -247,7 +236,7 @@ struct Writer<'w, 'a> {
     draft: &'w Draft<'w>,
     original: &'w [u8],
     is_wrapped: bool,
-    out: &'w mut Assembler<'a>,
+    out: &'w mut Reader<'a>,
 }
 
 impl Writer<'_, '_> {
@@ -271,7 +260,7 @@ impl Writer<'_, '_> {
             );
         }
         let mut fields = Found::default();
-        if let Some(value) = value.filter(|_| !self.out.pipeline.pointers.is_empty()) {
+        if let Some(value) = value.filter(|_| !self.out.format.pointers.is_empty()) {
             self.out.read_fields(value, &mut fields)?;
         }
         let data = value;
@@ -292,7 +281,7 @@ impl Writer<'_, '_> {
             }
             value => value,
         };
-        self.out.route(
+        self.out.add(
             Draft {
                 key: Some(KeyText::string(key)),
                 value,

@@ -17,11 +17,11 @@ use super::{
 };
 use crate::{
     config::{self, ConfigErrors},
-    formats::Pipeline,
     producer::core::TopicKey,
     routing::KeyText,
     tasks,
     topics::ServedTopic,
+    write::pipeline::Pipeline,
 };
 
 pub struct FileTopic {

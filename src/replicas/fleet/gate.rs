@@ -11,9 +11,9 @@ use tokio::{sync::watch, time::timeout_at};
 
 use super::core::{Lease, Move};
 use crate::{
-    formats::Pipeline,
     model::{ErrorCode, RequestError},
     topics::ServedTopic,
+    write::pipeline::Pipeline,
 };
 
 /// One decision, ready to route by. A request keeps it until Kafka has decided all its events, and that is how the

@@ -7,8 +7,8 @@ use serde::Serialize;
 use super::{core::FleetLog, stored_routing};
 use crate::{
     config,
-    formats::Pipeline,
     kafka::{Client, KafkaError, TopicReader},
+    write::pipeline::Pipeline,
 };
 
 #[derive(Clone, Copy, PartialEq, Serialize)]

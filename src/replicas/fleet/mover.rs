@@ -14,7 +14,7 @@ use super::{
     followed_topic::FileTopic,
     groups::{self, Groups, Unread},
 };
-use crate::formats::Pipeline;
+use crate::write::pipeline::Pipeline;
 
 /// A frozen broker must not keep a hold from being released in time.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);

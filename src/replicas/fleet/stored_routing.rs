@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     config::{self, At, ConfigErrors},
-    formats::Pipeline,
+    write::pipeline::Pipeline,
 };
 
 /// Well below the default `max.message.bytes`.

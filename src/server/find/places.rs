@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use crate::{
-    formats::Pipeline,
     replicas::fleet::Period,
     routing::{KeyKind, KeyText},
+    write::pipeline::Pipeline,
 };
 
 /// Where one routing puts the key.

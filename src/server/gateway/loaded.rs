@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use crate::{
     config::{self, At, Auth, Config, ConfigErrors, Role},
-    formats::Pipeline,
     kafka::{ClientSettings, TopicLimits},
     model::{ErrorCode, RequestError},
     replicas::owners::{self, OwnerSettings},
@@ -12,6 +11,7 @@ use crate::{
     schema::{RegistryClient, Schemas},
     server::auth::Authenticator,
     topics::TopicEntry,
+    write::pipeline::Pipeline,
 };
 
 pub struct LoadedConfig {

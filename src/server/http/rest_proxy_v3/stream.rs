@@ -28,10 +28,10 @@ use super::{
 };
 use crate::{
     config::Limits,
-    formats::{Form, Stream, rest_proxy_v3::Layout},
+    formats::{Form, rest_proxy_v3::Layout},
     model::{ErrorCode, RequestError, quote, reject},
     server::http::{Shared, body::Incoming, params::Params, problem, rest_proxy::Failure},
-    write::{self, Access, Options, Published, budget::Permit},
+    write::{self, Access, Options, Published, budget::Permit, pipeline::Stream},
 };
 
 const MAX_CHUNK_BYTES: usize = 256 << 10;

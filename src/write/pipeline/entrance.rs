@@ -4,12 +4,10 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use bytes::Bytes;
 
-use super::{
-    Context, Pipeline,
-    assemble::{Assembler, Destination, Draft, is_about_one_message},
-};
+use super::{Context, Pipeline, assemble::Assembler, set_aside::is_about_one_message};
 use crate::{
     config::{self, At, ConfigErrors, Format},
+    formats::{Destination, Draft, Reader, Sink},
     json::{Found, Pointers},
     model::{ErrorCode, Events, Rejected, RequestError, Span, quote, reject},
     routing::{KeyKind, KeyText, Named, Subject, TABLE_PARTS, Template},
@@ -77,7 +75,7 @@ pub struct Refused {
 impl Sorted {
     pub(super) fn new(pipeline: &Pipeline, body_checksum: u32) -> Self {
         Self {
-            has_rows: pipeline.cdc.is_some(),
+            has_rows: pipeline.body.cdc.is_some(),
             body_checksum,
             ..Self::default()
         }
@@ -226,12 +224,7 @@ fn keep_named(list: &[Named], events: &mut Events) -> Span {
 }
 
 impl KeptDraft {
-    fn push(
-        &self,
-        source: &Events,
-        has_rows: bool,
-        out: &mut Assembler,
-    ) -> Result<(), RequestError> {
+    fn push(&self, source: &Events, has_rows: bool, out: &mut Reader) -> Result<(), RequestError> {
         let bytes = |span: Span| source.bytes(span);
         let named = |span: Span| -> Vec<Named> {
             let headers = source.headers[span.range()].iter();
@@ -260,10 +253,10 @@ impl KeptDraft {
             return out.push_unread(draft, data);
         }
         let mut fields = Found::default();
-        if let Some(row) = data.filter(|_| !out.pipeline.pointers.is_empty()) {
+        if let Some(row) = data.filter(|_| !out.format.pointers.is_empty()) {
             out.read_fields(row, &mut fields)?;
         }
-        out.route(draft, &fields)
+        out.add(draft, &fields)
     }
 }
 
@@ -290,11 +283,12 @@ impl Pipeline {
                 message, original, ..
             } = drafts[0];
             out.go_to_message(message);
-            let result = out.message_without_place(source.bytes(original), |out| {
-                drafts
-                    .iter()
-                    .try_for_each(|draft| draft.push(source, sorted.has_rows, out))
-            });
+            let bytes = source.bytes(original);
+            out.begin_message(bytes);
+            let pushed = drafts
+                .iter()
+                .try_for_each(|draft| draft.push(source, sorted.has_rows, &mut out.reader()));
+            let result = pushed.or_else(|error| out.set_aside(bytes, error));
             match (result, &mut refused) {
                 (Ok(()), _) => {}
                 (Err(error), Some(refused)) if is_about_one_message(error.code) => {
@@ -336,7 +330,7 @@ impl Pipeline {
             error,
         } in refused
         {
-            if self.dead_letters {
+            if self.body.has_dead_letters {
                 out.go_to_message(message);
                 out.dead_letter(original, &error)?;
             } else {
@@ -359,7 +353,7 @@ impl Pipeline {
     }
 
     pub fn has_dead_letters(&self) -> bool {
-        self.dead_letters
+        self.body.has_dead_letters
     }
 }
 

@@ -2,6 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::{
+    formats::rest_proxy,
     model::{ErrorCode, Event},
     testing::{damaged, seeded},
 };
@@ -39,6 +40,7 @@ pub fn decode(
     let context = Context {
         schemas: RequestSchemas::NONE,
         stream: None,
+        next: None,
         form,
         headers: &headers,
         key: None,

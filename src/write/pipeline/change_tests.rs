@@ -4,12 +4,13 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use crate::{
-    formats::{
-        Form, Pipeline,
-        tests::{assert_refused, decode, pipeline, texts},
-    },
+    formats::Form,
     model::{ErrorCode, Events, RequestError, Skip, Target},
     testing::{damaged, seeded},
+    write::pipeline::{
+        Pipeline,
+        tests::{assert_refused, decode, pipeline, texts},
+    },
 };
 
 fn topic(format: &str, cdc: &str) -> Pipeline {

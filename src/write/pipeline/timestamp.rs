@@ -26,7 +26,7 @@ pub fn read(pipeline: &Pipeline, given: Option<i64>, fields: &Found) -> Result<i
     let Some(raw) = fields.get(slot).filter(|raw| !json::is_null(raw)) else {
         return Ok(0);
     };
-    let pointer = pipeline.pointers.text(slot);
+    let pointer = pipeline.body.pointers.text(slot);
     let text = json::scalar(raw).unwrap_or_default();
     let millis = match Decimal::parse(&text) {
         Some(number) => {
