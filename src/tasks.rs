@@ -7,7 +7,9 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use tokio::task::JoinHandle;
+use tokio::sync::oneshot;
+
+use crate::system;
 
 /// Ends the process if `task` panics. The probes would otherwise stay green on a gateway that writes nothing.
 pub async fn supervised<T>(name: &'static str, task: impl Future<Output = T>) -> T {
@@ -20,11 +22,26 @@ pub async fn supervised<T>(name: &'static str, task: impl Future<Output = T>) ->
     }
 }
 
-pub fn spawn_supervised(
-    name: &'static str,
-    task: impl Future<Output = ()> + Send + 'static,
-) -> JoinHandle<()> {
-    tokio::spawn(supervised(name, task))
+pub fn spawn_supervised(name: &'static str, task: impl Future<Output = ()> + Send + 'static) {
+    system::spawn(supervised(name, task));
+}
+
+/// Dropping this ends its task.
+pub struct Scoped {
+    _stop: oneshot::Sender<()>,
+}
+
+/// For work whose result is wanted only as long as someone keeps the handle.
+pub fn spawn_scoped(name: &'static str, task: impl Future<Output = ()> + Send + 'static) -> Scoped {
+    let (stop, stopped) = oneshot::channel();
+    spawn_supervised(name, async {
+        tokio::select! {
+            biased;
+            _ = stopped => {}
+            () = task => {}
+        }
+    });
+    Scoped { _stop: stop }
 }
 
 /// Runs `work` on a task of its own, and gives its result.
@@ -32,9 +49,12 @@ pub fn run_supervised<T: Send + 'static>(
     name: &'static str,
     work: impl Future<Output = T> + Send + 'static,
 ) -> impl Future<Output = T> {
-    let task = tokio::spawn(supervised(name, work));
+    let (result, finished) = oneshot::channel();
+    spawn_supervised(name, async {
+        result.send(work.await).ok();
+    });
     async {
-        match task.await {
+        match finished.await {
             Ok(result) => result,
             // The runtime is shutting down, and will drop this future too.
             Err(_) => std::future::pending().await,
@@ -77,7 +97,7 @@ impl<T: Send + 'static> Future for RunToCompletion<T> {
 impl<T: Send + 'static> Drop for RunToCompletion<T> {
     fn drop(&mut self) {
         if let Some(work) = self.unfinished.take() {
-            tokio::spawn(work);
+            system::spawn(work.map(drop));
         }
     }
 }
@@ -90,9 +110,7 @@ mod tests {
     #[tokio::test]
     async fn a_panic_in_a_supervised_task_ends_the_process() {
         if std::env::var_os("KEYWAY_TEST_PANIC").is_some() {
-            super::spawn_supervised("doomed", async { panic!("on purpose") })
-                .await
-                .ok();
+            super::run_supervised("doomed", async { panic!("on purpose") }).await;
             return;
         }
         let mut child = Command::new(std::env::current_exe().unwrap());

@@ -1,7 +1,9 @@
 //! Settings of the fleet, and of moving a topic's keys live.
 
-use schemars::JsonSchema;
-use serde::Deserialize;
+use std::{borrow::Cow, fmt};
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Deserializer, de};
 
 use super::Time;
 
@@ -24,18 +26,101 @@ impl Default for Fleet {
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, default)]
 pub struct Moves {
-    /// The consumer groups whose order must hold. `[]` says that there are none.
-    pub groups: Vec<String>,
+    /// Groups to wait for even if Keyway does not find them. It is required, if only as `[]`, where Kafka may hide groups from the gateway's user.
+    pub groups: Option<Vec<Group>>,
+    /// Groups not to wait for, besides `console-consumer-*` and Keyway's own. A `*` stands for any text.
+    pub ignore: Vec<String>,
     /// How long moving keys are kept back while the groups finish their old partition. Above `request_timeout`, their requests get 503.
-    #[serde(default = "default_hold")]
     pub hold: Time,
     /// Accepts that on a compacted topic, a moved key's old value stays in its old partition.
-    #[serde(default)]
     pub allow_compacted: bool,
 }
 
-fn default_hold() -> Time {
-    Time::seconds(7)
+impl Default for Moves {
+    fn default() -> Self {
+        Self {
+            groups: None,
+            ignore: Vec::new(),
+            hold: Time::seconds(7),
+            allow_compacted: false,
+        }
+    }
+}
+
+impl Moves {
+    pub fn group_names(&self) -> impl Iterator<Item = &str> {
+        self.groups
+            .iter()
+            .flatten()
+            .map(|group| group.0.name.as_str())
+    }
+
+    pub fn reset_of(&self, name: &str) -> Option<Reset> {
+        self.groups
+            .iter()
+            .flatten()
+            .find(|group| group.0.name == name)?
+            .0
+            .reset
+    }
+}
+
+/// A group's name alone, or with its settings.
+#[derive(Clone, Debug)]
+pub struct Group(GroupSettings);
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct GroupSettings {
+    /// The group's id.
+    name: String,
+    /// Its `auto.offset.reset`. With `earliest`, a move need not wait for it to take up a new partition. Unset, that is assumed of Kafka Streams alone.
+    #[serde(default)]
+    reset: Option<Reset>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Reset {
+    Earliest,
+    Latest,
+}
+
+impl<'de> Deserialize<'de> for Group {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(GroupVisitor).map(Self)
+    }
+}
+
+struct GroupVisitor;
+
+impl<'de> de::Visitor<'de> for GroupVisitor {
+    type Value = GroupSettings;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("a group's name, or `{name: ..., reset: earliest}`")
+    }
+
+    fn visit_str<E: de::Error>(self, name: &str) -> Result<GroupSettings, E> {
+        Ok(GroupSettings {
+            name: name.to_owned(),
+            reset: None,
+        })
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<GroupSettings, A::Error> {
+        GroupSettings::deserialize(de::value::MapAccessDeserializer::new(map))
+    }
+}
+
+impl JsonSchema for Group {
+    fn schema_name() -> Cow<'static, str> {
+        "Group".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({"anyOf": [{"type": "string"}, generator.subschema_for::<GroupSettings>()]})
+    }
 }

@@ -11,10 +11,13 @@ use crate::text::matches_pattern;
 const DEFAULT_MAX_TOPICS: usize = 1000;
 const DEFAULT_STOP_WHEN_IDLE: Time = Time::seconds(600);
 
-/// Topics in which Kafka, schema registries, Kafka Connect and other fleets keep their own state.
-const RESERVED: [&str; 6] = [
+/// Topics in which Kafka, schema registries, Kafka Connect, Kafka Streams and other fleets keep their own state.
+const RESERVED: [&str; 9] = [
     "_*",
     "keyway.fleet",
+    "keyway.fleet.*",
+    "*-changelog",
+    "*-repartition",
     "kafkasql-*",
     "*connect-configs",
     "*connect-offsets",

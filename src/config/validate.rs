@@ -162,7 +162,7 @@ fn fleet(config: &Config, errors: &mut ConfigErrors) {
             );
         }
         at_least_100ms(moves.hold, &moves_at.to("hold"), errors);
-        if moves.groups.iter().any(|group| group.trim().is_empty()) {
+        if moves.group_names().any(|group| group.trim().is_empty()) {
             errors.add(&moves_at.to("groups"), "a group's name is empty");
         }
     }

@@ -1,10 +1,6 @@
 //! A pool of connections for every request but Produce. All topics and groups share it.
 
-use std::{
-    collections::VecDeque,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -16,6 +12,7 @@ use super::{
     connection::{Api, Connector, RequestOptions},
     health::Health,
 };
+use crate::system;
 
 /// More are kept until the next `close_spent`, or a burst of requests would connect and log in again and again.
 const MAX_IDLE_PER_BROKER: usize = 16;
@@ -78,7 +75,7 @@ impl Client {
     pub(super) fn close_spent(&self) {
         let connector = self.connector();
         self.idle.lock().retain(|_, connections| {
-            connections.retain_mut(|connection| connection.is_usable(&connector, Instant::now()));
+            connections.retain_mut(|connection| connection.is_usable(&connector, system::now()));
             connections.truncate(MAX_IDLE_PER_BROKER);
             !connections.is_empty()
         });
@@ -157,11 +154,11 @@ impl Client {
         result
     }
 
-    async fn check_out(&self, broker: &Address) -> Result<BrokerConnection, KafkaError> {
+    pub(super) async fn check_out(&self, broker: &Address) -> Result<BrokerConnection, KafkaError> {
         let connector = self.connector();
         if let Some(idle) = self.idle.lock().get_mut(broker) {
             while let Some(mut connection) = idle.pop() {
-                if connection.is_usable(&connector, Instant::now()) {
+                if connection.is_usable(&connector, system::now()) {
                     return Ok(connection);
                 }
             }
@@ -173,8 +170,8 @@ impl Client {
         })
     }
 
-    fn check_in(&self, broker: &Address, mut connection: BrokerConnection) {
-        if connection.is_usable(&self.connector.load(), Instant::now()) {
+    pub(super) fn check_in(&self, broker: &Address, mut connection: BrokerConnection) {
+        if connection.is_usable(&self.connector.load(), system::now()) {
             self.idle
                 .lock()
                 .entry_ref(broker)

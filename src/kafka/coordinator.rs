@@ -1,9 +1,6 @@
 //! The broker that coordinates a group or a transactional id, followed as it moves.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use kafka_protocol::{ResponseError, messages::FindCoordinatorRequest, protocol::StrBytes};
 use parking_lot::Mutex;
@@ -13,6 +10,7 @@ use super::{
     connection::{Api, RequestOptions},
     error::check,
 };
+use crate::system;
 
 /// How long a request is tried again after retriable errors.
 const RETRY_FOR: Duration = Duration::from_secs(5);
@@ -58,7 +56,7 @@ impl Coordinator {
         request: &R,
         error_code: impl Fn(&R::Response) -> i16,
     ) -> Result<R::Response, KafkaError> {
-        let give_up_at = Instant::now() + RETRY_FOR;
+        let give_up_at = system::now() + RETRY_FOR;
         let options = RequestOptions {
             timeout: Some(RETRY_FOR),
             client_id: None,
@@ -66,7 +64,7 @@ impl Coordinator {
         let mut failures = 0;
         loop {
             match self.send_once(request, &options, &error_code).await {
-                Err(error) if error.is_retriable() && Instant::now() < give_up_at => failures += 1,
+                Err(error) if error.is_retriable() && system::now() < give_up_at => failures += 1,
                 result => return result,
             }
             tokio::time::sleep(BACKOFF.after(failures)).await;
@@ -99,7 +97,7 @@ impl Coordinator {
         Err(error)
     }
 
-    async fn find(&self) -> Result<Address, KafkaError> {
+    pub async fn find(&self) -> Result<Address, KafkaError> {
         let settings_hash = self.client.connector().settings_hash;
         if let Some((address, found_by)) = &*self.address.lock()
             && *found_by == settings_hash

@@ -1,6 +1,6 @@
 //! Shuts a partition's former writers out, with one empty transaction.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use kafka_protocol::{
     ResponseError,
@@ -22,6 +22,7 @@ use super::{
 use crate::{
     config::Compression,
     model::{Event, Events},
+    system,
 };
 
 /// The transaction holds no records, so this only bounds how long its coordinator remembers it as open.
@@ -63,9 +64,24 @@ impl Fence {
         topic: &str,
         partition: u32,
     ) -> Result<(), KafkaError> {
+        self.write_markers(producer, topic, &[partition].into())
+            .await
+    }
+
+    pub async fn write_markers(
+        &self,
+        producer: ProducerIdAndEpoch,
+        topic: &str,
+        partitions: &BTreeSet<u32>,
+    ) -> Result<(), KafkaError> {
         let topic = AddPartitionsToTxnTopic::default()
             .with_name(topic_name(topic))
-            .with_partitions(vec![partition as i32]);
+            .with_partitions(
+                partitions
+                    .iter()
+                    .map(|&partition| partition as i32)
+                    .collect(),
+            );
         let add = AddPartitionsToTxnRequest::default()
             .with_v3_and_below_transactional_id(self.coordinator.key().into())
             .with_v3_and_below_producer_id(producer.id.into())
@@ -165,7 +181,7 @@ fn probe_batch() -> BatchRecords {
         key,
         ..Event::default()
     });
-    let mut batch = BatchRecords::new(jiff::Timestamp::now().as_millisecond());
+    let mut batch = BatchRecords::new(system::epoch_ms());
     batch.begin_request(Arc::new(events));
     batch.push(0, false);
     batch

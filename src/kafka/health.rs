@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::KafkaError;
+use crate::system;
 
 /// An outage fails many requests a second, and one line in this time says enough.
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
@@ -34,7 +35,7 @@ impl Health {
 
     pub fn record(&self, message: String, names_a_cause: bool) {
         let mut last = self.last_error.lock();
-        let now = Instant::now();
+        let now = system::now();
         let mut logged = None;
         if let Some(last) = &*last {
             if last.names_a_cause && !names_a_cause && now < last.seen + CAUSE_LASTS {
@@ -66,7 +67,7 @@ impl Health {
     }
 
     pub fn report_throttle(&self, throttle: Duration) {
-        *self.throttled_until.lock() = Some(Instant::now() + throttle);
+        *self.throttled_until.lock() = Some(system::now() + throttle);
         self.record(
             format!("a quota throttles the gateway for {throttle:?}"),
             true,
@@ -76,6 +77,6 @@ impl Health {
     pub fn is_throttled(&self) -> bool {
         self.throttled_until
             .lock()
-            .is_some_and(|until| Instant::now() < until + THROTTLE_EXPLAINS)
+            .is_some_and(|until| system::now() < until + THROTTLE_EXPLAINS)
     }
 }

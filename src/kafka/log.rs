@@ -1,12 +1,18 @@
 //! Reads a partition's log: ListOffsets and Fetch.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use futures_util::future::try_join_all;
 use hashbrown::HashSet;
 use kafka_protocol::{
     ResponseError,
     messages::{
-        FetchRequest, ListOffsetsRequest,
+        ApiKey, FetchRequest, ListOffsetsRequest,
         fetch_request::{FetchPartition, FetchTopic},
         fetch_response::PartitionData,
         list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic},
@@ -14,8 +20,12 @@ use kafka_protocol::{
 };
 
 use super::{
-    Address, BrokerConnection, Client, KafkaError, StoredBatch, error::check, metadata::topic_name,
+    Address, BrokerConnection, Client, KafkaError, StoredBatch, StoredRecord, TopicDescription,
+    TopicId,
+    error::check,
+    metadata::{request_metadata, topic_name},
 };
+use crate::system;
 
 /// The timestamps by which ListOffsets is asked for the two ends of a log.
 pub const LATEST: i64 = -1;
@@ -26,6 +36,50 @@ const READ_COMMITTED: i8 = 1;
 const FETCH_BYTES: i32 = 1 << 20;
 /// How long a broker holds a Fetch that has nothing to return.
 const FETCH_WAIT: Duration = Duration::from_millis(250);
+
+/// A transaction that stays open inside a range holds the reader up until it ends.
+const SILENCE: Duration = Duration::from_secs(60);
+
+/// The offsets that these partitions hold now. Each leader is asked once for each end, however many it leads.
+pub async fn offsets_by_leader(
+    client: &Client,
+    topic: &str,
+    description: &TopicDescription,
+    partitions: impl IntoIterator<Item = u32>,
+) -> Result<BTreeMap<u32, Range<i64>>, KafkaError> {
+    let mut by_leader = BTreeMap::<_, Vec<_>>::new();
+    for partition in partitions {
+        let leader = description.leader(partition).ok_or(KafkaError::NoLeader)?;
+        by_leader
+            .entry(leader)
+            .or_default()
+            .push((topic, partition));
+    }
+    let questions = by_leader
+        .into_iter()
+        .map(|(leader, partitions)| offsets_at_leader(client, leader, partitions));
+    Ok(try_join_all(questions)
+        .await?
+        .into_iter()
+        .flatten()
+        .collect())
+}
+
+async fn offsets_at_leader(
+    client: &Client,
+    leader: &Address,
+    partitions: Vec<(&str, u32)>,
+) -> Result<Vec<(u32, Range<i64>)>, KafkaError> {
+    let mut connection = client.check_out(leader).await?;
+    let starts = list_offsets(&mut connection, &partitions, EARLIEST).await?;
+    let ends = list_offsets(&mut connection, &partitions, LATEST).await?;
+    client.check_in(leader, connection);
+    let mut offsets = Vec::new();
+    for ((&(_, partition), start), end) in partitions.iter().zip(starts).zip(ends) {
+        offsets.push((partition, start?..end?));
+    }
+    Ok(offsets)
+}
 
 /// One offset for each of `partitions`, in their order. The latest is the high watermark.
 pub async fn list_offsets(
@@ -97,46 +151,91 @@ impl PartitionLog {
         Ok(offsets.remove(0)?)
     }
 
-    /// Whether a consumer would be given any record from these offsets, where markers take up some.
-    pub async fn has_record_in(&self, offsets: Range<i64>) -> Result<bool, KafkaError> {
-        let mut reader = self.read_from(offsets.start);
-        while reader.position() < offsets.end {
-            let before = reader.position();
-            let batches = reader.fetch().await?;
-            let has_record = batches
-                .iter()
-                .any(|batch| !batch.is_marker() && batch.base_offset < offsets.end);
-            // A reader that does not advance waits at an open transaction, whose records may yet count.
-            if has_record || reader.position() == before {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    /// The topic's id as the leader knows it. Cached metadata can still describe a topic that has been deleted.
+    pub async fn topic_id(&self) -> Result<Option<TopicId>, KafkaError> {
+        let names = [self.topic.to_string()];
+        let mut connection = self.client.check_out(&self.leader).await?;
+        let mut metadata = request_metadata(&mut connection, Some(&names)).await?;
+        self.client.check_in(&self.leader, connection);
+        let described = metadata.topics.remove(&names[0]);
+        Ok(described.ok_or(KafkaError::NoLeader)??.id)
     }
 
-    pub fn read_from(&self, offset: i64) -> LogReader {
+    /// Kafka's brokers write markers through this request. A broker that does not offer it may have none in its logs.
+    pub async fn offers_markers(&self) -> Result<bool, KafkaError> {
+        let connection = self.client.check_out(&self.leader).await?;
+        let offers = connection.offers(ApiKey::WriteTxnMarkers);
+        self.client.check_in(&self.leader, connection);
+        Ok(offers)
+    }
+
+    /// With an end of `i64::MAX`, the reader follows the log for good.
+    pub fn read(&self, offsets: Range<i64>) -> LogReader {
         LogReader {
             log: self.clone(),
-            position: offset,
+            unread: offsets,
+            fetch_bytes: FETCH_BYTES,
+            progressed_at: system::now(),
         }
     }
 }
 
-/// Reads as a consumer with `isolation.level=read_committed` does, so it waits at an open transaction.
+/// What one Fetch gave of a reader's range. It may be nothing.
+pub struct Fetched {
+    batches: Vec<StoredBatch>,
+    pub offsets: Range<i64>,
+}
+
+impl Fetched {
+    /// With the markers. The first batch may begin before the range.
+    pub fn batches(&self) -> impl Iterator<Item = &StoredBatch> {
+        let batches = self.batches.iter();
+        batches.filter(|batch| batch.base_offset < self.offsets.end)
+    }
+
+    /// The records that a consumer would be given.
+    pub fn records(&self) -> impl Iterator<Item = StoredRecord<'_>> {
+        let records = self.batches().flat_map(StoredBatch::records);
+        records.filter(|record| self.offsets.contains(&record.offset))
+    }
+}
+
+/// The one reader of Kafka's logs. It reads as a consumer with `isolation.level=read_committed` does.
 pub struct LogReader {
     log: PartitionLog,
-    position: i64,
+    unread: Range<i64>,
+    fetch_bytes: i32,
+    progressed_at: Instant,
 }
 
 impl LogReader {
-    /// The offset after the last batch that was read.
-    pub fn position(&self) -> i64 {
-        self.position
+    /// A broker gives the first batch whole, and then no more than this.
+    pub fn with_fetch_bytes(self, fetch_bytes: i32) -> Self {
+        Self {
+            fetch_bytes,
+            ..self
+        }
     }
 
-    /// The next batches, markers included, or none if nothing came for a moment.
-    /// The first may begin before the offset that was asked for.
-    pub async fn fetch(&mut self) -> Result<Vec<StoredBatch>, KafkaError> {
+    /// `None` at the end of the range.
+    pub async fn next(&mut self) -> Result<Option<Fetched>, KafkaError> {
+        if self.unread.is_empty() {
+            return Ok(None);
+        }
+        let start = self.unread.start;
+        let batches = self.fetch().await?;
+        if self.unread.start > start {
+            self.progressed_at = system::now();
+        } else if self.unread.end != i64::MAX && system::elapsed(self.progressed_at) > SILENCE {
+            return Err(KafkaError::Timeout(SILENCE));
+        }
+        Ok(Some(Fetched {
+            batches,
+            offsets: start..self.unread.start.min(self.unread.end),
+        }))
+    }
+
+    async fn fetch(&mut self) -> Result<Vec<StoredBatch>, KafkaError> {
         let data = self.request().await?;
         let mut unstarted_aborts = data.aborted_transactions.unwrap_or_default();
         unstarted_aborts.sort_by_key(|aborted| std::cmp::Reverse(aborted.first_offset));
@@ -144,7 +243,7 @@ impl LogReader {
         let mut bytes = data.records.unwrap_or_default();
         let mut batches = Vec::new();
         while let Some(batch) = StoredBatch::take_from(&mut bytes)? {
-            self.position = self.position.max(batch.next_offset);
+            self.unread.start = self.unread.start.max(batch.next_offset);
             while let Some(aborted) =
                 unstarted_aborts.pop_if(|aborted| aborted.first_offset < batch.next_offset)
             {
@@ -165,15 +264,15 @@ impl LogReader {
         let log = &self.log;
         let partition = FetchPartition::default()
             .with_partition(log.partition as i32)
-            .with_fetch_offset(self.position)
-            .with_partition_max_bytes(FETCH_BYTES);
+            .with_fetch_offset(self.unread.start)
+            .with_partition_max_bytes(self.fetch_bytes);
         let topic = FetchTopic::default()
             .with_topic(topic_name(&log.topic))
             .with_partitions(vec![partition]);
         let request = FetchRequest::default()
             .with_max_wait_ms(FETCH_WAIT.as_millis() as i32)
             .with_min_bytes(1)
-            .with_max_bytes(FETCH_BYTES)
+            .with_max_bytes(self.fetch_bytes)
             .with_isolation_level(READ_COMMITTED)
             .with_topics(vec![topic]);
         let response = log.client.send(&log.leader, &request).await?;

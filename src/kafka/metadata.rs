@@ -74,6 +74,12 @@ impl fmt::Display for Address {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TopicId(pub u128);
 
+impl fmt::Display for TopicId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:032x}", self.0)
+    }
+}
+
 pub struct ClusterMetadata {
     pub cluster_id: Option<String>,
     pub brokers: BTreeMap<i32, Address>,
@@ -110,6 +116,11 @@ pub struct PartitionDescription {
 }
 
 impl TopicDescription {
+    pub fn leader(&self, partition: u32) -> Option<&Address> {
+        let (_, address) = self.partitions.get(partition as usize)?.leader.as_ref()?;
+        Some(address)
+    }
+
     pub fn may_read(&self) -> bool {
         self.rights.is_none_or(|rights| rights & READ != 0)
     }

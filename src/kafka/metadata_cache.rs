@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -14,14 +15,16 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
 use super::{
-    Address, Client, ClientSettings, KafkaError, PartitionLog, TopicDescription, TopicLimits,
+    Address, Client, ClientSettings, KafkaError, PartitionLog, TopicDescription, TopicId,
+    TopicLimits,
     error::within,
+    log::offsets_by_leader,
     metadata::{ClusterMetadata, TopicConfigs, TopicError},
 };
 use crate::{
     config::Assumed,
     model::{ErrorCode, RequestError},
-    tasks,
+    system, tasks,
 };
 
 const HEALTHY_INTERVAL: Duration = Duration::from_secs(5);
@@ -71,15 +74,11 @@ impl TopicState {
     }
 
     pub fn leader(&self, partition: u32) -> Option<&Address> {
-        let (_, address) = self
-            .description
-            .as_ref()
-            .ok()?
-            .partitions
-            .get(partition as usize)?
-            .leader
-            .as_ref()?;
-        Some(address)
+        self.description.as_ref().ok()?.leader(partition)
+    }
+
+    pub fn id(&self) -> Option<TopicId> {
+        self.description.as_ref().ok()?.id
     }
 
     pub fn is_writable(&self, partition: u32) -> bool {
@@ -119,7 +118,7 @@ impl CachedTopic {
         Arc::new(Self {
             name: name.into(),
             state: ArcSwap::from_pointee(state),
-            added_at: Instant::now(),
+            added_at: system::now(),
             is_missing: AtomicBool::new(false),
         })
     }
@@ -170,6 +169,8 @@ pub struct ClusterState {
     /// Whether the last request for metadata was answered.
     pub is_up: bool,
     pub was_ever_up: bool,
+    /// When the last request that was answered was sent.
+    pub asked_at: Option<Instant>,
     pub brokers: Vec<i32>,
     pub id: Option<String>,
 }
@@ -268,6 +269,18 @@ impl MetadataCache {
             topic: topic.name.clone(),
             partition,
         })
+    }
+
+    /// The offsets that these partitions hold now, by the leaders that are cached.
+    pub async fn offsets(
+        &self,
+        topic: &CachedTopic,
+        partitions: impl IntoIterator<Item = u32>,
+    ) -> Result<BTreeMap<u32, Range<i64>>, KafkaError> {
+        let state = topic.state();
+        let description = state.description.as_ref().or(Err(KafkaError::NoLeader))?;
+        let offsets = offsets_by_leader(&self.client, &topic.name, description, partitions).await;
+        offsets.inspect_err(|_| self.request_refresh())
     }
 
     /// After an error that a leader's move would explain. The broker that described the leaders may be the one
@@ -372,6 +385,7 @@ impl MetadataCache {
 
     async fn refresh_topics(&self, topics: &[Arc<CachedTopic>]) -> Result<(), KafkaError> {
         let settings_hash = self.client.connector().settings_hash;
+        let asked_at = system::now();
         let names: Vec<_> = topics.iter().map(|topic| topic.name.to_string()).collect();
         let mut metadata = within(
             TIMEOUT,
@@ -390,6 +404,7 @@ impl MetadataCache {
         cache.cluster = ClusterState {
             is_up: true,
             was_ever_up: true,
+            asked_at: Some(asked_at),
             brokers: metadata.brokers.into_keys().collect(),
             id: metadata.cluster_id,
         };
@@ -400,7 +415,10 @@ impl MetadataCache {
                 .remove(&*topic.name)
                 .unwrap_or(Err(TopicError::Missing));
             let is_missing = described == Err(TopicError::Missing);
-            if is_missing && old.description.is_ok() && topic.added_at.elapsed() < NEW_TOPIC_GRACE {
+            if is_missing
+                && old.description.is_ok()
+                && system::elapsed(topic.added_at) < NEW_TOPIC_GRACE
+            {
                 continue;
             }
             topic.is_missing.store(is_missing, Ordering::Relaxed);
@@ -454,9 +472,9 @@ impl MetadataCache {
             let mut cache = self.cache.lock();
             let is_due = cache
                 .configs_read_at
-                .is_none_or(|read_at| read_at.elapsed() >= CONFIGS_INTERVAL);
+                .is_none_or(|read_at| system::elapsed(read_at) >= CONFIGS_INTERVAL);
             if is_due {
-                cache.configs_read_at = Some(Instant::now());
+                cache.configs_read_at = Some(system::now());
             }
             is_due
         };

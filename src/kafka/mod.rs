@@ -40,10 +40,11 @@ pub use self::{
     client::Client,
     connection::{Backoff, BrokerConnection},
     consumer::Consumer,
-    consumer_group::{ASSIGNMENT_SETTLES_IN, ConsumerGroup, GroupProgress, list_groups},
-    error::KafkaError,
+    consumer_group::{GroupKind, GroupProgress, ListedGroup, Members},
+    create_topic::{CreateError, NewTopic},
+    error::{KafkaError, within},
     group::{Assignment, Generation, GroupMember, Subscription},
-    log::PartitionLog,
+    log::{Fetched, PartitionLog},
     metadata::{
         Address, PartitionDescription, TopicConfigs, TopicDescription, TopicError, TopicId,
     },
@@ -53,9 +54,8 @@ pub use self::{
     processing_group::ProcessingGroup,
     produce::{PartitionBatch, PartitionResponse, Produce, ProduceResult},
     producer_id::{BaseSequence, ClusterIdentity, ProducerIdAndEpoch, init_producer_id},
-    record_batch::{BatchRecords, StoredBatch},
+    record_batch::{BatchRecords, StoredBatch, StoredRecord},
     settings::ClientSettings,
     topic_limits::TopicLimits,
     topic_reader::TopicReader,
 };
-pub use create_topic::NewTopic;

@@ -1,16 +1,10 @@
 //! Reads a whole topic, for commands that run once.
 
-use std::{
-    collections::BTreeMap,
-    ops::Range,
-    sync::Arc,
-    time::{Duration, Instant},
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use super::{
+    Client, KafkaError, PartitionLog, StoredRecord, TopicDescription, log::offsets_by_leader,
 };
-
-use super::{Client, KafkaError, PartitionLog, TopicDescription, record_batch::StoredRecord};
-
-/// A transaction that stays open inside a range holds the reader up until it ends.
-const SILENCE: Duration = Duration::from_secs(60);
 
 /// It keeps to the leaders that it found when it was opened.
 pub struct TopicReader {
@@ -38,13 +32,10 @@ impl TopicReader {
     }
 
     fn log(&self, partition: u32) -> Result<PartitionLog, KafkaError> {
-        let described = self.description.partitions.get(partition as usize);
-        let (_, leader) = described
-            .and_then(|described| described.leader.clone())
-            .ok_or(KafkaError::NoLeader)?;
+        let leader = self.description.leader(partition);
         Ok(PartitionLog {
             client: self.client.clone(),
-            leader,
+            leader: leader.ok_or(KafkaError::NoLeader)?.clone(),
             topic: self.topic.clone(),
             partition,
         })
@@ -56,11 +47,13 @@ impl TopicReader {
 
     /// The offsets that each partition holds now.
     pub async fn offsets(&self) -> Result<BTreeMap<u32, Range<i64>>, KafkaError> {
-        let mut offsets = BTreeMap::new();
-        for partition in 0..self.partition_count() {
-            offsets.insert(partition, self.offsets_of(partition).await?);
-        }
-        Ok(offsets)
+        offsets_by_leader(
+            &self.client,
+            &self.topic,
+            &self.description,
+            0..self.partition_count(),
+        )
+        .await
     }
 
     /// Visits every committed record in the given ranges, with its partition.
@@ -70,22 +63,10 @@ impl TopicReader {
         mut visit: impl FnMut(u32, StoredRecord),
     ) -> Result<(), KafkaError> {
         for (&partition, range) in ranges {
-            let mut reader = self.log(partition)?.read_from(range.start);
-            let mut progressed = Instant::now();
-            while reader.position() < range.end {
-                let before = reader.position();
-                for batch in reader.fetch().await? {
-                    for record in batch
-                        .records()
-                        .filter(|record| range.contains(&record.offset))
-                    {
-                        visit(partition, record);
-                    }
-                }
-                if reader.position() > before {
-                    progressed = Instant::now();
-                } else if progressed.elapsed() > SILENCE {
-                    return Err(KafkaError::Timeout(SILENCE));
+            let mut reader = self.log(partition)?.read(range.clone());
+            while let Some(fetched) = reader.next().await? {
+                for record in fetched.records() {
+                    visit(partition, record);
                 }
             }
         }

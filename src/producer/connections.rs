@@ -14,7 +14,7 @@ use crate::{
         Address, BrokerConnection, Client, ClusterIdentity, KafkaError, PartitionResponse, Produce,
         ProduceResult, ProducerIdAndEpoch, init_producer_id,
     },
-    tasks,
+    system, tasks,
 };
 
 const CLOSE_SPENT_EVERY: Duration = Duration::from_secs(1);
@@ -83,7 +83,7 @@ impl Connections {
             witness_topic: None,
             identity: None,
             clusters_seen: 0,
-            closed_spent_at: Instant::now(),
+            closed_spent_at: system::now(),
         }
     }
 
@@ -151,7 +151,7 @@ impl Connections {
         let connector = self.client.connector();
         let idle = self.idle.get_mut(broker)?;
         while let Some(mut connection) = idle.pop() {
-            if connection.is_usable(&connector, Instant::now()) {
+            if connection.is_usable(&connector, system::now()) {
                 return Some(connection);
             }
         }
@@ -233,7 +233,7 @@ impl Connections {
 
     /// Now and then, closes the idle connections that the broker has closed or that have been idle too long.
     pub fn close_spent(&mut self) {
-        let now = Instant::now();
+        let now = system::now();
         if now < self.closed_spent_at + CLOSE_SPENT_EVERY {
             return;
         }

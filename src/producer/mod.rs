@@ -8,8 +8,9 @@ use std::{sync::Arc, time::Instant};
 
 use tokio::sync::{mpsc, oneshot};
 
+pub use self::task::now;
 use self::{
-    core::{Now, PartitionOverloaded, Partitions, PendingEvents, Recovery, TopicKey},
+    core::{LeaseTerm, Now, PartitionOverloaded, Partitions, PendingEvents, Recovery, TopicKey},
     task::{Command, Task},
 };
 use crate::{
@@ -25,8 +26,18 @@ use crate::{
 pub struct Admitted {
     pub events: Arc<Events>,
     pub permit: Permit,
-    /// In a fleet, the routing that placed the events. A move waits until nobody holds an earlier one.
-    pub _placement: Option<Arc<dyn Send + Sync>>,
+}
+
+/// Some of a request's events, for this replica to write.
+pub struct Submission {
+    pub admitted: Arc<Admitted>,
+    pub indexes: Vec<u32>,
+    /// The topic of each `Target`.
+    pub topics: [TopicKey; 3],
+    pub deadline: Instant,
+    pub lease: Option<Arc<LeaseTerm>>,
+    /// Kept until Kafka has decided all the events, which can be after their answer. A move waits for that.
+    pub awaited: Option<Arc<dyn Send + Sync>>,
 }
 
 /// Starts a recovery in the background. It is called on the producer's task, so it must not wait.
@@ -49,21 +60,20 @@ impl Producer {
         Self { commands }
     }
 
-    /// Queues the events at `indexes` now, and gives one attempt for each by the deadline.
+    /// Queues the events now, and gives one attempt for each by the deadline.
     /// They are finished even if the future is dropped.
     pub fn submit(
         &self,
-        admitted: &Arc<Admitted>,
-        indexes: Vec<u32>,
-        topics: [TopicKey; 3],
-        deadline: Instant,
+        submission: Submission,
     ) -> impl Future<Output = Result<Vec<Attempt>, PartitionOverloaded>> + use<> {
-        let count = indexes.len();
+        let admitted = submission.admitted;
+        let count = submission.indexes.len();
         let pending = PendingEvents {
             events: admitted.events.clone(),
-            indexes,
-            topics,
-            deadline,
+            indexes: submission.indexes,
+            topics: submission.topics,
+            deadline: submission.deadline,
+            lease: submission.lease,
             memory: admitted.permit.bytes(),
             free_memory: admitted.permit.free_bytes(),
         };
@@ -71,7 +81,7 @@ impl Producer {
         self.commands
             .send(Command::Submit {
                 pending,
-                admitted: admitted.clone(),
+                kept: (admitted, submission.awaited),
                 reply,
             })
             .ok();
@@ -113,8 +123,35 @@ impl Producer {
         &self,
         change: impl FnOnce(&mut Partitions, Now) -> R + Send + 'static,
     ) -> R {
-        self.call(|task| change(task.partitions(), task::now()))
-            .await
+        self.call(|task| change(task.partitions(), now())).await
+    }
+
+    /// The same, for a caller that cannot wait. It runs before whatever is submitted afterwards.
+    pub fn tell(&self, change: impl FnOnce(&mut Partitions, Now) + Send + 'static) {
+        let call = |task: &mut Task| change(task.partitions(), now());
+        self.commands.send(Command::Call(Box::new(call))).ok();
+    }
+
+    /// Waits until `look` finds something. It runs after each of the producer's steps, so it must be quick.
+    pub async fn wait_for<R: Send + 'static>(
+        &self,
+        look: impl Fn(&Partitions, Now) -> Option<R> + Send + 'static,
+    ) -> R {
+        let (reply, replied) = oneshot::channel();
+        let mut reply = Some(reply);
+        let watcher = move |partitions: &Partitions, now| {
+            if let Some(found) = look(partitions, now)
+                && let Some(reply) = reply.take()
+            {
+                reply.send(found).ok();
+            }
+            reply.as_ref().is_some_and(|reply| !reply.is_closed())
+        };
+        self.call(|task| task.add_watcher(Box::new(watcher))).await;
+        match replied.await {
+            Ok(found) => found,
+            Err(_) => std::future::pending().await,
+        }
     }
 
     async fn call<R: Send + 'static>(

@@ -1,10 +1,6 @@
 //! The task that gives the `Sender` its time and its input, and carries out its actions.
 
-use std::{
-    pin::pin,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use slotmap::SecondaryMap;
 use tokio::sync::{mpsc, oneshot};
@@ -21,6 +17,7 @@ use crate::{
     config::Config,
     kafka::{CachedTopic, MetadataCache},
     model::{Attempt, Target},
+    system,
     telemetry::metrics::{Metrics, UNLABELLED, WriteCounters},
 };
 
@@ -29,10 +26,15 @@ const MAX_COMMANDS_PER_STEP: usize = 1024;
 
 type Reply = oneshot::Sender<Result<Vec<Attempt>, PartitionOverloaded>>;
 
+/// What a request holds until all its events are decided: its memory, and what a move waits for.
+type Kept = (Arc<Admitted>, Option<Arc<dyn Send + Sync>>);
+/// Says whether it wants to look again.
+type Watcher = Box<dyn FnMut(&Partitions, Now) -> bool + Send>;
+
 pub enum Command {
     Submit {
         pending: PendingEvents,
-        admitted: Arc<Admitted>,
+        kept: Kept,
         reply: Reply,
     },
     Call(Box<dyn FnOnce(&mut Task) + Send>),
@@ -80,7 +82,7 @@ struct Topic {
 struct Request {
     topic: TopicKey,
     reply: Option<Reply>,
-    _holds_memory: Arc<Admitted>,
+    _kept: Kept,
 }
 
 pub struct Task {
@@ -90,12 +92,13 @@ pub struct Task {
     metrics: Arc<Metrics>,
     topics: SecondaryMap<TopicKey, Topic>,
     requests: SecondaryMap<RequestId, Request>,
+    watchers: Vec<Watcher>,
 }
 
 pub fn now() -> Now {
     Now {
-        instant: Instant::now(),
-        epoch_ms: jiff::Timestamp::now().as_millisecond(),
+        instant: system::now(),
+        epoch_ms: system::epoch_ms(),
     }
 }
 
@@ -113,6 +116,7 @@ impl Task {
             metrics,
             topics: SecondaryMap::new(),
             requests: SecondaryMap::new(),
+            watchers: Vec::new(),
         }
     }
 
@@ -120,20 +124,22 @@ impl Task {
         let mut metadata_changes = self.metadata.changes();
         let mut alarm = pin!(tokio::time::sleep(Duration::ZERO));
         loop {
-            self.sender.advance(now());
-            while let Some(action) = self.sender.next_action() {
-                self.carry_out(action);
-            }
-            self.connections.close_spent();
-            let wake_up = self.sender.next_wake_up().into();
-            if alarm.deadline() != wake_up {
-                alarm.as_mut().reset(wake_up);
-            }
             // Looked at on every turn, since a busy producer would never get to the last branch below.
             if metadata_changes.has_changed().unwrap_or(false) {
                 metadata_changes.mark_unchanged();
                 self.pass_on_metadata();
-                continue;
+            }
+            let now = now();
+            self.sender.advance(now);
+            while let Some(action) = self.sender.next_action() {
+                self.carry_out(action);
+            }
+            let partitions = self.sender.partitions();
+            self.watchers.retain_mut(|watcher| watcher(partitions, now));
+            self.connections.close_spent();
+            let wake_up = self.sender.next_wake_up().into();
+            if alarm.deadline() != wake_up {
+                alarm.as_mut().reset(wake_up);
             }
             tokio::select! {
                 biased;
@@ -150,6 +156,10 @@ impl Task {
 
     pub fn partitions(&mut self) -> &mut Partitions {
         self.sender.partitions()
+    }
+
+    pub fn add_watcher(&mut self, watcher: Watcher) {
+        self.watchers.push(watcher);
     }
 
     pub fn configure(&mut self, config: ProducerConfig) {
@@ -225,7 +235,7 @@ impl Task {
             Command::Call(call) => call(self),
             Command::Submit {
                 pending,
-                admitted,
+                kept,
                 reply,
             } => {
                 let topic = pending.topics[Target::Own as usize];
@@ -238,7 +248,7 @@ impl Task {
                             Request {
                                 topic,
                                 reply: Some(reply),
-                                _holds_memory: admitted,
+                                _kept: kept,
                             },
                         );
                     }

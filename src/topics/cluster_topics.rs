@@ -16,6 +16,7 @@ use crate::{
     config::Config,
     kafka::{Client, KafkaError, NewTopic, TopicDescription, TopicError, TopicId, TopicState},
     model::{ErrorCode, RequestError, reject},
+    system,
     topics::TopicEntry,
 };
 
@@ -103,17 +104,17 @@ impl ClusterTopics {
             .listing
             .lock()
             .read_at
-            .is_some_and(|read_at| read_at.elapsed() < FRESH_FOR)
+            .is_some_and(|read_at| system::elapsed(read_at) < FRESH_FOR)
         {
             return;
         }
         let result = in_time(self.client.metadata(None)).await;
         let mut listing = self.listing.lock();
-        listing.read_at = Some(Instant::now());
+        listing.read_at = Some(system::now());
         listing.error = result.as_ref().err().cloned();
         listing
             .creating
-            .retain(|_, since| since.elapsed() < 3 * TIMEOUT);
+            .retain(|_, since| system::elapsed(*since) < 3 * TIMEOUT);
         if let Ok(metadata) = result {
             listing.names = metadata
                 .topics
@@ -185,7 +186,7 @@ impl ClusterTopics {
         {
             let mut listing = self.listing.lock();
             listing.check_creation(config, entry, name)?;
-            listing.creating.insert(name.to_owned(), Instant::now());
+            listing.creating.insert(name.to_owned(), system::now());
         }
         if let Err(cause) = self.send_creation(entry, name).await {
             tracing::warn!(topic = name, cause, "a topic could not be created");
@@ -199,14 +200,14 @@ impl ClusterTopics {
             listing.creating.remove(name);
             listing
                 .creation_errors
-                .insert(entry.name.clone(), (Instant::now(), error.clone()));
+                .insert(entry.name.clone(), (system::now(), error.clone()));
             return Err(error);
         }
         tracing::info!(topic = name, "created a topic");
         self.listing.lock().names.insert(name.to_owned(), Ok(()));
-        let deadline = Instant::now() + TIMEOUT;
+        let deadline = system::now() + TIMEOUT;
         loop {
-            let is_late = Instant::now() >= deadline;
+            let is_late = system::now() >= deadline;
             match self.describe(name, entry).await? {
                 Some(state)
                     if is_late
@@ -269,7 +270,7 @@ impl Listing {
         name: &str,
     ) -> Result<(), RequestError> {
         if let Some((at, error)) = self.creation_errors.get(&entry.name)
-            && at.elapsed() < FRESH_FOR
+            && system::elapsed(*at) < FRESH_FOR
         {
             return Err(error.clone());
         }

@@ -10,11 +10,7 @@ mod served;
 pub mod skew;
 mod topic;
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Weak},
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use futures_util::future::join_all;
 use tokio::sync::Mutex;
@@ -30,12 +26,10 @@ use crate::{
     model::{ErrorCode, RequestError},
     producer::{Producer, core::TopicKey},
     replicas::owners::{OwnedTopic, OwnerSettings, Owners},
-    tasks,
+    system,
     telemetry::metrics::Metrics,
     write::budget::Budget,
 };
-
-const STOP_UNUSED_EVERY: Duration = Duration::from_millis(250);
 
 pub type ServedTopics = BTreeMap<String, Arc<ServedTopic>>;
 
@@ -69,22 +63,20 @@ impl Registry {
         let metadata = MetadataCache::start(client);
         let producer = Producer::start(config, metadata.clone(), metrics.clone());
         let owners = Owners::new(config, producer.clone(), metadata.clone(), metrics.clone());
-        let registry = Arc::new(Self {
+        Arc::new(Self {
             metadata,
             producer,
             owners,
             budget: Arc::default(),
             metrics,
-            started: Instant::now(),
+            started: system::now(),
             running: Mutex::default(),
-        });
-        tasks::spawn_supervised("topics", keep_stopping_unused(Arc::downgrade(&registry)));
-        registry
+        })
     }
 
     /// The clock of the skew windows.
     pub fn second(&self) -> u64 {
-        self.started.elapsed().as_secs()
+        system::elapsed(self.started).as_secs()
     }
 
     /// Starts and changes topics so that each of `wanted` is served by its entry. The others are stopped later.
@@ -283,8 +275,12 @@ impl Registry {
         }
     }
 
-    async fn stop_unused(&self) {
+    /// Stops the topics that are no longer wanted and have no request. The budget signals when another has none.
+    pub async fn stop_unused(&self) {
         let mut running = self.running.lock().await;
+        for topic in running.values().filter(|topic| !topic.is_wanted) {
+            topic.topic.watch_drain();
+        }
         let is_drained = |topic: &Running| topic.topic.queued_bytes() == 0;
         // A request is charged to the topic that it names, but may still write to that topic's side topics.
         let all_are_drained = running
@@ -352,14 +348,4 @@ fn skew_memory(config: &Config, entry: &TopicEntry) -> usize {
         config.topics.len() - config.patterns.len()
     };
     skew::MEMORY / sharers.max(1)
-}
-
-async fn keep_stopping_unused(registry: Weak<Registry>) {
-    loop {
-        tokio::time::sleep(STOP_UNUSED_EVERY).await;
-        let Some(registry) = registry.upgrade() else {
-            return;
-        };
-        registry.stop_unused().await;
-    }
 }

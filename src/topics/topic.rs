@@ -4,7 +4,10 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{
+            AtomicBool, AtomicU64,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
     time::{Duration, Instant},
 };
@@ -15,6 +18,7 @@ use crate::{
     kafka::{CachedTopic, TopicState},
     model::{Event, RequestError},
     producer::core::TopicKey,
+    system,
     topics::skew,
     write::budget::{Account, Budget, Permit},
 };
@@ -27,9 +31,9 @@ pub struct Topic {
     account: Arc<Account>,
     paused: AtomicBool,
     skew: Mutex<skew::Window>,
-    /// Whether a request has come since [`Self::idle_time`] last looked.
-    was_used: AtomicBool,
-    seen_in_use_at: Mutex<Instant>,
+    /// When it was started, and how many milliseconds later its last request came.
+    started: Instant,
+    used_after_ms: AtomicU64,
     /// Rejected requests by their code, and failed events by their status. Metrics have these only by pattern.
     errors: Mutex<BTreeMap<&'static str, u64>>,
     warned_of_expired_at: Mutex<Option<Instant>>,
@@ -38,8 +42,8 @@ pub struct Topic {
 impl Topic {
     pub(super) fn new(cached: Arc<CachedTopic>, key: TopicKey, budget: Arc<Budget>) -> Self {
         Self {
-            was_used: AtomicBool::new(true),
-            seen_in_use_at: Mutex::new(Instant::now()),
+            started: system::now(),
+            used_after_ms: AtomicU64::new(0),
             errors: Mutex::default(),
             warned_of_expired_at: Mutex::default(),
             cached,
@@ -72,17 +76,22 @@ impl Topic {
 
     /// A share of the memory budget, for a body of this size.
     pub fn take_memory(&self, body_bytes: usize) -> Result<Permit, RequestError> {
-        self.was_used.store(true, SeqCst);
         self.account.take(body_bytes)
     }
 
-    /// How long no request has held memory, as far as the calls of this function have seen.
-    pub fn idle_time(&self) -> Duration {
-        let mut seen_in_use_at = self.seen_in_use_at.lock();
-        if self.was_used.swap(false, SeqCst) || self.queued_bytes() > 0 {
-            *seen_in_use_at = Instant::now();
-        }
-        seen_in_use_at.elapsed()
+    pub fn mark_used(&self) {
+        let after = system::elapsed(self.started);
+        self.used_after_ms.store(after.as_millis() as u64, Relaxed);
+    }
+
+    /// Only the topics of patterns keep this up to date.
+    pub fn used_at(&self) -> Instant {
+        self.started + Duration::from_millis(self.used_after_ms.load(Relaxed))
+    }
+
+    /// Makes the budget signal when the topic's last request has ended.
+    pub fn watch_drain(&self) {
+        self.account.set_watched(true);
     }
 
     pub fn queued_bytes(&self) -> usize {
@@ -95,6 +104,7 @@ impl Topic {
 
     pub fn set_paused(&self, paused: bool) {
         self.paused.store(paused, SeqCst);
+        self.account.set_watched(paused);
     }
 
     /// A request looks at the pause only once it holds memory, so none can slip in after this has said yes.
@@ -116,9 +126,7 @@ impl Topic {
         else {
             return 0;
         };
-        let oldest_kept = jiff::Timestamp::now()
-            .as_millisecond()
-            .saturating_sub(retention_ms);
+        let oldest_kept = system::epoch_ms().saturating_sub(retention_ms);
         let count = timestamps
             .filter(|&timestamp| timestamp < oldest_kept)
             .count();
@@ -127,8 +135,8 @@ impl Topic {
         }
 
         let mut warned_at = self.warned_of_expired_at.lock();
-        if warned_at.is_none_or(|last| last.elapsed() >= WARN_EVERY) {
-            *warned_at = Some(Instant::now());
+        if warned_at.is_none_or(|last| system::elapsed(last) >= WARN_EVERY) {
+            *warned_at = Some(system::now());
             tracing::warn!(
                 topic = self.name(),
                 retention_ms,

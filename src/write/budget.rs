@@ -4,10 +4,11 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicUsize, Ordering::SeqCst},
+    atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
 };
 
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::model::{Events, RequestError, reject};
 
@@ -21,6 +22,7 @@ const REQUEST_COST: usize = 1024;
 pub struct Budget {
     limit: AtomicUsize,
     used: Mutex<usize>,
+    drained: watch::Sender<()>,
 }
 
 impl Budget {
@@ -30,6 +32,11 @@ impl Budget {
 
     pub fn limit(&self) -> usize {
         self.limit.load(SeqCst)
+    }
+
+    /// Signals when a watched account has given back all that it held.
+    pub fn drained(&self) -> watch::Receiver<()> {
+        self.drained.subscribe()
     }
 
     pub fn used(&self) -> usize {
@@ -45,6 +52,7 @@ impl Budget {
 pub struct Account {
     budget: Arc<Budget>,
     held: AtomicUsize,
+    is_watched: AtomicBool,
 }
 
 impl Account {
@@ -52,11 +60,19 @@ impl Account {
         Arc::new(Self {
             budget,
             held: AtomicUsize::new(0),
+            is_watched: AtomicBool::new(false),
         })
     }
 
     pub fn held(&self) -> usize {
         self.held.load(SeqCst)
+    }
+
+    /// Signals at once too, since the account may be empty already.
+    pub fn set_watched(&self, is_watched: bool) {
+        if !self.is_watched.swap(is_watched, SeqCst) && is_watched {
+            self.budget.drained.send_replace(());
+        }
     }
 
     /// A permit for a body of this size.
@@ -138,7 +154,11 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let mut used = self.account.budget.used.lock();
         *used -= self.bytes;
-        self.account.held.fetch_sub(self.bytes, SeqCst);
+        let is_empty = self.account.held.fetch_sub(self.bytes, SeqCst) == self.bytes;
+        drop(used);
+        if is_empty && self.account.is_watched.load(SeqCst) {
+            self.account.budget.drained.send_replace(());
+        }
     }
 }
 

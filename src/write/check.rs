@@ -10,6 +10,7 @@ use arc_swap::Guard;
 use crate::{
     kafka::TopicState,
     model::{BATCH_OVERHEAD, Event, Events, RequestError, Target, Via, reject},
+    system,
     topics::{ServedTopic, Topic},
     write::{budget::Permit, pipeline::Admission},
 };
@@ -84,7 +85,7 @@ impl<'a> Check<'a> {
         Self {
             topic,
             state,
-            now_ms: jiff::Timestamp::now().as_millisecond(),
+            now_ms: system::epoch_ms(),
             spare_retention_ms,
         }
     }

@@ -47,6 +47,9 @@ pub fn if_running(
         .topics
         .get(name)
         .filter(|served| Arc::ptr_eq(served.topic(), &topic));
+    if served.is_some_and(|served| served.entry.is_pattern()) {
+        topic.mark_used();
+    }
     Ok(served.map(|served| Claim {
         served: served.clone(),
         gate: snapshot.gates.get(name).cloned(),

@@ -1,6 +1,7 @@
-//! Takes each event to the replica that should write it, and follows a partition's owner if that changes.
+//! Takes placed events to the replica that should write them. Callers' and peers' events both enter here.
 //!
-//! On a plain topic that replica is always this one, and the first attempt is the only one.
+//! On a plain topic that replica is always this one, and the first attempt is nearly always the only one. An event
+//! that is handed back is placed again, since its key or its partition's owner may have moved.
 
 use std::{
     sync::Arc,
@@ -11,10 +12,15 @@ use futures_util::future::select_all;
 use hashbrown::HashMap;
 use tokio::time::timeout_at;
 
+use super::{pipeline::Routings, progress::Progress};
 use crate::{
-    model::{Attempt, ErrorCode, Events, FailedKeys, Outcome, RequestError, Target, reject},
-    producer::{Admitted, core::PartitionOverloaded},
-    replicas::owners::Destination,
+    model::{Attempt, ErrorCode, Events, Leaves, Outcome, RequestError, Target, reject},
+    producer::{Admitted, Submission, core::PartitionOverloaded},
+    replicas::{
+        fleet::{Gate, RoutingLease},
+        owners::Destination,
+    },
+    system,
     topics::{Registry, ServedTopic},
 };
 
@@ -22,229 +28,335 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// A peer gives up this much earlier than the caller, so that its `not_written` arrives in time.
 const ANSWER_MARGIN: Duration = Duration::from_millis(80);
 
-/// One outcome for each event, by the deadline.
-pub async fn dispatch(
-    registry: &Registry,
-    served: &ServedTopic,
-    admitted: &Arc<Admitted>,
-    deadline: Instant,
-) -> Result<Vec<Outcome>, RequestError> {
-    let dispatch = Dispatch {
-        registry,
-        served,
-        admitted,
-        deadline,
-    };
-    let count = admitted.events.list.len();
-    if count == 0 {
-        return Ok(Vec::new());
-    }
-    let mut progress = Progress::new(&admitted.events);
-    // Not a `FuturesUnordered`, which would wake the caller's whole connection once more for every request.
-    let mut in_flight = Vec::with_capacity(1);
-    for (destination, indexes) in dispatch.by_destination((0..count as u32).collect()) {
-        in_flight.push(Box::pin(dispatch.offer(destination, indexes)));
-    }
-    let mut is_first_result = true;
-    while !in_flight.is_empty() {
-        let ((indexes, result), _, others) = select_all(in_flight).await;
-        in_flight = others;
-        let attempts = match result {
-            Ok(attempts) => attempts,
-            Err(PartitionOverloaded(partition)) if is_first_result && indexes.len() == count => {
-                reject!(
-                    Overloaded,
-                    "partition {partition} has used its share of limits.memory; nothing was written"
-                )
-            }
-            Err(_) => {
-                vec![Attempt::Finished(Outcome::NotWritten(ErrorCode::Overloaded)); indexes.len()]
-            }
-        };
-        is_first_result = false;
-        let retries = progress.record(&indexes, &attempts);
-        if !retries.is_empty() && Instant::now() + ANSWER_MARGIN + RETRY_PAUSE < deadline {
-            for (destination, indexes) in dispatch.by_destination(retries) {
-                in_flight.push(Box::pin(dispatch.offer(destination, indexes)));
-            }
-        }
-    }
-    Ok(progress.outcomes)
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Caller,
+    /// Its events are offered once, and only to this replica, so that nothing can loop.
+    Peer,
 }
 
-/// What a request's attempts have come to so far.
-struct Progress<'a> {
-    events: &'a Events,
-    outcomes: Vec<Outcome>,
-    failed_keys: FailedKeys,
+pub struct Dispatch<'a> {
+    pub registry: &'a Registry,
+    pub served: &'a ServedTopic,
+    pub gate: Option<&'a Gate>,
+    pub origin: Origin,
+    pub deadline: Instant,
 }
 
-impl<'a> Progress<'a> {
-    fn new(events: &'a Events) -> Self {
-        Self {
-            events,
-            outcomes: vec![Outcome::NotWritten(ErrorCode::NoOwner); events.list.len()],
-            failed_keys: FailedKeys::default(),
-        }
-    }
-
-    /// Returns the events that should be offered again.
-    fn record(&mut self, indexes: &[u32], attempts: &[Attempt]) -> Vec<u32> {
-        let mut retries = Vec::new();
-        for (&index, attempt) in indexes.iter().zip(attempts) {
-            let outcome = &mut self.outcomes[index as usize];
-            *outcome = attempt.merge(*outcome);
-            // Nearly every event is written, and then its id need not be fetched from memory.
-            if matches!(attempt, Attempt::Finished(Outcome::Written { .. })) {
-                continue;
-            }
-            if attempt.should_retry(self.events.identity(index).id.is_some()) {
-                retries.push(index);
-            } else if let Some(code) = outcome.failure() {
-                self.failed_keys.record(self.events, index, code);
-            }
-        }
-        // An owner can fail one event and then hand the rest back. The next owner would not know of that failure,
-        // and would write the key's later events behind a gap.
-        retries.retain(|&index| {
-            let Some(code) = self.failed_keys.code_for(self.events, index) else {
-                return true;
-            };
-            let outcome = &mut self.outcomes[index as usize];
-            *outcome = Attempt::Finished(Outcome::NotWritten(code)).merge(*outcome);
-            false
-        });
-        retries
-    }
+pub struct Dispatched {
+    /// Each with the partition that it was last offered to.
+    pub events: Arc<Events>,
+    pub outcomes: Vec<Outcome>,
 }
 
-struct Dispatch<'a> {
-    registry: &'a Registry,
-    served: &'a ServedTopic,
-    admitted: &'a Arc<Admitted>,
-    deadline: Instant,
+/// Some of a request's events, as one routing placed them. No key has events in two of these at a time.
+struct Offer {
+    admitted: Arc<Admitted>,
+    indexes: Vec<u32>,
+    lease: Option<RoutingLease>,
+}
+
+/// The same, once they are with no replica, and nothing waits for them.
+struct Returned {
+    admitted: Arc<Admitted>,
+    indexes: Vec<u32>,
+    /// The version of the decision that placed them, and its routings.
+    placed_by: Option<(u64, Routings)>,
+}
+
+enum Work {
+    Send(Destination, Offer),
+    PlaceAgain(Returned),
+}
+
+enum Done {
+    Sent(Offer, Result<Vec<Attempt>, PartitionOverloaded>),
+    Placed(Offer),
+    NotPlaced(Vec<u32>, ErrorCode),
 }
 
 impl Dispatch<'_> {
-    /// Each partition is looked up once. Its events must stay together, or two owners could reorder them.
-    fn by_destination(&self, indexes: Vec<u32>) -> Vec<(Destination, Vec<u32>)> {
-        let Some(owned) = self.served.owned() else {
-            return vec![(Destination::ThisReplica, indexes)];
+    /// One outcome for each event, by the deadline. After an error, nothing has been queued.
+    pub async fn run(
+        &self,
+        admitted: &Arc<Admitted>,
+        lease: Option<RoutingLease>,
+    ) -> Result<Dispatched, RequestError> {
+        let count = admitted.events.list.len();
+        let mut events = admitted.events.clone();
+        let never_taken = match self.served.owned() {
+            Some(_) => ErrorCode::NoOwner,
+            None => ErrorCode::FleetUnavailable,
         };
-        let mut groups = vec![(Destination::ThisReplica, Vec::with_capacity(indexes.len()))];
-        let mut group_of_partition = HashMap::new();
-        for index in indexes {
-            let event = self.admitted.events.get(index);
-            // Side topics are plain, so this replica writes them itself.
-            let mut group = 0;
-            if event.target == Target::Own {
-                group = *group_of_partition
-                    .entry(event.partition)
-                    .or_insert_with(|| place_of(&mut groups, owned.destination(event.partition)));
+        let mut progress = Progress::new(&admitted.events, never_taken);
+        let all = Offer {
+            admitted: admitted.clone(),
+            indexes: (0..count as u32).collect(),
+            lease,
+        };
+        // Not a `FuturesUnordered`, which would wake the caller's whole connection once more for every request.
+        let mut in_flight = Vec::with_capacity(1);
+        self.split(all, |work| in_flight.push(Box::pin(self.carry_out(work))));
+        let mut is_first = true;
+        while !in_flight.is_empty() {
+            let (done, _, others) = select_all(in_flight).await;
+            in_flight = others;
+            match done {
+                Done::Sent(offer, Err(PartitionOverloaded(partition)))
+                    if is_first && offer.indexes.len() == count =>
+                {
+                    reject!(
+                        Overloaded,
+                        "partition {partition} has used its share of limits.memory; nothing was written"
+                    )
+                }
+                Done::Sent(offer, result) => {
+                    let attempts = result
+                        .unwrap_or_else(|_| not_written(ErrorCode::Overloaded, &offer.indexes));
+                    let retries = progress.record(&offer.indexes, &attempts);
+                    if !retries.is_empty() && self.may_retry() {
+                        let returned = Work::PlaceAgain(offer.returned(retries));
+                        in_flight.push(Box::pin(self.carry_out(returned)));
+                    }
+                }
+                Done::Placed(offer) => {
+                    offer.copy_partitions_to(&mut events);
+                    self.split(offer, |work| in_flight.push(Box::pin(self.carry_out(work))));
+                }
+                Done::NotPlaced(indexes, code) => {
+                    drop(progress.record(&indexes, &not_written(code, &indexes)))
+                }
             }
-            groups[group].1.push(index);
+            is_first = false;
         }
-        groups.retain(|(_, indexes)| !indexes.is_empty());
-        groups
+        Ok(Dispatched {
+            events,
+            outcomes: progress.outcomes,
+        })
     }
 
-    /// Returns the indexes in the order of the attempts.
-    async fn offer(
+    fn may_retry(&self) -> bool {
+        self.origin == Origin::Caller && system::now() + ANSWER_MARGIN + RETRY_PAUSE < self.deadline
+    }
+
+    /// Splits by destination. Leaving keys go apart from the others, so that a hold waits for them alone.
+    fn split(&self, offer: Offer, mut start: impl FnMut(Work)) {
+        let owned = self
+            .served
+            .owned()
+            .filter(|_| self.origin == Origin::Caller);
+        let is_moving = offer.lease.as_ref().is_some_and(RoutingLease::is_moving);
+        if offer.indexes.is_empty() {
+            return;
+        }
+        if owned.is_none() && !is_moving {
+            return start(Work::Send(Destination::ThisReplica, offer));
+        }
+        // A copy for every partition has an order with all the other events, so nothing is taken apart around it.
+        let events = &offer.admitted.events;
+        let has_broadcast = is_moving
+            && events
+                .list
+                .iter()
+                .any(|event| event.leaves == Leaves::WithAll);
+        // Each partition is looked up once. Its events must stay together, or two owners could reorder them.
+        let mut destinations = vec![Destination::ThisReplica];
+        let mut destination_of = HashMap::new();
+        let mut groups: Vec<[Vec<u32>; 2]> =
+            vec![[Vec::with_capacity(offer.indexes.len()), Vec::new()]];
+        for &index in &offer.indexes {
+            let event = events.get(index);
+            // Side topics are plain, so this replica writes them itself.
+            let mut place = 0;
+            if let Some(owned) = owned.filter(|_| event.target == Target::Own) {
+                let find = || place_of(&mut destinations, owned.destination(event.partition));
+                place = *destination_of.entry(event.partition).or_insert_with(find);
+                groups.resize_with(destinations.len(), Default::default);
+            }
+            let is_leaving = has_broadcast || event.leaves != Leaves::No;
+            groups[place][usize::from(is_leaving)].push(index);
+        }
+        for (destination, [staying, leaving]) in destinations.into_iter().zip(groups) {
+            if !staying.is_empty() {
+                let lease = offer.lease.as_ref().map(RoutingLease::for_staying_keys);
+                start(Work::Send(destination.clone(), offer.part(staying, lease)));
+            }
+            if !leaving.is_empty() {
+                start(Work::Send(
+                    destination,
+                    offer.part(leaving, offer.lease.clone()),
+                ));
+            }
+        }
+    }
+
+    async fn carry_out(&self, work: Work) -> Done {
+        match work {
+            Work::Send(destination, mut offer) => {
+                let result = self.send(destination, &mut offer).await;
+                Done::Sent(offer, result)
+            }
+            // Boxed, as is forwarding, so that the usual request does not carry room for it.
+            Work::PlaceAgain(returned) => {
+                let indexes = returned.indexes.clone();
+                match Box::pin(self.place_again(returned)).await {
+                    Ok(offer) => Done::Placed(offer),
+                    Err(error) => Done::NotPlaced(indexes, error.code),
+                }
+            }
+        }
+    }
+
+    /// One attempt for each of the offer's indexes, which it may put in another order.
+    async fn send(
         &self,
         destination: Destination,
-        mut indexes: Vec<u32>,
-    ) -> (Vec<u32>, Result<Vec<Attempt>, PartitionOverloaded>) {
-        let result = match destination {
+        offer: &mut Offer,
+    ) -> Result<Vec<Attempt>, PartitionOverloaded> {
+        let mut attempts = match destination {
             Destination::ThisReplica => {
-                self.registry
-                    .producer
-                    .submit(
-                        self.admitted,
-                        indexes.clone(),
-                        self.served.targets.keys(),
-                        self.deadline,
-                    )
-                    .await
+                let submission = Submission {
+                    admitted: offer.admitted.clone(),
+                    indexes: offer.indexes.clone(),
+                    topics: self.served.targets.keys(),
+                    deadline: self.deadline,
+                    lease: offer.lease.as_ref().map(|lease| lease.term().clone()),
+                    awaited: offer.lease.as_ref().map(RoutingLease::awaited),
+                };
+                self.registry.producer.submit(submission).await?
             }
-            Destination::Peer(address) => {
-                indexes.sort_by_key(|&index| self.admitted.events.get(index).partition);
-                // Boxed, so that a request on a plain topic does not carry room for an HTTP client.
-                Ok(Box::pin(self.forward(&address, &indexes)).await)
-            }
-            Destination::Nobody => Ok(vec![Attempt::NotTaken; indexes.len()]),
+            Destination::Peer(address) => Box::pin(self.forward(&address, offer)).await,
+            Destination::Nobody => vec![Attempt::NotTaken; offer.indexes.len()],
         };
-        if let Some(owned) = self.served.owned()
-            && result
-                .iter()
-                .flatten()
-                .any(|attempt| attempt.should_retry(true))
+        // A batch that was under way when the lease ended may lie behind a cut, where its key's next event in the
+        // new partition would overtake it. So its caller must not go on.
+        if offer
+            .lease
+            .as_ref()
+            .is_some_and(|lease| !lease.term().is_valid(system::now()))
         {
-            let look_again =
-                async { tokio::join!(tokio::time::sleep(RETRY_PAUSE), owned.refresh_owners()) };
-            timeout_at((self.deadline - ANSWER_MARGIN).into(), Box::pin(look_again))
-                .await
-                .ok();
+            for attempt in &mut attempts {
+                if matches!(attempt, Attempt::Finished(Outcome::Written { .. })) {
+                    *attempt = Attempt::Finished(Outcome::Unknown(ErrorCode::FleetUnavailable));
+                }
+            }
         }
-        (indexes, result)
+        Ok(attempts)
     }
 
-    async fn forward(&self, address: &str, indexes: &[u32]) -> Vec<Attempt> {
-        self.served.count_forwarded(indexes.len());
+    async fn forward(&self, address: &str, offer: &mut Offer) -> Vec<Attempt> {
+        let events = &offer.admitted.events;
+        offer
+            .indexes
+            .sort_by_key(|&index| events.get(index).partition);
+        self.served.count_forwarded(offer.indexes.len());
+        let topic = self.served.topic().name();
         let peers = self.registry.owners.peers();
         let forwarded = peers.forward(
             address,
-            self.served.topic().name(),
-            &self.admitted.events,
-            indexes,
+            topic,
+            events,
+            &offer.indexes,
             self.deadline - ANSWER_MARGIN,
         );
         let too_late = Attempt::Finished(Outcome::Unknown(ErrorCode::DeadlineExceeded));
         timeout_at(self.deadline.into(), forwarded)
             .await
-            .unwrap_or_else(|_| vec![too_late; indexes.len()])
+            .unwrap_or_else(|_| vec![too_late; offer.indexes.len()])
+    }
+
+    /// Looks the owners up again, and waits for as long as a move holds one of the keys.
+    async fn place_again(&self, returned: Returned) -> Result<Offer, RequestError> {
+        let Returned {
+            mut admitted,
+            indexes,
+            placed_by,
+        } = returned;
+        let give_up_at = self.deadline - ANSWER_MARGIN;
+        if let Some(owned) = self.served.owned() {
+            let look_again =
+                async { tokio::join!(tokio::time::sleep(RETRY_PAUSE), owned.refresh_owners()) };
+            timeout_at(give_up_at.into(), look_again).await.ok();
+        }
+        let (Some(gate), Some((mut version, mut before))) = (self.gate, placed_by) else {
+            return Ok(Offer {
+                admitted,
+                indexes,
+                lease: None,
+            });
+        };
+        let mut held_at = None;
+        loop {
+            let lease = gate.enter(held_at, give_up_at).await?;
+            if lease.version() != version {
+                // The producer may still have other events of the request, so these are placed in a copy.
+                let mut permit = self.served.topic().take_memory(0)?;
+                permit.cover_events(&admitted.events)?;
+                let mut events = Events::clone(&admitted.events);
+                lease
+                    .routings()
+                    .place_again(&mut events, indexes.iter().copied(), &before)?;
+                admitted = Arc::new(Admitted {
+                    events: Arc::new(events),
+                    permit,
+                });
+                version = lease.version();
+                before = lease.routings().clone();
+            }
+            if !indexes
+                .iter()
+                .any(|&index| lease.holds(admitted.events.get(index)))
+            {
+                return Ok(Offer {
+                    admitted,
+                    indexes,
+                    lease: Some(lease),
+                });
+            }
+            held_at = Some(version);
+        }
     }
 }
 
-fn place_of(groups: &mut Vec<(Destination, Vec<u32>)>, destination: Destination) -> usize {
-    if let Some(place) = groups.iter().position(|(known, _)| *known == destination) {
+impl Offer {
+    fn part(&self, indexes: Vec<u32>, lease: Option<RoutingLease>) -> Self {
+        Self {
+            admitted: self.admitted.clone(),
+            indexes,
+            lease,
+        }
+    }
+
+    fn returned(self, mut indexes: Vec<u32>) -> Returned {
+        // A forward has sorted them by partition, and keys of two partitions may now come to share one.
+        indexes.sort_unstable();
+        Returned {
+            admitted: self.admitted,
+            indexes,
+            placed_by: self
+                .lease
+                .map(|lease| (lease.version(), lease.routings().clone())),
+        }
+    }
+
+    fn copy_partitions_to(&self, events: &mut Arc<Events>) {
+        for &index in &self.indexes {
+            let partition = self.admitted.events.get(index).partition;
+            if events.get(index).partition != partition {
+                Arc::make_mut(events).list[index as usize].partition = partition;
+            }
+        }
+    }
+}
+
+fn not_written(code: ErrorCode, indexes: &[u32]) -> Vec<Attempt> {
+    vec![Attempt::Finished(Outcome::NotWritten(code)); indexes.len()]
+}
+
+fn place_of(destinations: &mut Vec<Destination>, destination: Destination) -> usize {
+    if let Some(place) = destinations.iter().position(|known| *known == destination) {
         return place;
     }
-    groups.push((destination, Vec::new()));
-    groups.len() - 1
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::Event;
-
-    #[test]
-    fn an_event_that_is_handed_back_is_not_offered_again_behind_a_failed_one_of_its_key() {
-        let mut events = Events::default();
-        for key in [b"a", b"a", b"b"] {
-            let key = Some(events.intern(key));
-            events.push(Event {
-                key,
-                ..Event::default()
-            });
-        }
-        let conflict = Outcome::NotWritten(ErrorCode::IdConflict);
-        let mut progress = Progress::new(&events);
-        let retries = progress.record(
-            &[0, 1, 2],
-            &[
-                Attempt::Finished(conflict),
-                Attempt::NotTaken,
-                Attempt::NotTaken,
-            ],
-        );
-        assert_eq!(retries, [2]);
-        assert_eq!(
-            progress.outcomes[..2],
-            [
-                conflict,
-                Outcome::NotWritten(ErrorCode::EarlierEventRefused)
-            ]
-        );
-    }
+    destinations.push(destination);
+    destinations.len() - 1
 }

@@ -1,13 +1,18 @@
-//! Events that another replica has routed and checked, and that join the write path at the producer.
+//! Events that another replica has decoded, placed and checked, and that join the write path at its last step.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
-use super::Body;
+use super::{
+    Body,
+    dispatch::{Dispatch, Origin},
+    hold,
+};
 use crate::{
-    model::{Attempt, RequestError, reject},
-    producer::{Admitted, core::PartitionOverloaded},
+    model::{Attempt, ErrorCode, Outcome, RequestError, reject},
+    producer::Admitted,
     replicas::peers::{Forwarded, PeerRequest},
     server::gateway::Gateway,
+    system,
 };
 
 /// A forwarded body holds routed records with their identities, which can outgrow the body that they came from.
@@ -32,6 +37,7 @@ pub async fn receive_forwarded(
             "this replica does not own partitions of the topic"
         )
     };
+    served.topic().mark_used();
     let limit = MAX_GROWTH * config.limits.body.0;
     let mut permit = served.topic().take_memory(body.announced(limit)?)?;
     let sealed = body.read(limit, config.body_timeout.0, &mut permit).await?;
@@ -39,31 +45,27 @@ pub async fn receive_forwarded(
         reject!(Unauthenticated, "the message is not a replica's")
     };
     permit.cover_events(&events)?;
-    // The sender has routed them. The gate sees to it that this owner has the ids of keys that have moved.
-    let mut placement = None;
-    if let Some(gate) = snapshot.gates.get(topic) {
-        match gate.enter(Instant::now(), |_| false).await {
-            Ok(lease) => placement = Some(lease.placement()),
-            Err(_) => return Ok(request.reply(&vec![Attempt::NotTaken; events.list.len()])),
-        }
-    }
-
-    let indexes = (0..events.list.len() as u32).collect();
+    let not_taken = vec![Attempt::NotTaken; events.list.len()];
+    let gate = snapshot.gates.get(topic).map(|gate| &**gate);
+    let placed = hold::place_forwarded(served.clone(), gate, events);
+    let Some(placed) = placed.filter(|_| system::now() < deadline) else {
+        return Ok(request.reply(&not_taken));
+    };
     let admitted = Arc::new(Admitted {
-        events: Arc::new(events),
+        events: Arc::new(placed.events),
         permit,
-        _placement: placement,
     });
-    match gateway
-        .registry
-        .producer
-        .submit(&admitted, indexes, served.targets.keys(), deadline)
-        .await
-    {
-        Ok(attempts) => Ok(request.reply(&attempts)),
-        Err(PartitionOverloaded(partition)) => reject!(
-            Overloaded,
-            "partition {partition} has used its share of limits.memory"
-        ),
-    }
+    let dispatch = Dispatch {
+        registry: &gateway.registry,
+        served: &placed.served,
+        gate,
+        origin: Origin::Peer,
+        deadline,
+    };
+    let outcomes = dispatch.run(&admitted, placed.lease).await?.outcomes;
+    let attempt = |outcome| match outcome {
+        Outcome::NotWritten(ErrorCode::NoOwner) => Attempt::NotTaken,
+        outcome => Attempt::Finished(outcome),
+    };
+    Ok(request.reply(&Vec::from_iter(outcomes.into_iter().map(attempt))))
 }

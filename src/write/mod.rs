@@ -1,18 +1,21 @@
-//! The way of every write, whichever route it came by: admit, decode and route, check, dispatch.
+//! The way of every write, whichever route it came by: admit, decode, key, encode, place, check, dispatch.
 //!
 //! All of a request is checked before any of it is queued, so a rejection always means that nothing was written.
 
 mod access;
+mod admit;
 pub mod budget;
 mod check;
 mod claim;
 mod compression;
 mod dispatch;
+mod entrance;
 mod forwarded;
+mod hold;
 mod outcomes;
 pub mod pipeline;
 mod prepare;
-mod route;
+mod progress;
 
 use std::{
     sync::Arc,
@@ -29,18 +32,18 @@ pub use self::{
     outcomes::{Part, Published},
 };
 use self::{
-    compression::Compression,
+    admit::Admission,
+    budget::Permit,
+    claim::Claim,
+    pipeline::Stream,
     prepare::{Preparation, Prepared},
 };
 use crate::{
     formats::Form,
-    model::{Outcome, RequestError, quote, reject},
-    server::{
-        auth,
-        gateway::{Gateway, WhenMissing},
-    },
+    model::{Outcome, RequestError, reject},
+    server::gateway::{Gateway, WhenMissing},
+    system,
     telemetry::traces,
-    write::{budget::Permit, pipeline::Stream},
 };
 
 /// A request that is kept back gives up this long before its deadline, so that one that is let go can be written.
@@ -156,130 +159,91 @@ fn count_rejection(gateway: &Gateway, name: &str, error: &RequestError) {
         .inc();
 }
 
+/// Takes a request through every step that can refuse it.
 async fn accept(
     gateway: &Arc<Gateway>,
     request: Request<'_>,
     body: &mut impl Body,
     span: &mut Option<traces::Span>,
 ) -> Result<Accepted, RequestError> {
-    let arrived = Instant::now();
-    let Request {
-        topic: name,
-        headers,
-        options,
-        as_admin,
-    } = request;
-    let headers = &headers;
+    let arrived = system::now();
+    let name = request.topic;
+    let mut headers = request.headers;
     let loaded = gateway.borrow_snapshot().loaded.clone();
-    let config = &loaded.config;
-    let is_configured = config.entry_name(name).is_some();
-
-    let authenticator = loaded.auth.as_ref().filter(|_| !as_admin);
-    // A webhook's caller is known only once its signature has been checked against the body.
-    let signature = match authenticator {
-        Some(auth) => auth.signature(headers, name)?,
-        None => None,
-    };
-    let mut access = match (&signature, authenticator) {
-        (Some(_), _) if !is_configured => return Err(auth::signature_mismatch()),
-        (None, Some(auth)) => Access::for_caller(auth.caller(headers).await?),
-        _ => Access::unrestricted(),
-    };
-    access.check(name)?;
-    if !is_configured {
-        reject!(UnknownTopic, "the topic {} is not configured", quote(name));
-    }
-    let options = options?;
-    let compression = Compression::of(headers)?;
-
-    // A topic that does not run is started only further down, for a caller that is known by then.
-    let announced = body.announced(config.limits.body.0)?;
-    let mut claim = claim::if_running(gateway, name, announced, options.is_dry_run)?;
-    let mut while_starting = None;
-    let permit = match &mut claim {
-        Some(claim) => &mut claim.permit,
-        None => while_starting.insert(gateway.starting.take(announced)?),
-    };
-    let sent = body
-        .read(config.limits.body.0, config.body_timeout.0, permit)
-        .await?;
-    if let Some(signature) = signature {
-        let signer = signature.verify(&sent)?;
-        if let (Form::Events, Some(challenge)) = (&options.form, signer.challenge(&sent)) {
-            return Ok(Accepted::Challenge(challenge));
-        }
-        access = Access::for_caller(signer.caller.clone());
-    }
-    let content = compression.undo(sent, config.limits.body.0, permit)?;
+    let caller = admit::identify(&loaded, name, &headers, request.as_admin).await?;
+    let options = request.options?;
+    let admitted =
+        match admit::read_body(gateway, &loaded, name, &headers, &options, caller, body).await? {
+            Admission::Events(admitted) => admitted,
+            Admission::Challenge(challenge) => return Ok(Accepted::Challenge(challenge)),
+        };
+    let _holds_memory = admitted.while_starting;
 
     // A slow upload must leave Kafka some time, or it could never succeed.
-    let timeout = config.request_timeout.0;
-    let mut deadline = (arrived + timeout).max(Instant::now() + timeout / 10);
+    let timeout = loaded.config.request_timeout.0;
+    let mut deadline = (arrived + timeout).max(system::now() + timeout / 10);
     // Records take their trace context from the request's headers, and their parent is to be the write's span.
-    let mut traced_headers = None;
     if traces::are_on() && !options.is_dry_run {
-        *span = traces::Span::start_write(name, traced_headers.insert(headers.clone()));
+        *span = traces::Span::start_write(name, &mut headers);
     }
     let preparation = Preparation {
         gateway,
-        access: &access,
-        headers: traced_headers.as_ref().unwrap_or(headers),
+        access: &admitted.access,
+        headers: &headers,
         options: &options,
         loaded: &loaded,
-        content: &content,
+        content: &admitted.content,
         hold_until: deadline - TIME_TO_WRITE_AFTER_HOLD.min(timeout / 10),
     };
-    let start = async |when_missing| {
-        Box::pin(claim::starting(
-            gateway,
-            name,
-            options.is_dry_run,
-            when_missing,
-        ))
-        .await
-    };
-    let claim = match claim {
+    let claim = match admitted.claim {
         Some(claim) => claim,
-        None => start(WhenMissing::Report).await?,
+        None => start(&preparation, name, WhenMissing::Report).await?,
     };
     let mut prepared = preparation.prepare(claim).await?;
-    access.spend(
-        prepared
-            .iter()
-            .map(|part| part.admitted.events.list.len())
-            .sum(),
-        content.len(),
-    )?;
+    let events = prepared.iter().map(|part| part.admitted.events.list.len());
+    admitted
+        .access
+        .spend(events.sum(), admitted.content.len())?;
     if options.is_dry_run {
         return Ok(Accepted::DryRun(prepared));
     }
 
     // Topics are created only now, so that a request that is refused leaves none behind.
     if prepared.iter().any(|part| part.needs_creation) {
-        let _holds_memory = gateway.starting.take(content.len())?;
-        Box::pin(create_topics(gateway, prepared)).await?;
-        prepared = Box::pin(preparation.prepare(start(WhenMissing::Create).await?)).await?;
-        if prepared.iter().any(|part| part.needs_creation) {
-            reject!(
-                TopicUnavailable,
-                "a topic was deleted as soon as it had been created"
-            );
-        }
+        prepared = Box::pin(create_topics(&preparation, name, prepared)).await?;
         // Creating is slow, and the first request should succeed all the same.
-        deadline = deadline.max(Instant::now() + timeout / 2);
+        deadline = deadline.max(system::now() + timeout / 2);
     }
-    let content = options.stream.is_some().then_some(content);
     Ok(Accepted::Write {
         prepared,
-        content,
+        content: options.stream.is_some().then_some(admitted.content),
         deadline,
     })
 }
 
+async fn start(
+    preparation: &Preparation<'_>,
+    name: &str,
+    when_missing: WhenMissing,
+) -> Result<Claim, RequestError> {
+    let is_dry_run = preparation.options.is_dry_run;
+    Box::pin(claim::starting(
+        preparation.gateway,
+        name,
+        is_dry_run,
+        when_missing,
+    ))
+    .await
+}
+
+/// Prepares the request again, since only a topic that exists says how many partitions it has and what it takes.
 async fn create_topics(
-    gateway: &Arc<Gateway>,
+    preparation: &Preparation<'_>,
+    name: &str,
     prepared: Vec<Prepared>,
-) -> Result<(), RequestError> {
+) -> Result<Vec<Prepared>, RequestError> {
+    let gateway = preparation.gateway;
+    let _holds_memory = gateway.starting.take(preparation.content.len())?;
     let missing = prepared.into_iter().filter(|part| part.needs_creation);
     let names: Vec<_> = missing
         .map(|part| part.served.topic().name().to_owned())
@@ -290,5 +254,20 @@ async fn create_topics(
             .map(|name| gateway.start_topic(name, WhenMissing::Create)),
     )
     .await?;
-    Ok(())
+
+    // The new topics' first routing has yet to be decided.
+    let wait = preparation.loaded.config.request_timeout.0 / 2;
+    let preparation = Preparation {
+        hold_until: preparation.hold_until.max(system::now() + wait),
+        ..*preparation
+    };
+    let claim = start(&preparation, name, WhenMissing::Create).await?;
+    let prepared = preparation.prepare(claim).await?;
+    if prepared.iter().any(|part| part.needs_creation) {
+        reject!(
+            TopicUnavailable,
+            "a topic was deleted as soon as it had been created"
+        );
+    }
+    Ok(prepared)
 }

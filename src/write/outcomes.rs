@@ -8,20 +8,24 @@ use std::{
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use super::{dispatch::dispatch, prepare::Prepared};
+use super::{
+    dispatch::{Dispatch, Dispatched, Origin},
+    prepare::Prepared,
+};
 use crate::{
     formats::RequestSchemas,
-    model::{ErrorCode, Outcome, RequestError},
+    model::{ErrorCode, Events, Outcome, RequestError},
     producer::Admitted,
     server::gateway::Gateway,
-    tasks,
+    system, tasks,
     topics::ServedTopic,
 };
 
 /// A request's events for one topic and its side topics.
 pub struct Part {
     pub served: Arc<ServedTopic>,
-    pub admitted: Arc<Admitted>,
+    pub events: Arc<Events>,
+    _holds_memory: Arc<Admitted>,
     pub schemas: RequestSchemas,
     /// One for each event, or `None` after a dry run.
     pub outcomes: Option<Vec<Outcome>>,
@@ -45,13 +49,9 @@ impl Published {
         let mut order = Vec::new();
         if parts.len() > 1 {
             for (number, part) in (0..).zip(&parts) {
-                order.extend(
-                    (0..part.admitted.events.list.len() as u32).map(|index| (number, index)),
-                );
+                order.extend((0..part.events.list.len() as u32).map(|index| (number, index)));
             }
-            order.sort_by_key(|&(part, index)| {
-                parts[part as usize].admitted.events.get(index).message
-            });
+            order.sort_by_key(|&(part, index)| parts[part as usize].events.get(index).message);
         }
         Self {
             parts,
@@ -77,10 +77,7 @@ impl Published {
     }
 
     pub fn event_count(&self) -> usize {
-        self.parts
-            .iter()
-            .map(|part| part.admitted.events.list.len())
-            .sum()
+        self.parts.iter().map(|part| part.events.list.len()).sum()
     }
 
     /// The part of the request's event with this index, and its index there.
@@ -93,18 +90,27 @@ impl Published {
 }
 
 pub fn dry_run(prepared: Vec<Prepared>) -> Published {
-    let part = |Prepared {
-                    served,
-                    admitted,
-                    schemas,
-                    ..
-                }| Part {
-        served,
-        admitted,
-        schemas,
-        outcomes: None,
-    };
-    Published::new(prepared.into_iter().map(part).collect(), None)
+    Published::new(prepared.into_iter().map(Part::of).collect(), None)
+}
+
+impl Part {
+    fn of(prepared: Prepared) -> Self {
+        Self {
+            served: prepared.served,
+            events: prepared.admitted.events.clone(),
+            _holds_memory: prepared.admitted,
+            schemas: prepared.schemas,
+            outcomes: None,
+        }
+    }
+
+    fn finished(prepared: Prepared, dispatched: Dispatched) -> Self {
+        Self {
+            events: dispatched.events,
+            outcomes: Some(dispatched.outcomes),
+            ..Self::of(prepared)
+        }
+    }
 }
 
 /// What was admitted is finished and counted, even if the caller hangs up.
@@ -116,9 +122,9 @@ pub async fn write(
 ) -> Result<Published, RequestError> {
     tasks::run_to_completion(async move {
         let parts = match <[Prepared; 1]>::try_from(prepared) {
-            Ok([only]) => {
-                let outcomes = write_part(&gateway, &only, deadline).await?;
-                vec![finish(only, outcomes)]
+            Ok([mut only]) => {
+                let dispatched = write_part(&gateway, &mut only, deadline).await?;
+                vec![Part::finished(only, dispatched)]
             }
             Err(several) => {
                 Box::pin(join_all(several.into_iter().map(|prepared| {
@@ -136,52 +142,39 @@ pub async fn write(
     .await
 }
 
-fn finish(prepared: Prepared, outcomes: Vec<Outcome>) -> Part {
-    Part {
-        served: prepared.served,
-        admitted: prepared.admitted,
-        schemas: prepared.schemas,
-        outcomes: Some(outcomes),
-    }
-}
-
 /// The other topics may have taken their events, so a refusal is this part's outcome and not the request's error.
-async fn write_among_others(gateway: &Gateway, prepared: Prepared, deadline: Instant) -> Part {
-    let outcomes = write_part(gateway, &prepared, deadline)
-        .await
-        .unwrap_or_else(|error| {
-            let outcomes =
-                vec![Outcome::NotWritten(error.code); prepared.admitted.events.list.len()];
-            prepared.served.count_outcomes(&outcomes, Duration::ZERO);
-            outcomes
-        });
-    finish(prepared, outcomes)
+async fn write_among_others(gateway: &Gateway, mut prepared: Prepared, deadline: Instant) -> Part {
+    let result = write_part(gateway, &mut prepared, deadline).await;
+    let dispatched = result.unwrap_or_else(|error| {
+        let events = prepared.admitted.events.clone();
+        let outcomes = vec![Outcome::NotWritten(error.code); events.list.len()];
+        prepared.served.count_outcomes(&outcomes, Duration::ZERO);
+        Dispatched { events, outcomes }
+    });
+    Part::finished(prepared, dispatched)
 }
 
 async fn write_part(
     gateway: &Gateway,
-    prepared: &Prepared,
+    prepared: &mut Prepared,
     deadline: Instant,
-) -> Result<Vec<Outcome>, RequestError> {
-    let Prepared {
+) -> Result<Dispatched, RequestError> {
+    let served = &prepared.served;
+    let started = system::now();
+    served.observe(&prepared.admitted.events, gateway.second());
+    let dispatch = Dispatch {
+        registry: &gateway.registry,
         served,
-        admitted,
-        lease,
-        ..
-    } = prepared;
-    let started = Instant::now();
-    served.observe(&admitted.events, gateway.second());
-    let mut outcomes = dispatch(&gateway.registry, served, admitted, deadline).await?;
-    if lease.as_ref().is_some_and(|lease| !lease.is_valid()) {
-        for outcome in outcomes
-            .iter_mut()
-            .filter(|outcome| outcome.failure().is_none())
-        {
-            *outcome = Outcome::Unknown(ErrorCode::FleetUnavailable);
-        }
-    }
-    served.count_outcomes(&outcomes, started.elapsed());
-    Ok(outcomes)
+        gate: prepared.gate.as_deref(),
+        origin: Origin::Caller,
+        deadline,
+    };
+    // The lease is given up, or a move would wait for the request's other topics and for its caller.
+    let dispatched = dispatch
+        .run(&prepared.admitted, prepared.lease.take())
+        .await?;
+    served.count_outcomes(&dispatched.outcomes, system::elapsed(started));
+    Ok(dispatched)
 }
 
 fn hint(gateway: &Gateway, part: &Part) -> Option<String> {

@@ -1,40 +1,34 @@
-//! From a request's body to checked events, for the topic that it names or for an entrance's destinations.
+//! From a request's body to checked events, for one topic.
 
 use std::{sync::Arc, time::Instant};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
 use http::HeaderMap;
 
 use super::{
     Access, Options,
+    budget::Permit,
     check::{self, WhileDecoding},
-    claim::{self, Claim},
-    route::{self, Routed},
+    claim::Claim,
+    hold::{self, Placed},
+    pipeline::{Admission, Context, NextRouting, Pipeline},
 };
 use crate::{
     config::Role,
     formats::{Form, RequestSchemas, rest_proxy::Encoding, schemas},
-    model::{ErrorCode, Events, RequestError, Target, quote, reject},
+    model::{ErrorCode, Events, RequestError, Target, reject},
     producer::Admitted,
-    replicas::fleet::RoutingLease,
+    replicas::fleet::{Gate, RoutingLease},
     schema::Which,
-    server::gateway::{Gateway, LoadedConfig, WhenMissing},
+    server::gateway::{Gateway, LoadedConfig},
     topics::ServedTopic,
-    write::{
-        budget::Permit,
-        pipeline::{
-            Admission, AdmitAll, Context, Pipeline, Refused, Sorted, is_about_one_destination,
-        },
-    },
 };
-
-const DESTINATIONS_STARTED_AT_ONCE: usize = 8;
 
 /// The checked events of one request for one topic and its side topics.
 pub struct Prepared {
     pub served: Arc<ServedTopic>,
     pub admitted: Arc<Admitted>,
+    pub gate: Option<Arc<Gate>>,
     pub lease: Option<RoutingLease>,
     pub schemas: RequestSchemas,
     /// Whether the topic has to be created before they can be written.
@@ -52,11 +46,12 @@ pub struct Preparation<'a> {
     pub hold_until: Instant,
 }
 
-/// A topic's events, routed but not yet checked.
-struct Unchecked {
-    routed: Routed,
+/// A topic's events, placed but not yet checked.
+pub(super) struct Unchecked {
+    pub placed: Placed,
+    pub permit: Permit,
+    gate: Option<Arc<Gate>>,
     schemas: RequestSchemas,
-    permit: Permit,
     is_stand_in: bool,
 }
 
@@ -68,119 +63,14 @@ impl Preparation<'_> {
             return Box::pin(self.through_entrance(claim)).await;
         }
         let unchecked = self
-            .route(claim, |pipeline, context| {
+            .decode(claim, |pipeline, context| {
                 pipeline.decode(self.content, context)
             })
             .await?;
         Ok(vec![self.check(unchecked)?])
     }
 
-    async fn through_entrance(&self, claim: Claim) -> Result<Vec<Prepared>, RequestError> {
-        let mut sorted = Sorted::default();
-        let decode = |pipeline: &Pipeline, context: &Context| {
-            let events;
-            (events, sorted) = pipeline.decode_and_sort(self.content, context)?;
-            Ok(events)
-        };
-        let mut entrance = self.route(claim, decode).await?;
-        let served = entrance.routed.served.clone();
-        let source = std::mem::take(&mut entrance.routed.events);
-        entrance.permit.cover_events(&source)?;
-        let sets_aside = served.pipeline.has_dead_letters();
-
-        let names: Vec<_> = sorted.topics().map(str::to_owned).collect();
-        for name in &names {
-            self.access
-                .check(name)
-                .map_err(|error| error.at_event(sorted.first_message(name)))?;
-        }
-        let claims = stream::iter(names.clone())
-            .map(|name| async move { self.claim_destination(&name).await });
-        let claims: Vec<_> = claims
-            .buffered(DESTINATIONS_STARTED_AT_ONCE)
-            .collect()
-            .await;
-
-        let mut prepared = Vec::new();
-        let mut refused: Vec<Refused> = Vec::new();
-        for (name, claim) in names.iter().zip(claims) {
-            let claim = match claim {
-                Ok(claim) => claim,
-                Err(error)
-                    if (sets_aside || self.options.stream.is_some())
-                        && is_about_one_destination(&error) =>
-                {
-                    refused.extend(sorted.refuse_all(name, &error));
-                    continue;
-                }
-                Err(error) => return Err(error.at_event(sorted.first_message(name))),
-            };
-            let mut refused_here = Vec::new();
-            let decode = |pipeline: &Pipeline, context: &Context| {
-                let context = Context {
-                    key: None,
-                    ..*context
-                };
-                pipeline.decode_sorted(
-                    &sorted,
-                    &source,
-                    name,
-                    &context,
-                    sets_aside.then_some(&mut refused_here),
-                )
-            };
-            let unchecked = self.route(claim, decode).await?;
-            // During a move the events are routed in two ways, and only one of them may have refused a message.
-            let events = &unchecked.routed.events;
-            let is_taken = |message: u32| {
-                events
-                    .list
-                    .binary_search_by_key(&message, |event| event.message)
-                    .is_ok()
-            };
-            refused.extend(
-                refused_here
-                    .into_iter()
-                    .filter(|refused| !is_taken(refused.message)),
-            );
-            prepared.push(self.check(unchecked)?);
-        }
-
-        let context = self.context(&[], &AdmitAll, RequestSchemas::NONE);
-        entrance.routed.events = served.pipeline.finish_entrance(source, refused, &context)?;
-        // The destinations have their own copies. If the entrance were still charged for the body, one destination
-        // that is stuck would use up the share of all that come this way.
-        entrance.permit = served.topic().take_memory(0)?;
-        prepared.insert(0, self.check(entrance)?);
-        Ok(prepared)
-    }
-
-    async fn claim_destination(&self, name: &str) -> Result<Claim, RequestError> {
-        match self.gateway.snapshot().loaded.entry_for(name) {
-            None => reject!(
-                Unroutable,
-                "the destination {} matches no entry that may serve it",
-                quote(name)
-            ),
-            Some(entry) if entry.settings.is_entrance() => {
-                reject!(
-                    Unroutable,
-                    "the destination {} is an entrance itself",
-                    quote(name)
-                )
-            }
-            Some(_) => {}
-        }
-        claim::starting(
-            self.gateway,
-            name,
-            self.options.is_dry_run,
-            WhenMissing::Report,
-        )
-        .await
-    }
-
-    fn context<'c>(
+    pub(super) fn context<'c>(
         &'c self,
         writable: &'c [bool],
         admission: &'c dyn Admission,
@@ -199,10 +89,10 @@ impl Preparation<'_> {
         }
     }
 
-    async fn route(
+    pub(super) async fn decode(
         &self,
         claim: Claim,
-        mut decode: impl FnMut(&Pipeline, &Context) -> Result<Events, RequestError>,
+        decode: impl FnOnce(&Pipeline, &Context) -> Result<Events, RequestError>,
     ) -> Result<Unchecked, RequestError> {
         let Claim {
             served,
@@ -214,23 +104,24 @@ impl Preparation<'_> {
             (None, Form::Events | Form::Records) => RequestSchemas::default(),
             _ => Box::pin(self.fetch_schemas(&served)).await?,
         };
-        let decode = |served: &ServedTopic, pipeline: &Pipeline| {
+        let decode = |served: &ServedTopic, next: Option<&NextRouting>| {
             let admission = WhileDecoding::new(served, &mut permit);
-            decode(
-                pipeline,
-                &self.context(admission.writable(), &admission, &schemas),
-            )
+            let context = self.context(admission.writable(), &admission, &schemas);
+            let events = decode(&served.pipeline, &Context { next, ..context })?;
+            // The events may now be held, for longer than the budget can overlook them.
+            if next.is_some() {
+                permit.cover_events(&events)?;
+            }
+            Ok(events)
         };
-        let routed = route::route(
-            served,
-            gate.as_ref(),
-            self.hold_until,
-            self.options.is_dry_run,
-            decode,
-        )
-        .await?;
+        let placed = if self.options.is_dry_run {
+            hold::place_dry(served, gate.as_deref(), decode)?
+        } else {
+            hold::place(served, gate.as_deref(), self.hold_until, decode).await?
+        };
         Ok(Unchecked {
-            routed,
+            placed,
+            gate,
             schemas,
             permit,
             is_stand_in,
@@ -289,18 +180,19 @@ impl Preparation<'_> {
         Ok(fetched)
     }
 
-    fn check(&self, unchecked: Unchecked) -> Result<Prepared, RequestError> {
+    pub(super) fn check(&self, unchecked: Unchecked) -> Result<Prepared, RequestError> {
         let Unchecked {
-            routed,
+            placed,
+            gate,
             schemas,
             mut permit,
             is_stand_in,
         } = unchecked;
-        let Routed {
+        let Placed {
             served,
             events,
             lease,
-        } = routed;
+        } = placed;
         check::against_kafka(&served, &events, self.options.is_dry_run || is_stand_in)?;
         permit.cover_events(&events)?;
         let needs_creation =
@@ -308,11 +200,11 @@ impl Preparation<'_> {
         let admitted = Arc::new(Admitted {
             events: Arc::new(events),
             permit,
-            _placement: lease.as_ref().map(RoutingLease::placement),
         });
         Ok(Prepared {
             served,
             admitted,
+            gate,
             lease,
             schemas,
             needs_creation,

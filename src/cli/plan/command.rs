@@ -11,7 +11,7 @@ use anyhow::Context;
 use super::{Census, Lag};
 use crate::{
     cli::{Usage, open_topic, print, progress},
-    kafka::{ASSIGNMENT_SETTLES_IN, Client, ConsumerGroup, TopicReader},
+    kafka::{Client, TopicReader},
     server::gateway::LoadedConfig,
     write::pipeline::Pipeline,
 };
@@ -139,35 +139,21 @@ impl Command {
         plan: &mut super::Plan,
     ) -> anyhow::Result<bool> {
         let reader = open_topic(&loaded.kafka, &self.topic).await?;
-        let group = ConsumerGroup::new(Client::new(&loaded.kafka)?, name);
-        let progress = async || {
-            group
-                .progress(&self.topic, reader.partition_count())
-                .await
-                .with_context(|| format!("cannot describe the group `{name}`"))
-        };
-        let first = progress().await?;
+        let progress = Client::new(&loaded.kafka)?
+            .group_progress(name, &self.topic, reader.partition_count())
+            .await
+            .with_context(|| format!("cannot describe the group `{name}`"))?;
         anyhow::ensure!(
-            !first.committed.is_empty(),
+            !progress.committed.is_empty(),
             "the group `{name}` has no offset on `{}`; is its name right?",
             self.topic
         );
 
-        // A consumer commits nothing for an empty partition, so there an assignment that has stood must do.
+        // An assignment proves nothing, since a member takes it up only at its next poll, which can be minutes away.
         let mut unknown = pipeline.router.reach(reader.partition_count());
-        unknown.retain(|partition| !first.committed.contains_key(partition));
-        if unknown
-            .iter()
-            .any(|partition| first.assigned.contains(partition))
-        {
-            tokio::time::sleep(ASSIGNMENT_SETTLES_IN).await;
-            let second = progress().await?;
-            unknown.retain(|partition| {
-                !first.assigned.contains(partition) || !second.assigned.contains(partition)
-            });
-        }
+        unknown.retain(|partition| !progress.committed.contains_key(partition));
         let lag = self
-            .lag(&reader, &first.committed, &plan.left_partitions)
+            .lag(&reader, &progress.committed, &plan.left_partitions)
             .await?;
         let is_ready = unknown.is_empty() && lag.iter().all(|lag| lag.records == 0);
         plan.lag = Some(lag);

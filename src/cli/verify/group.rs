@@ -11,8 +11,10 @@ use anyhow::ensure;
 use parking_lot::Mutex;
 
 use super::{Landed, Payloads};
-use crate::kafka::{ASSIGNMENT_SETTLES_IN, Client, ClientSettings, ConsumerGroup, ProcessingGroup};
+use crate::kafka::{Client, ClientSettings, Members, ProcessingGroup};
 
+/// These members poll all the time, so by then each has asked where its partitions end, and will skip nothing.
+const ASSIGNMENT_SETTLES_IN: Duration = Duration::from_secs(3);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
 /// A group that has processed nothing for this long has skipped what it still lacks.
 const SILENCE: Duration = Duration::from_secs(15);
@@ -63,7 +65,7 @@ impl Processing {
                 ));
             },
         )?;
-        let described = ConsumerGroup::new(Client::new(settings)?, name);
+        let client = Client::new(settings)?;
         let started = Instant::now();
         let mut incomplete_at = started;
         while incomplete_at.elapsed() < ASSIGNMENT_SETTLES_IN {
@@ -71,8 +73,10 @@ impl Processing {
                 started.elapsed() < JOIN_TIMEOUT,
                 "the group `{name}` was not given the topic's partitions"
             );
-            let progress = described.progress(topic, offsets.len() as u32).await;
-            if !progress.is_ok_and(|progress| progress.assigned.len() >= offsets.len()) {
+            let progress = client
+                .group_progress(name, topic, offsets.len() as u32)
+                .await;
+            if !progress.is_ok_and(|progress| matches!(progress.members, Members::Assigned(members) if members.len() >= offsets.len())) {
                 incomplete_at = Instant::now();
             }
             tokio::time::sleep(LOOK_EVERY).await;

@@ -45,8 +45,9 @@ apis! {
     Heartbeat 1..=3, HeartbeatRequest => HeartbeatResponse;
     LeaveGroup 1..=2, LeaveGroupRequest => LeaveGroupResponse;
     OffsetCommit 2..=7, OffsetCommitRequest => OffsetCommitResponse;
-    ListGroups 0..=4, ListGroupsRequest => ListGroupsResponse;
+    ListGroups 0..=5, ListGroupsRequest => ListGroupsResponse;
     DescribeGroups 0..=5, DescribeGroupsRequest => DescribeGroupsResponse;
     ConsumerGroupDescribe 0..=1, ConsumerGroupDescribeRequest => ConsumerGroupDescribeResponse;
+    ShareGroupDescribe 1..=1, ShareGroupDescribeRequest => ShareGroupDescribeResponse;
     OffsetFetch 2..=5, OffsetFetchRequest => OffsetFetchResponse;
 }

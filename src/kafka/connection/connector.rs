@@ -108,6 +108,10 @@ impl Connector {
     }
 
     pub(super) async fn connect(&self, broker: &Address) -> Result<Box<dyn Stream>, KafkaError> {
+        #[cfg(test)]
+        if let Some(host) = crate::system::simulated::host() {
+            return Ok(Box::new(host.connect_to_broker(broker.port)?));
+        }
         let stream = self.connect_to_host(broker).await?;
         Ok(match &self.tls {
             Some(tls) => Box::new(tls.secure(stream, &broker.host).await?),

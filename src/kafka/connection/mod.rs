@@ -16,7 +16,8 @@ use bytes::{BufMut, Bytes, BytesMut};
 use futures_util::{FutureExt, StreamExt};
 use kafka_protocol::{
     messages::{
-        ApiVersionsRequest, RequestHeader, ResponseHeader, api_versions_response::ApiVersion,
+        ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader,
+        api_versions_response::ApiVersion,
     },
     protocol::{Decodable, Encodable, HeaderVersion, StrBytes},
 };
@@ -31,6 +32,7 @@ use super::{
     Address, KafkaError,
     error::{check, within},
 };
+use crate::system;
 
 /// A longer response is another protocol, such as TLS on a port that was taken for plain.
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
@@ -95,7 +97,7 @@ impl BrokerConnection {
         check(offered.error_code)?;
         connection.versions = offered.api_keys;
         if let Some(login) = connection.connector.login.clone() {
-            let began = Instant::now();
+            let began = system::now();
             if let Some(session) = login.run(&mut connection).await? {
                 connection.session_ends = began.checked_add(session.mul_f32(SESSION_SHARE));
             }
@@ -111,9 +113,9 @@ impl BrokerConnection {
     ///
     /// A connection's first responses alone would make a busy broker next door look milliseconds away.
     pub async fn measure_round_trip(&mut self) -> Result<Duration, KafkaError> {
-        let started = Instant::now();
+        let started = system::now();
         for _ in 0..ROUND_TRIP_SAMPLES {
-            if started.elapsed() + self.fastest_response > MEASURE_FOR {
+            if system::elapsed(started) + self.fastest_response > MEASURE_FOR {
                 break;
             }
             self.send(&ApiVersionsRequest::default()).await?;
@@ -151,6 +153,29 @@ impl BrokerConnection {
         .await
     }
 
+    pub fn offers(&self, key: ApiKey) -> bool {
+        self.versions
+            .iter()
+            .any(|offer| offer.api_key == key as i16)
+    }
+
+    /// For a request whose shape changes with its version, so that the caller has to choose one.
+    pub async fn send_version<R: Api>(
+        &mut self,
+        request: &R,
+        version: i16,
+    ) -> Result<R::Response, KafkaError> {
+        let is_offered = |offer: &ApiVersion| {
+            offer.api_key == R::KEY as i16
+                && (offer.min_version..=offer.max_version).contains(&version)
+        };
+        if !self.versions.iter().any(is_offered) {
+            return Err(KafkaError::Unsupported(format!("{:?}", R::KEY)));
+        }
+        let timeout = self.connector.socket_timeout;
+        within(timeout, self.exchange(request, version, None)).await
+    }
+
     /// The highest version that both sides speak.
     pub fn version_of<R: Api>(&self) -> Result<i16, KafkaError> {
         if let Some(offer) = self
@@ -181,21 +206,21 @@ impl BrokerConnection {
             .with_client_id(Some(
                 client_id.unwrap_or_else(|| self.connector.client_id.clone()),
             ));
-        let sent_at = Instant::now();
+        let sent_at = system::now();
         self.frames
             .get_mut()
             .write_all(&encode(&header, request, version)?)
             .await?;
 
         let mut frame = self.read_frame().await?;
-        self.fastest_response = self.fastest_response.min(sent_at.elapsed());
+        self.fastest_response = self.fastest_response.min(system::elapsed(sent_at));
         let header = ResponseHeader::decode(&mut frame, R::Response::header_version(version))
             .map_err(KafkaError::malformed)?;
         if header.correlation_id != self.correlation_id {
             return Err(KafkaError::malformed("the broker answered another request"));
         }
         let response = R::Response::decode(&mut frame, version).map_err(KafkaError::malformed)?;
-        self.idle_since = Some(Instant::now());
+        self.idle_since = Some(system::now());
         Ok(response)
     }
 

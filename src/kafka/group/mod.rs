@@ -43,6 +43,12 @@ pub struct Generation {
 }
 
 impl Generation {
+    /// For a commit to a group that has no members.
+    pub const NONE: Self = Self {
+        id: -1,
+        member_id: String::new(),
+    };
+
     /// If so, the member has missed no assignment, and nobody else has had the partitions that it keeps.
     pub fn continues(&self, previous: &Generation) -> bool {
         self.member_id == previous.member_id && (previous.id..=previous.id + 1).contains(&self.id)

@@ -7,6 +7,7 @@
 mod action;
 mod broker;
 mod filters;
+mod lease;
 mod linger;
 mod partition;
 mod producer_ids;
@@ -20,9 +21,10 @@ use std::time::{Duration, Instant};
 pub use self::{
     action::*,
     filters::{DedupWindow, FilterSettings, ID_BYTES},
+    lease::LeaseTerm,
     partition::{Recovered, Recovery, RecoveryId},
     requests::{PendingEvents, RequestId},
-    sender::{PartitionOverloaded, Partitions, Sender, TopicStatus},
+    sender::{NotInherited, PartitionOverloaded, Partitions, Sender, TopicStatus},
 };
 use crate::kafka::Backoff;
 

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use slotmap::SlotMap;
 
-use super::{Action, TopicKey};
+use super::{Action, LeaseTerm, TopicKey};
 use crate::model::{Attempt, ErrorCode, Event, Events, FailedKeys, Outcome};
 
 slotmap::new_key_type! {
@@ -19,6 +19,8 @@ pub struct PendingEvents {
     /// The topic of each `Target`.
     pub topics: [TopicKey; 3],
     pub deadline: Instant,
+    /// The lease under which they were placed. There is none without a fleet.
+    pub lease: Option<Arc<LeaseTerm>>,
     /// The request's share of the memory budget, and what is left free of that budget.
     pub memory: usize,
     pub free_memory: usize,
@@ -73,6 +75,10 @@ impl PendingRequest {
 
     pub fn deadline(&self) -> Instant {
         self.pending.deadline
+    }
+
+    pub fn lease(&self) -> Option<&Arc<LeaseTerm>> {
+        self.pending.lease.as_ref()
     }
 
     /// Of all its events, whichever partitions they are for.
@@ -176,7 +182,7 @@ impl PendingRequests {
         self.decide(event, Attempt::Finished(outcome));
     }
 
-    /// Hands a queued event back to its caller, to be offered to another owner.
+    /// Hands a queued event back to its caller, to be placed again and offered to whoever owns its partition then.
     pub fn hand_back(&mut self, event: EventRef) {
         if self.if_queued(event).is_some() {
             self.decide(event, Attempt::NotTaken);

@@ -6,17 +6,19 @@ use std::{
 };
 
 use crate::{
-    kafka::{CachedTopic, KafkaError, NewTopic, ResponseError, StoredBatch, TopicId},
+    kafka::{CachedTopic, CreateError, Fetched, KafkaError, NewTopic, ResponseError, TopicId},
     model::{Attempt, Event, Events, Outcome},
-    producer::{Admitted, core::TopicKey},
+    producer::{Admitted, Submission, core::TopicKey},
+    system,
     topics::Registry,
     write::budget::{Account, Budget},
 };
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
+const LOOKS_FOR_NEW_TOPIC: usize = 20;
 /// Its own budget, since callers that use up `limits.memory` must not cost the replica its lease.
 const MEMORY: usize = 1 << 30;
-/// Short segments let compaction keep the topic small, and the lag keeps it away from leases that still run.
+/// Short segments let compaction keep the topic small, and the lag leaves the recent past to look at.
 const CONFIGS: [(&str, &str); 4] = [
     ("cleanup.policy", "compact"),
     ("segment.ms", "600000"),
@@ -36,9 +38,12 @@ pub struct FleetTopic {
 pub struct Position {
     id: Option<TopicId>,
     offset: Option<i64>,
+    /// Set once Kafka has said that the topic does not exist.
+    has_seen_missing: bool,
 }
 
 pub enum ReadError {
+    Missing,
     /// What was read earlier is no longer in the log.
     Replaced,
     Unavailable(String),
@@ -78,6 +83,14 @@ impl FleetTopic {
         check_configs(&state.configs)
     }
 
+    /// When Kafka was last asked, if it answered that nobody can write to the topic.
+    pub fn outage_seen_at(&self) -> Option<Instant> {
+        let cluster = self.registry.metadata.cluster();
+        cluster
+            .asked_at
+            .filter(|_| cluster.is_up && !self.cached.state().is_writable(0))
+    }
+
     /// Succeeds if the topic exists afterwards.
     pub async fn create_if_missing(&self) -> Result<(), String> {
         let metadata = &self.registry.metadata;
@@ -85,17 +98,14 @@ impl FleetTopic {
         if self.cached.state().description.is_ok() {
             return Ok(());
         }
-        let copies = metadata.cluster().brokers.len().clamp(1, 3) as i16;
-        let created = metadata
-            .client()
-            .create_topic(&NewTopic {
-                name: self.name(),
-                partitions: Some(1),
-                replicas: Some(copies),
-                configs: CONFIGS.to_vec(),
-            })
-            .await;
-        metadata.refresh().await;
+        let created = self.create().await;
+        // Brokers learn of a new topic one after another.
+        for _ in 0..LOOKS_FOR_NEW_TOPIC {
+            metadata.refresh().await;
+            if created.is_err() || !self.cached.is_missing() {
+                break;
+            }
+        }
         match (created, self.cached.state().description.as_ref()) {
             (_, Ok(_)) => Ok(()),
             (Ok(()), Err(error)) => Err(error.detail.clone()),
@@ -104,6 +114,35 @@ impl FleetTopic {
                 error.detail
             )),
         }
+    }
+
+    async fn create(&self) -> Result<(), CreateError> {
+        let metadata = &self.registry.metadata;
+        let mut new = NewTopic {
+            name: self.name(),
+            partitions: Some(1),
+            // Fewer brokers may only be those that have started so far, so the cluster's default decides then.
+            replicas: (metadata.cluster().brokers.len() >= 3).then_some(3),
+            configs: CONFIGS.to_vec(),
+        };
+        match metadata.client().create_topic(&new).await {
+            // Hosted services allow only some settings. The others only keep the topic small.
+            Err(CreateError::Refused(_)) => {
+                new.configs.truncate(1);
+                metadata.client().create_topic(&new).await
+            }
+            result => result,
+        }
+    }
+
+    /// Stops at the first record that is not known to be in the log.
+    pub async fn write_in_order(&self, records: Vec<(String, Option<Vec<u8>>)>) -> bool {
+        for record in records {
+            if !self.write([record]).await {
+                return false;
+            }
+        }
+        true
     }
 
     /// Says whether all are in the log. A value of `None` is a tombstone.
@@ -126,45 +165,58 @@ impl FleetTopic {
         let Ok(permit) = self.account.take(events.derived.len()) else {
             return false;
         };
-        let indexes = (0..events.list.len() as u32).collect();
-        let admitted = Arc::new(Admitted {
-            events: Arc::new(events),
-            permit,
-            _placement: None,
-        });
-        let deadline = Instant::now() + WRITE_TIMEOUT;
-        let attempts = self
-            .registry
-            .producer
-            .submit(&admitted, indexes, self.keys, deadline)
-            .await;
+        let submission = Submission {
+            indexes: (0..events.list.len() as u32).collect(),
+            admitted: Arc::new(Admitted {
+                events: Arc::new(events),
+                permit,
+            }),
+            topics: self.keys,
+            deadline: system::now() + WRITE_TIMEOUT,
+            lease: None,
+            awaited: None,
+        };
+        let attempts = self.registry.producer.submit(submission).await;
         let is_written =
             |attempt: &Attempt| matches!(attempt, Attempt::Finished(Outcome::Written { .. }));
         attempts.is_ok_and(|attempts| attempts.iter().all(is_written))
     }
 
-    /// The next batches, and the offset before which their records have been read already.
-    pub async fn read(
-        &self,
-        position: &mut Position,
-    ) -> Result<(Vec<StoredBatch>, i64), ReadError> {
+    pub async fn read(&self, position: &mut Position) -> Result<Fetched, ReadError> {
+        let metadata = &self.registry.metadata;
+        if !metadata.cluster().was_ever_up {
+            metadata.refresh().await;
+        }
+        if self.cached.is_missing() {
+            position.has_seen_missing = true;
+            return Err(ReadError::Missing);
+        }
         self.check().map_err(ReadError::Unavailable)?;
-        if let Ok(description) = &self.cached.state().description
-            && let Some(id) = description.id
-            && *position.id.get_or_insert(id) != id
-        {
+        let id = self.cached.state().id();
+        let is_other_log = id != position.id || (id.is_none() && position.has_seen_missing);
+        if position.offset.is_some() && is_other_log {
             return Err(ReadError::Replaced);
         }
+        position.id = id;
+        position.has_seen_missing = false;
+        let fetched = self.fetch(position).await;
+        if fetched.is_err() {
+            metadata.request_refresh();
+        }
+        fetched
+    }
+
+    async fn fetch(&self, position: &mut Position) -> Result<Fetched, ReadError> {
         let log = self.registry.metadata.partition_log(&self.cached, 0)?;
         let offset = match position.offset {
             Some(offset) => offset,
             None => log.offsets().await?.start,
         };
-        let mut reader = log.read_from(offset);
-        match reader.fetch().await {
-            Ok(batches) => {
-                position.offset = Some(reader.position());
-                Ok((batches, offset))
+        match log.read(offset..i64::MAX).next().await {
+            Ok(fetched) => {
+                let fetched = fetched.expect("the range has no end");
+                position.offset = Some(fetched.offsets.end);
+                Ok(fetched)
             }
             // A new leader can report too early an end for a moment, but then refuses to list offsets.
             Err(KafkaError::Broker(ResponseError::OffsetOutOfRange))
@@ -172,10 +224,7 @@ impl FleetTopic {
             {
                 Err(ReadError::Replaced)
             }
-            Err(error) => {
-                self.registry.metadata.request_refresh();
-                Err(error.into())
-            }
+            Err(error) => Err(error.into()),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use serde::Serialize;
 
-use super::{core::FleetLog, stored_routing};
+use super::core::{FleetLog, stored_routing};
 use crate::{
     config,
     kafka::{Client, KafkaError, TopicReader},
@@ -35,6 +35,7 @@ pub async fn remembered_routings(
             log.apply(
                 &String::from_utf8_lossy(record.key.unwrap_or_default()),
                 record.value,
+                record.timestamp,
                 now,
             );
         })
@@ -51,15 +52,7 @@ pub async fn remembered_routings(
         .zip(decision.routings());
     let mut routings = Vec::new();
     for (period, routing) in earlier.chain(current) {
-        let fingerprint = &routing.fingerprint;
-        let pipeline = match log.routing_text(topic, routing) {
-            Some(text) => stored_routing::pipeline(&text, topic, file, fingerprint),
-            None => Err("a part of it is missing".into()),
-        };
-        routings.push((
-            period,
-            pipeline.map_err(|cause| format!("the routing {fingerprint} cannot be used: {cause}")),
-        ));
+        routings.push((period, stored_routing::load(&log, topic, routing, file)));
     }
     Ok(routings)
 }

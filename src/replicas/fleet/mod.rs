@@ -1,80 +1,66 @@
-//! The fleet: replicas that agree on each topic's routing through one compacted topic, and move keys live.
+//! The fleet: replicas that agree on each topic's routing through one compacted topic.
 //!
-//! The file says which routing is wanted, and the fleet topic says which is in force.
+//! The file says which routing is wanted, and the fleet topic says which is in force. [`core::Replica`] makes every
+//! decision. This handle and its tasks give it what they observe, and carry out what it asks for.
 
 pub mod core;
 mod fleet_topic;
-mod followed_topic;
 mod gate;
-mod groups;
 mod history;
-mod membership;
-mod mover;
+mod jobs;
+mod routing_note;
 mod status;
-mod stored_routing;
+mod task;
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
 use self::{
-    core::{FleetLog, Lease, Record},
+    core::{Action, Admission, Kind, Observed, Opening, Replica, TopicAction},
     fleet_topic::FleetTopic,
-    followed_topic::{FileTopic, FollowedTopic},
 };
 pub use self::{
     fleet_topic::check_configs,
-    gate::{Gate, Placement, RoutingLease},
+    gate::{Gate, RoutingLease},
     history::{Period, remembered_routings},
+    routing_note::{ROUTING_GROUP, note_without_fleet},
     status::{MoveState, MoveStatus},
 };
 use crate::{
-    config::{self, ConfigErrors},
-    tasks,
-    topics::{Registry, ServedTopic, ServedTopics},
+    config::{self, Config, ConfigErrors},
+    replicas::peers::CLOCK_SKEW,
+    system, tasks,
+    topics::{Registry, ServedTopic, ServedTopics, TopicEntry},
 };
 
 pub struct Fleet {
-    /// New for each process, so that a restarted replica never answers for what its former self routed.
-    id: String,
-    name: String,
-    lease_length: Duration,
     registry: Arc<Registry>,
     topic: FleetTopic,
-    lease: Arc<Mutex<Lease>>,
-    gates_changed: watch::Sender<()>,
-    /// Wakes the task that writes heartbeats.
-    state_changed: Notify,
+    /// Tells the fleet's task that there is something new to act on.
+    changed: Arc<Notify>,
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
-    log: FleetLog,
-    topics: BTreeMap<String, FollowedTopic>,
-    /// The number of each own heartbeat that has not been read back, and when it was sent.
-    unread_heartbeats: VecDeque<(u64, Instant)>,
-    /// Whether an own heartbeat has ever been read back. Until then the log may hold later decisions.
-    has_caught_up: bool,
-    /// Why the fleet topic cannot be read or written just now.
-    read_error: Option<String>,
-    is_replaced: bool,
-    has_left: bool,
+    replica: Replica,
+    running: BTreeMap<String, Running>,
 }
 
-impl State {
-    /// Why the log, as it has been read, cannot be trusted.
-    fn lasting_error(&self) -> Option<String> {
-        if self.is_replaced {
-            return Some("it was deleted and made again, so the replicas must be restarted".into());
-        }
-        self.log.error()
-    }
+/// What the actions about one topic are carried out on.
+struct Running {
+    /// The topic under the file's routing.
+    served: Arc<ServedTopic>,
+    gate: Arc<Gate>,
+    jobs: BTreeMap<Kind, tasks::Scoped>,
+}
+
+/// Patterns of the consumer groups whose offsets say nothing of what an application has processed.
+pub fn own_groups(config: &Config) -> Vec<String> {
+    let mut groups = vec![ROUTING_GROUP.to_owned(), "console-consumer-*".to_owned()];
+    groups.extend(config.kafka.owner_group.clone());
+    groups
 }
 
 impl Fleet {
@@ -82,131 +68,196 @@ impl Fleet {
         let id = format!("{:016x}", fastrand::u64(..));
         // Kubernetes and Docker set HOSTNAME to the name that an operator knows the replica by.
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "keyway".into());
+        let name = format!("{host}-{id:.4}");
+        let replica = Replica::new(id, name, &settings.topic, settings.lease.0, system::now());
         let fleet = Arc::new(Self {
-            name: format!("{host}-{id:.4}"),
-            id,
-            lease_length: settings.lease.0,
             topic: FleetTopic::start(registry.clone(), &settings.topic).await,
             registry,
-            lease: Arc::default(),
-            gates_changed: watch::Sender::new(()),
-            state_changed: Notify::new(),
-            state: Mutex::default(),
+            changed: Arc::default(),
+            state: Mutex::new(State {
+                replica,
+                running: BTreeMap::new(),
+            }),
         });
-        tasks::spawn_supervised("fleet", fleet.clone().take_part());
+        fleet.start_tasks();
         fleet
     }
 
-    /// Takes the file's topics, and gives the gate of each.
+    /// Takes a file with its entries and the topics that run, and gives the gate of each. `tables` has read its
+    /// lookup tables.
     pub fn configure(
         self: &Arc<Self>,
-        errors: &ConfigErrors,
+        config: &Config,
+        tables: &ConfigErrors,
+        entries: &BTreeMap<String, Arc<TopicEntry>>,
         topics: &ServedTopics,
     ) -> BTreeMap<String, Arc<Gate>> {
         let mut state = self.state.lock();
-        for followed in state.topics.values_mut() {
-            followed.forget_file();
-        }
+        let patterns = config
+            .patterns
+            .iter()
+            .map(|pattern| entries[pattern].clone());
+        state.replica.set_patterns(patterns.collect());
+        let file = &mut state.replica.file;
+        file.tables = tables.clone();
+        file.own_groups = own_groups(config);
+        file.forward_lasts = config.request_timeout.0 + CLOCK_SKEW;
         let mut gates = BTreeMap::new();
         for (name, served) in topics {
-            gates.insert(name.clone(), self.set_file(&mut state, served, errors));
+            gates.insert(name.clone(), self.set_topic(&mut state, served));
         }
-        self.follow_log(&mut state);
+        // A reload may resume a topic as soon as this returns, so the gates must be up to date by then.
+        self.advance(&mut state);
+        self.changed.notify_one();
         gates
     }
 
     /// Takes one more topic, or a new routing that is wanted for one.
-    pub fn add_topic(
-        self: &Arc<Self>,
-        errors: &ConfigErrors,
-        served: &Arc<ServedTopic>,
-    ) -> Arc<Gate> {
-        let mut state = self.state.lock();
-        let gate = self.set_file(&mut state, served, errors);
-        self.follow_log(&mut state);
-        gate
+    pub fn add_topic(&self, served: &Arc<ServedTopic>) -> Arc<Gate> {
+        self.update(|state| self.set_topic(state, served))
     }
 
-    pub fn remove_topic(self: &Arc<Self>, name: &str) {
-        let mut state = self.state.lock();
-        if let Some(followed) = state.topics.get_mut(name) {
-            followed.forget_file();
-        }
-        self.follow_log(&mut state);
+    pub fn remove_topic(&self, name: &str) {
+        self.update(|state| state.replica.remove_topic(name));
     }
 
-    fn set_file(
-        &self,
-        state: &mut State,
-        served: &Arc<ServedTopic>,
-        errors: &ConfigErrors,
-    ) -> Arc<Gate> {
-        let new = || FollowedTopic::new(Gate::new(self.lease.clone(), self.gates_changed.clone()));
-        let followed = state
-            .topics
-            .entry(served.topic().name().to_owned())
-            .or_insert_with(new);
-        followed.forget_file();
-        followed.set_file(FileTopic::new(served.clone(), errors));
-        followed.gate.clone()
+    fn set_topic(&self, state: &mut State, served: &Arc<ServedTopic>) -> Arc<Gate> {
+        let name = served.topic().name();
+        let running = state
+            .running
+            .entry(name.to_owned())
+            .or_insert_with(|| Running {
+                served: served.clone(),
+                gate: Gate::new(self.changed.clone()),
+                jobs: BTreeMap::new(),
+            });
+        let earlier = std::mem::replace(&mut running.served, served.clone());
+        let is_same_producer = earlier.topic().key() == served.topic().key();
+        state
+            .replica
+            .set_topic(name, served.entry.clone(), is_same_producer);
+        running.gate.clone()
     }
 
-    /// Brings every gate up to the log, and starts the work that the decisions ask for.
-    fn follow_log(self: &Arc<Self>, state: &mut State) {
-        let error = state.lasting_error().map(|cause| self.explain(&cause));
-        let waiting = match &state.read_error {
-            _ if state.has_caught_up => None,
-            Some(cause) => Some(self.explain(cause)),
-            None => Some("the fleet topic has not been read yet".to_owned()),
-        };
-        for (name, followed) in &mut state.topics {
-            match (&error, &waiting) {
-                (Some(error), _) => followed.close_if_moves(error),
-                (None, Some(cause)) => followed.wait(cause),
-                (None, None) => followed.follow(self, name, &state.log),
+    /// Passes an observation in. The fleet's task then acts on it.
+    fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        let result = change(&mut self.state.lock());
+        self.changed.notify_one();
+        result
+    }
+
+    /// Lets the core take steps until no gate changes, since what it may confirm depends on what the gates then say.
+    fn advance(self: &Arc<Self>, state: &mut State) {
+        loop {
+            for (name, Running { served, gate, .. }) in &state.running {
+                let observed = Observed {
+                    kafka: served.topic().state(),
+                    is_paused: served.entry.settings.paused
+                        && served.topic().is_paused_and_drained(),
+                    drained_before: gate.drained_before(),
+                    has_requests: gate.has_requests(),
+                };
+                state.replica.observe(name, observed);
+            }
+            let now = crate::producer::now();
+            state
+                .replica
+                .on_outage(self.topic.outage_seen_at(), now.instant);
+            let mut has_set_gate = false;
+            for action in state.replica.advance(self.topic.check().is_ok(), now) {
+                match action {
+                    Action::Write { purpose, records } => self.start_writing(purpose, records),
+                    Action::Topic { name, action } => {
+                        has_set_gate |= matches!(action, TopicAction::SetGate { .. });
+                        self.carry_out(&mut state.running, name, action);
+                    }
+                }
+            }
+            if !has_set_gate {
+                return;
             }
         }
-        state.topics.retain(|_, followed| !followed.is_finished());
-        self.state_changed.notify_one();
     }
 
-    fn explain(&self, cause: &str) -> String {
-        format!(
-            "the fleet topic `{}` cannot be used: {cause}",
-            self.topic.name()
-        )
+    fn carry_out(
+        self: &Arc<Self>,
+        topics: &mut BTreeMap<String, Running>,
+        name: String,
+        action: TopicAction,
+    ) {
+        let Some(running) = topics.get_mut(&name) else {
+            return;
+        };
+        match action {
+            TopicAction::SetGate { version, admission } => {
+                self.set_gate(running, version, admission)
+            }
+            TopicAction::Ask { number, job } => {
+                let kind = job.question.kind();
+                let work = jobs::run(self.clone(), running.served.clone(), number, job);
+                running
+                    .jobs
+                    .insert(kind, tasks::spawn_scoped("fleet job", work));
+            }
+            TopicAction::StopAsking(kind) => drop(running.jobs.remove(&kind)),
+            TopicAction::Remove => drop(topics.remove(&name)),
+        }
     }
 
-    pub fn error(&self) -> Option<String> {
-        let state = self.state.lock();
-        let cause = state.lasting_error().or_else(|| state.read_error.clone())?;
-        Some(self.explain(&cause))
+    fn set_gate(&self, running: &Running, version: u64, admission: Admission) {
+        let Running { served, gate, .. } = running;
+        if served.owned().is_some() {
+            let is_holding = match &admission {
+                Admission::Open(opening) => opening
+                    .moving
+                    .as_ref()
+                    .is_some_and(|moving| moving.is_holding()),
+                Admission::Waiting(_) | Admission::Closed(_) => false,
+            };
+            let key = served.topic().key();
+            let producer = &self.registry.producer;
+            producer.tell(move |partitions, now| partitions.set_move_holding(key, is_holding, now));
+        }
+        gate.set(version, admission, |opening: &Opening| {
+            let pipeline = opening.routings.in_force.clone();
+            let fingerprint = &pipeline.fingerprint;
+            if gate
+                .served()
+                .is_some_and(|last| last.pipeline.fingerprint != *fingerprint)
+            {
+                tracing::info!(
+                    topic = served.topic().name(),
+                    fingerprint,
+                    "a new routing is in force"
+                );
+                served.topic().skew().clear();
+            }
+            served.with_pipeline(pipeline, &self.registry.metrics)
+        });
     }
 
     pub fn has_caught_up(&self) -> bool {
-        self.state.lock().has_caught_up
+        self.state.lock().replica.has_caught_up()
     }
 
     pub fn has_lease(&self) -> bool {
-        self.lease.lock().term_at(Instant::now()).is_some()
+        self.state.lock().replica.has_lease(system::now())
     }
 
-    async fn write(&self, records: &[Record]) -> bool {
-        let records: Vec<_> = records
-            .iter()
-            .map(|record| (record.key(), Some(record.value())))
-            .collect();
-        self.topic.write(records).await
+    pub fn is_moving(&self, topic: &str) -> bool {
+        let state = self.state.lock();
+        let decision = state.replica.log.decision(topic);
+        decision.is_some_and(|decision| decision.moving.is_some())
     }
 
-    /// Spares the others the wait for this replica's lease. To be called once it has nothing undecided.
-    pub async fn leave(&self) {
-        self.state.lock().has_left = true;
-        self.lease.lock().end();
-        self.write(&[Record::Gone {
-            replica: self.id.clone(),
-            heartbeat: u64::MAX,
-        }])
-        .await;
+    /// Spares the others the wait for this replica's leases. To be called once it has nothing undecided.
+    pub async fn leave(self: &Arc<Self>) {
+        let record = {
+            let mut state = self.state.lock();
+            let record = state.replica.leave();
+            self.advance(&mut state);
+            record
+        };
+        self.topic.write([record.pair()]).await;
     }
 }

@@ -1,14 +1,15 @@
 //! The fleet and its moves, as the admin routes show them.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fleet, groups::Groups};
-use crate::topics::skew::Summary;
+use super::Fleet;
+use crate::{
+    replicas::moves::{GroupWatcher, core::GroupQuestion},
+    system,
+    topics::skew::Summary,
+};
 
 const LAG_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -59,10 +60,15 @@ pub struct SourcePartition {
 
 impl Fleet {
     pub fn status(&self) -> FleetStatus {
-        let error = self.error();
-        let state = self.state.lock();
+        let state = &self.state.lock().replica;
+        let error = state.error();
         let mut replicas = Vec::new();
-        for (id, member) in &state.log.members {
+        for (id, member) in state
+            .log
+            .members
+            .iter()
+            .filter(|(_, member)| !member.is_gone)
+        {
             let mut wants = BTreeMap::new();
             for (topic, wanted) in &member.heartbeat.wanted {
                 if state
@@ -76,8 +82,8 @@ impl Fleet {
             replicas.push(Replica {
                 name: member.heartbeat.name.clone(),
                 version: member.heartbeat.version.clone(),
-                last_seen_seconds: member.read_at.elapsed().as_secs_f64(),
-                is_self: *id == self.id,
+                last_seen_seconds: system::elapsed(member.read_at).as_secs_f64(),
+                is_self: *id == state.id,
                 wants,
             });
         }
@@ -90,19 +96,21 @@ impl Fleet {
     }
 
     pub fn move_status(&self, topic: &str) -> Option<MoveStatus> {
-        let error = self.error();
-        let state = self.state.lock();
+        let state = &self.state.lock().replica;
+        let error = state.error();
         let followed = state.topics.get(topic)?;
-        let decision = state.log.decision(topic).filter(|_| state.has_caught_up);
+        let decision = state.log.decision(topic).filter(|_| state.has_caught_up());
         let mut status = MoveStatus {
             state: MoveState::Waiting,
             from: decision.map(|decision| decision.routing.fingerprint.clone()),
-            to: followed.file.as_ref()?.served.pipeline.fingerprint.clone(),
-            reason: error.or_else(|| followed.progress.reason.clone()),
+            to: followed.entry.pipeline.fingerprint.clone(),
+            reason: error.or_else(|| followed.reason.clone()),
             partitions: Vec::new(),
         };
         let Some(moving) = decision.and_then(|decision| decision.moving.as_ref()) else {
-            if status.from.as_ref() == Some(&status.to) {
+            if decision.is_some_and(|decision| followed.wish().is(&decision.routing))
+                && followed.reason.is_none()
+            {
                 status.state = MoveState::Settled;
                 status.reason = None;
             }
@@ -121,10 +129,8 @@ impl Fleet {
                 "waiting"
             };
             let unread = followed
-                .progress
-                .unread
+                .unread()
                 .iter()
-                .flatten()
                 .filter(|unread| unread.partition == partition);
             status.partitions.push(SourcePartition {
                 partition,
@@ -139,41 +145,53 @@ impl Fleet {
     }
 
     pub fn other_replicas_loads(&self, topic: &str) -> Vec<Summary> {
-        self.state.lock().log.loads(topic, &self.id, Instant::now())
+        let replica = &self.state.lock().replica;
+        replica.log.loads(topic, &replica.id, system::now())
     }
 
-    /// For each partition, how far each listed group is from its end.
+    /// For each partition of a topic with `moves`, how far each group that a move would wait for is from its end.
     pub async fn lag(&self, topic: &str) -> Result<BTreeMap<u32, BTreeMap<String, u64>>, String> {
-        let file = self
-            .state
-            .lock()
-            .topics
-            .get(topic)
-            .and_then(|followed| followed.file.clone());
-        let Some(file) = file else {
+        let Some((mut watcher, count)) = self.group_watcher(topic) else {
             return Ok(BTreeMap::new());
         };
-        let names: BTreeSet<_> = file.wanted().groups.into_iter().flatten().collect();
-        if names.is_empty() {
+        let survey = tokio::time::timeout(LAG_TIMEOUT, watcher.look_at_ends()).await;
+        let survey = survey.map_err(|_| "Kafka does not answer")??;
+        let mut none = BTreeMap::new();
+        for (name, progress) in &survey.groups {
+            progress
+                .as_ref()
+                .map_err(|cause| format!("the group `{name}` cannot be described: {cause}"))?;
+            none.insert(name.clone(), 0);
+        }
+        if none.is_empty() {
             return Ok(BTreeMap::new());
         }
-        let cached = file.served.topic().cached();
-        let partitions = 0..cached.state().partition_count().unwrap_or(0);
-        let mut groups = Groups::new(self.registry.metadata.clone(), cached.clone());
-        let unread = tokio::time::timeout(LAG_TIMEOUT, async {
-            let ends = groups.end_offsets(partitions.clone()).await?;
-            groups.unread(&names, &ends).await
-        });
-        let none: BTreeMap<_, _> = names.iter().map(|name| (name.clone(), 0)).collect();
-        let mut lag: BTreeMap<_, _> = partitions
-            .clone()
+        let mut lag: BTreeMap<_, _> = (0..count)
             .map(|partition| (partition, none.clone()))
             .collect();
-        for unread in unread.await.map_err(|_| "Kafka does not answer")?? {
+        for unread in survey.unread(&survey.ends()) {
             lag.entry(unread.partition)
                 .or_default()
                 .insert(unread.group, unread.records);
         }
         Ok(lag)
+    }
+
+    fn group_watcher(&self, topic: &str) -> Option<(GroupWatcher, u32)> {
+        let state = self.state.lock();
+        let served = &state.running.get(topic)?.served;
+        let moves = served.entry.settings.moves.as_ref()?;
+        let count = served.topic().state().partition_count().unwrap_or(0);
+        let question = GroupQuestion {
+            named: moves.group_names().map(str::to_owned).collect(),
+            ignored: state.replica.file.ignored_groups(topic, &served.entry),
+            partitions: (0..count).collect(),
+            cuts: None,
+        };
+        let cached = served.topic().cached().clone();
+        Some((
+            GroupWatcher::new(self.registry.metadata.clone(), cached, question),
+            count,
+        ))
     }
 }

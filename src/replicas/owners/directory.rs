@@ -9,8 +9,11 @@ use std::{
 use arc_swap::ArcSwap;
 use tokio::sync::Mutex;
 
-use super::offset_metadata::OffsetMetadata;
-use crate::kafka::{CachedTopic, GroupOffsets};
+use super::core::OffsetMetadata;
+use crate::{
+    kafka::{CachedTopic, GroupOffsets},
+    system,
+};
 
 /// However many requests ask, Kafka is asked this often at most.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
@@ -30,7 +33,7 @@ impl Directory {
     /// A failure leaves the old entries. A wrong one costs only an attempt that is not taken.
     pub async fn refresh(&self, offsets: &GroupOffsets, topic: &CachedTopic) {
         let mut refreshed_at = self.refreshed_at.lock().await;
-        if refreshed_at.is_some_and(|last| last.elapsed() < MIN_INTERVAL) {
+        if refreshed_at.is_some_and(|last| system::elapsed(last) < MIN_INTERVAL) {
             return;
         }
         let partitions = 0..topic.state().partition_count().unwrap_or(0);
@@ -47,6 +50,6 @@ impl Directory {
             }
             self.owners.store(Arc::new(owners));
         }
-        *refreshed_at = Some(Instant::now());
+        *refreshed_at = Some(system::now());
     }
 }

@@ -1,82 +1,81 @@
 //! Reads the ids and positions that moved keys have left behind in their old partition.
 
-use std::time::Duration;
+use std::ops::Range;
 
-use super::{OwnedTopic, offset_metadata::OffsetMetadata, recovery::RecoveryError};
+use super::{OwnedTopic, core::window_start, recovery::RecoveryError};
 use crate::{
-    model::{ONCE_HEADER, OnceHeader},
-    producer::core::DedupWindow,
+    kafka::{KafkaError, TopicId},
+    model::{KeyHash, ONCE_HEADER, OnceHeader},
+    producer::core::NotInherited,
+    system,
 };
 
-const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
+#[derive(Debug, thiserror::Error)]
+pub enum InheritError {
+    #[error("{0}")]
+    Unreadable(#[from] RecoveryError),
+    #[error("the topic has been deleted and made again")]
+    OtherLog,
+    #[error("they need more than `window_memory`; raise it")]
+    NoRoom,
+}
+
+impl From<KafkaError> for InheritError {
+    fn from(error: KafkaError) -> Self {
+        Self::Unreadable(error.into())
+    }
+}
 
 impl OwnedTopic {
-    /// Gives the producer what `partition` holds before `end`, of the records that `may_have_left` picks by key and
-    /// value. It tries until it succeeds.
-    pub async fn inherit(
+    /// Where the last window begins in a partition that holds these offsets.
+    pub async fn window_start(
         &self,
         partition: u32,
-        end: i64,
-        may_have_left: impl Fn(Option<&[u8]>, Option<&[u8]>) -> bool,
-    ) {
-        let window = loop {
-            match self.read_window(partition, end, &may_have_left).await {
-                Ok(window) => break window,
-                Err(_) if self.is_stopped() => return,
-                Err(error) => {
-                    tracing::debug!(%error, partition, "cannot read the ids of moved keys");
-                    self.shared.metadata.request_refresh();
-                    tokio::time::sleep(PAUSE_AFTER_ERROR).await;
-                }
-            }
-        };
-        let key = self.key;
-        self.shared
-            .producer
-            .with_partitions(move |partitions, _| partitions.inherit(key, partition, window))
-            .await;
+        offsets: &Range<i64>,
+    ) -> Result<i64, KafkaError> {
+        let committed = self.committed_offset(partition).await?;
+        Ok(window_start(committed.as_ref(), offsets))
     }
 
-    async fn read_window(
+    /// Gives the producer those records in `offsets` whose key `has_left` picks. `report` gets each offset up to
+    /// which the producer has them.
+    pub async fn inherit(
         &self,
+        topic_id: Option<TopicId>,
         partition: u32,
-        end: i64,
-        may_have_left: &impl Fn(Option<&[u8]>, Option<&[u8]>) -> bool,
-    ) -> Result<DedupWindow, RecoveryError> {
-        let _turn = self.shared.reads.acquire().await;
-        let log = self
-            .shared
+        offsets: Range<i64>,
+        has_left: impl Fn(Option<&[u8]>) -> bool,
+        report: impl Fn(i64),
+    ) -> Result<(), InheritError> {
+        let shared = &self.shared;
+        let key = self.key;
+        let mut reader = shared
             .metadata
-            .partition_log(&self.cached, partition)?;
-        let offsets = log.offsets().await?;
-        let committed = self
-            .group
-            .offsets()
-            .fetch(self.cached.name(), [partition])
-            .await?
-            .remove(&partition);
-        let metadata = committed
-            .as_ref()
-            .and_then(|committed| OffsetMetadata::parse(&committed.metadata));
-        let start = metadata.map_or(offsets.start, |metadata| {
-            metadata.window_start.max(offsets.start)
-        });
-        let now_seconds = jiff::Timestamp::now().as_second() as u32;
-        let mut window = DedupWindow::new(self.window, start);
-        let mut reader = log.read_from(start);
-        while reader.position() < end.min(offsets.end) {
-            for batch in reader.fetch().await? {
-                for record in batch.records() {
-                    if record.offset >= window.next_offset()
-                        && let Some(header) = record.header(ONCE_HEADER)
-                        && may_have_left(record.key, record.value)
-                        && let Some(header) = OnceHeader::decode(header)?
-                    {
-                        window.remember(record.key, header, record.offset, now_seconds);
-                    }
+            .partition_log(&self.cached, partition)?
+            .read(offsets);
+        loop {
+            let _turn = shared.reads.acquire().await;
+            let Some(fetched) = reader.next().await? else {
+                return Ok(());
+            };
+            let oldest_second = system::epoch_ms() / 1000 - self.window.as_secs() as i64 - 1;
+            let mut records = Vec::new();
+            for record in fetched.records().filter(|record| has_left(record.key)) {
+                if let Some(header) = record.header(ONCE_HEADER)
+                    && let Some(header) = OnceHeader::decode(header).map_err(RecoveryError::from)?
+                    && i64::from(header.written_at) >= oldest_second
+                {
+                    records.push((KeyHash::of(record.key), header));
                 }
             }
+            let added = shared
+                .producer
+                .with_partitions(move |partitions, _| partitions.inherit(key, topic_id, &records));
+            match added.await {
+                Ok(()) => report(fetched.offsets.end),
+                Err(NotInherited::OtherLog) => return Err(InheritError::OtherLog),
+                Err(NotInherited::NoRoom) => return Err(InheritError::NoRoom),
+            }
         }
-        Ok(window)
     }
 }

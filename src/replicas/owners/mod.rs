@@ -1,19 +1,23 @@
-//! What replicas do together, with Kafka as their only coordinator and store.
+//! One writer for each partition.
 //!
 //! A topic with `exactly_once` or `order_by` needs one writer for each partition. Replicas share the partitions
 //! through a consumer group, and any replica forwards events to their owner. A new owner fences its predecessors,
 //! and rebuilds the window of ids from the headers of the records that they wrote.
 
+mod core;
 mod directory;
 mod fence_probe;
 mod inheritance;
-mod offset_metadata;
+
 mod owned_topic;
 mod owner_group;
 mod recovery;
 mod settings;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -21,8 +25,9 @@ use tokio::sync::Semaphore;
 use self::{fence_probe::FenceProbe, owner_group::OwnerGroup};
 pub use self::{
     fence_probe::{FENCE_WARNING, probe_transactional_id},
+    inheritance::InheritError,
     owned_topic::{Destination, OwnedTopic},
-    settings::{OwnerSettings, group_name, transactional_id, validate},
+    settings::{OwnerSettings, delivery_fingerprint, group_name, transactional_id, validate},
 };
 use crate::{
     config::Config,
@@ -48,6 +53,8 @@ struct Shared {
     fences: Semaphore,
     reads: Semaphore,
     fence_probe: FenceProbe,
+    /// Once set, these brokers are known to show markers to a reader.
+    has_seen_marker: AtomicBool,
 }
 
 pub struct Owners {
@@ -72,6 +79,7 @@ impl Owners {
             fences: Semaphore::new(CONCURRENT_FENCES),
             reads: Semaphore::new(CONCURRENT_READS),
             fence_probe: FenceProbe::default(),
+            has_seen_marker: AtomicBool::new(false),
         };
         Self {
             shared: Arc::new(shared),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use prometheus::Histogram;
-use tokio::{sync::watch, task::AbortHandle};
+use tokio::sync::watch;
 
 use super::{OwnerSettings, Shared, directory::Directory, owner_group::OwnerGroup, recovery};
 use crate::{
@@ -49,7 +49,7 @@ pub struct OwnedTopic {
     phase: watch::Sender<Phase>,
     /// Sorted. A partition is listed from its assignment on, whether or not it has been recovered.
     assigned: ArcSwap<Vec<u32>>,
-    recoveries: Mutex<BTreeMap<u32, AbortHandle>>,
+    recoveries: Mutex<BTreeMap<u32, tasks::Scoped>>,
     directory: Directory,
     condition: Mutex<Condition>,
 
@@ -149,25 +149,14 @@ impl OwnedTopic {
         let mut sorted = assigned.to_vec();
         sorted.sort_unstable();
         self.assigned.store(Arc::new(sorted));
-        for (_, recovery) in self
-            .recoveries
-            .lock()
-            .extract_if(.., |partition, _| !assigned.contains(partition))
-        {
-            recovery.abort();
-        }
+        let mut recoveries = self.recoveries.lock();
+        recoveries.retain(|partition, _| assigned.contains(partition));
     }
 
     fn start_recovery(self: &Arc<Self>, request: Recovery) {
         let partition = request.partition;
-        let task = tasks::spawn_supervised("recovery", recovery::run(self.clone(), request));
-        if let Some(superseded) = self
-            .recoveries
-            .lock()
-            .insert(partition, task.abort_handle())
-        {
-            superseded.abort();
-        }
+        let task = tasks::spawn_scoped("recovery", recovery::run(self.clone(), request));
+        self.recoveries.lock().insert(partition, task);
     }
 
     pub fn destination(&self, partition: u32) -> Destination {

@@ -1,37 +1,31 @@
 //! The consumer group that says which replica should own which partition. Safety rests on the fence, not on it.
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::sync::watch;
 
-use super::{OwnedTopic, Shared, offset_metadata::OffsetMetadata};
+use super::{
+    OwnedTopic, Shared,
+    core::{Membership, Next, OffsetMetadata},
+};
 use crate::{
     kafka::{
         Assignment, Generation, GroupMember, GroupOffsets, KafkaError, OffsetCommit, ResponseError,
         Subscription,
     },
     producer::core::{Now, Partitions},
-    tasks,
+    system, tasks,
 };
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(400);
-/// How long after a heartbeat was sent the owner may still send. It is below the group's session timeout, so an
-/// owner that has lost touch stops before its partitions are given to another.
-pub const LEASE: Duration = Duration::from_secs(4);
-/// The window's start moves on, and a stale one makes the next owner read more than it needs.
-const COMMIT_INTERVAL: Duration = Duration::from_secs(30);
 /// How long a rebalance waits for the batches under way.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
-const DRAIN_POLL: Duration = Duration::from_millis(5);
+const PAUSE_BEFORE_JOINING_AGAIN: Duration = Duration::from_millis(5);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
 
 type Topics = BTreeMap<Arc<str>, Arc<OwnedTopic>>;
 
-pub struct Membership {
+pub struct Joined {
     pub generation: Generation,
     assignment: Assignment,
 }
@@ -41,7 +35,7 @@ pub struct OwnerGroup {
     offsets: Arc<GroupOffsets>,
     topics: watch::Sender<Topics>,
     /// `None` between two generations.
-    membership: watch::Receiver<Option<Arc<Membership>>>,
+    membership: watch::Receiver<Option<Arc<Joined>>>,
 }
 
 impl OwnerGroup {
@@ -60,7 +54,7 @@ impl OwnerGroup {
             membership: publish_membership,
             topics: Vec::new(),
             subscription: Subscription::new(),
-            last_generation: None,
+            core: Membership::default(),
         };
         tasks::spawn_supervised("owner group", task.run());
         Arc::new(Self {
@@ -94,7 +88,7 @@ impl OwnerGroup {
 
     /// Waits for a generation in which the partition is this replica's.
     pub async fn generation_with(&self, topic: &str, partition: u32) -> Generation {
-        let has_partition = |membership: &Membership| {
+        let has_partition = |membership: &Joined| {
             membership
                 .assignment
                 .get(topic)
@@ -116,14 +110,6 @@ impl OwnerGroup {
     }
 }
 
-/// Why a generation ends for this member.
-enum End {
-    /// The member is still in the group, and can hand its partitions over in order.
-    Rebalance,
-    /// The group has gone on without it.
-    Expelled,
-}
-
 #[derive(Clone, Copy, PartialEq)]
 enum Commit {
     /// Tells the other replicas where the owner is.
@@ -139,11 +125,11 @@ struct GroupTask {
     offsets: Arc<GroupOffsets>,
     wanted: watch::Receiver<Topics>,
     metadata_changes: watch::Receiver<()>,
-    membership: watch::Sender<Option<Arc<Membership>>>,
+    membership: watch::Sender<Option<Arc<Joined>>>,
     /// What the member last joined with.
     topics: Vec<Arc<OwnedTopic>>,
     subscription: Subscription,
-    last_generation: Option<Generation>,
+    core: Membership,
 }
 
 impl GroupTask {
@@ -154,12 +140,12 @@ impl GroupTask {
                 if self.wanted.has_changed().is_err() {
                     return;
                 }
-                self.wait_for_news(Duration::from_secs(1)).await;
+                self.wait_for_news(Duration::MAX).await;
                 continue;
             }
             match self.member.join(&self.subscription).await {
                 Ok((generation, assignment)) => {
-                    self.serve(Membership {
+                    self.serve(Joined {
                         generation,
                         assignment,
                     })
@@ -204,6 +190,7 @@ impl GroupTask {
     /// Says whether the topics or their partition counts have changed.
     async fn wait_for_news(&mut self, timeout: Duration) -> bool {
         tokio::select! {
+            biased;
             _ = self.wanted.changed() => true,
             _ = self.metadata_changes.changed() => self.subscription_for(&self.topics) != self.subscription,
             () = tokio::time::sleep(timeout) => false,
@@ -216,7 +203,7 @@ impl GroupTask {
         };
         let cause = match error.response_error() {
             Some(UnknownMemberId | RebalanceInProgress | IllegalGeneration) => {
-                return tokio::time::sleep(DRAIN_POLL).await;
+                return tokio::time::sleep(PAUSE_BEFORE_JOINING_AGAIN).await;
             }
             Some(GroupAuthorizationFailed) => {
                 "the gateway's Kafka user lacks the Read right on it".to_owned()
@@ -230,13 +217,10 @@ impl GroupTask {
     }
 
     /// Owns one generation's partitions until that generation ends.
-    async fn serve(&mut self, membership: Membership) {
+    async fn serve(&mut self, membership: Joined) {
         let membership = Arc::new(membership);
         let generation = &membership.generation;
-        let is_continuous = self
-            .last_generation
-            .replace(generation.clone())
-            .is_some_and(|last| generation.continues(&last));
+        let is_continuous = self.core.on_joined(generation);
         self.membership.send_replace(Some(membership.clone()));
         let given = membership.clone();
         self.for_each_topic(move |topic, partitions, now| {
@@ -251,69 +235,56 @@ impl GroupTask {
 
         let end = self.keep_lease(generation).await;
         self.membership.send_replace(None);
-        if let End::Rebalance = end {
+        if end == Next::HandOver {
             self.drain().await;
         }
         self.for_each_topic(|topic, partitions, now| partitions.end_lease(topic.key, now))
             .await;
-        if let End::Rebalance = end {
+        if end == Next::HandOver {
             tokio::time::timeout(DRAIN_TIMEOUT, self.commit(generation, Commit::Goodbye))
                 .await
                 .ok();
         }
     }
 
-    async fn keep_lease(&mut self, generation: &Generation) -> End {
-        let mut committed_at: Option<Instant> = None;
+    /// Ends with how the generation has ended for this member.
+    async fn keep_lease(&mut self, generation: &Generation) -> Next {
+        let code = |error: KafkaError| error.response_error();
         loop {
-            let sent_at = Instant::now();
-            let mut confirmed = self.member.heartbeat(generation).await;
-            // The last commit may have been a goodbye, which must be taken back before anything is sent.
-            if confirmed.is_ok()
-                && committed_at.is_none_or(|last| last.elapsed() >= COMMIT_INTERVAL)
-            {
-                match self.commit(generation, Commit::Address).await {
-                    Ok(()) => committed_at = Some(Instant::now()),
-                    Err(error) if committed_at.is_none() => confirmed = Err(error),
-                    Err(_) => {}
-                }
+            let sent_at = system::now();
+            let answer = self.member.heartbeat(generation).await;
+            let mut next = self.core.on_heartbeat(sent_at, answer.map_err(code));
+            if next == Next::CommitAddress {
+                let answer = self.commit(generation, Commit::Address).await;
+                next = self.core.on_committed(sent_at, answer.map_err(code));
             }
-            match confirmed.map_err(|error| error.response_error()) {
-                Ok(()) => {
+            match next {
+                Next::ExtendLease(until) => {
                     self.for_each_topic(move |topic, partitions, now| {
-                        partitions.extend_lease(topic.key, sent_at + LEASE, now)
+                        partitions.extend_lease(topic.key, until, now)
                     })
                     .await;
                 }
-                Err(Some(ResponseError::RebalanceInProgress)) => return End::Rebalance,
-                Err(Some(
-                    ResponseError::UnknownMemberId
-                    | ResponseError::IllegalGeneration
-                    | ResponseError::GroupAuthorizationFailed,
-                )) => return End::Expelled,
-                // The coordinator may be moving. If it stays away, the lease runs out.
-                Err(_) => {}
+                Next::CommitAddress | Next::Wait => {}
+                Next::HandOver | Next::Stop => return next,
             }
             if self.wait_for_news(HEARTBEAT_INTERVAL).await {
-                return End::Rebalance;
+                return Next::HandOver;
             }
         }
     }
 
-    /// Nothing may be in flight when the member joins again. A successor of a release that writes in transactions
-    /// does not fence this one, and would miss a batch that landed after it had read the log.
+    /// A batch that is still in flight when the member joins again would be left in doubt, and its successor would
+    /// have to wait for this replica's lease.
     async fn drain(&self) {
         self.for_each_topic(|topic, partitions, now| partitions.drain(topic.key, now))
             .await;
-        let give_up_at = Instant::now() + DRAIN_TIMEOUT;
-        while Instant::now() < give_up_at
-            && self
-                .for_each_topic(|topic, partitions, _| partitions.has_batches(topic.key))
-                .await
-                .contains(&true)
-        {
-            tokio::time::sleep(DRAIN_POLL).await;
-        }
+        let keys: Vec<_> = self.topics.iter().map(|topic| topic.key).collect();
+        let drained = self.shared.producer.wait_for(move |partitions, _| {
+            let has_batches = keys.iter().any(|&key| partitions.has_batches(key));
+            (!has_batches).then_some(())
+        });
+        tokio::time::timeout(DRAIN_TIMEOUT, drained).await.ok();
     }
 
     async fn commit(&self, generation: &Generation, kind: Commit) -> Result<(), KafkaError> {

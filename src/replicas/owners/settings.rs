@@ -9,6 +9,7 @@ use crate::{
     },
     kafka::TopicLimits,
     producer::core::{FilterSettings, ID_BYTES},
+    routing::Fingerprint,
 };
 
 const DEFAULT_WINDOW: Time = Time::seconds(600);
@@ -24,6 +25,18 @@ pub fn group_name(owner_group: Option<&str>, topic: &str) -> String {
 /// It belongs to the partition and not to a replica, so that each owner's epoch supersedes the last one's.
 pub fn transactional_id(topic: &str, partition: u32) -> String {
     format!("keyway.{topic}.{partition}")
+}
+
+/// Covers `delivery`, `id`, `order_by` and `window`. Changing any of them can reorder a key or write it twice.
+pub fn delivery_fingerprint(topic: &config::Topic) -> String {
+    let mut print = Fingerprint::default();
+    for (label, value) in OwnerSettings::of(topic)
+        .iter()
+        .flat_map(OwnerSettings::describe)
+    {
+        print.add(label, value);
+    }
+    format!("{:.8}", print.finish())
 }
 
 #[derive(Clone, Debug)]
@@ -57,7 +70,7 @@ impl OwnerSettings {
     }
 
     /// What `is_compatible` compares, as text. Fingerprints hold it, so it must not change.
-    pub fn describe(&self) -> Vec<(&'static str, String)> {
+    fn describe(&self) -> Vec<(&'static str, String)> {
         let mut items = vec![
             ("delivery", config::word(self.delivery)),
             ("window", self.window.0.as_millis().to_string()),

@@ -8,11 +8,15 @@ mod seal;
 mod tests;
 mod wire;
 
-use std::time::{Duration, Instant};
+use std::{
+    io,
+    time::{Duration, Instant},
+};
 
 use aws_lc_rs::hmac;
 use bytes::Bytes;
 use http::StatusCode;
+use http_body_util::BodyExt;
 
 pub use self::receive::{Forwarded, PeerRequest};
 use self::{
@@ -29,6 +33,8 @@ use crate::{
 const PEER_HEADER: &str = "keyway-peer";
 /// Shows that a rejection comes from a replica, which has then written nothing of the request.
 pub const PROOF_HEADER: &str = "keyway-peer-proof";
+/// How long after its deadline a forwarded request can still be taken for one in time.
+pub const CLOCK_SKEW: Duration = Duration::from_millis(wire::CLOCK_SKEW_MS as u64);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Each request ends at its caller's deadline instead.
 const NO_TIMEOUT: Duration = Duration::from_secs(86_400);
@@ -101,35 +107,53 @@ impl Peers {
         let ticket = random_ticket();
         let exchange = Exchange::new(&channel.secret, topic, &ticket);
         let message = wire::encode_events(events, indexes, Deadline::at(deadline));
-        let request = channel
-            .client
-            .post(format!("http://{address}/v1/forward/{topic}"))
+        let request = http::Request::post(format!("http://{address}/v1/forward/{topic}"))
             .header(PEER_HEADER, format!("{ticket} {}", exchange.pass()))
-            .body(exchange.seal(Direction::Request, message));
+            .body(exchange.seal(Direction::Request, message).into());
+        let Ok(request) = request else {
+            return all(Attempt::NotTaken);
+        };
         let lost = Attempt::Finished(Outcome::Unknown(ErrorCode::DeliveryInterrupted));
-        match request.send().await {
-            Err(error) if error.is_connect() => all(Attempt::NotTaken),
+        match channel.send(request).await {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                all(Attempt::NotTaken)
+            }
             Err(_) => all(lost),
             Ok(response) if response.status().is_client_error() => {
                 all(interpret_rejection(&response, &exchange, address))
             }
-            Ok(response) => {
-                let attempts = response
-                    .bytes()
-                    .await
-                    .ok()
-                    .and_then(|reply| open_reply(&channel.secret, topic, &ticket, reply));
-                attempts
-                    .filter(|attempts| attempts.len() == indexes.len())
-                    .unwrap_or_else(|| all(lost))
-            }
+            Ok(response) => open_reply(&channel.secret, topic, &ticket, response.into_body())
+                .filter(|attempts| attempts.len() == indexes.len())
+                .unwrap_or_else(|| all(lost)),
         }
+    }
+}
+
+impl Channel {
+    /// `ConnectionRefused` stands for every failure before anything was sent.
+    async fn send(&self, request: http::Request<Bytes>) -> io::Result<http::Response<Bytes>> {
+        #[cfg(test)]
+        if let Some(sent) =
+            crate::system::simulated::host().map(|host| host.send_to_peer(request.clone()))
+        {
+            return sent.await;
+        }
+        let request = request
+            .try_into()
+            .or(Err(io::ErrorKind::ConnectionRefused))?;
+        let response = match self.client.execute(request).await {
+            Err(error) if error.is_connect() => return Err(io::ErrorKind::ConnectionRefused.into()),
+            response => http::Response::from(response.map_err(io::Error::other)?),
+        };
+        let (head, body) = response.into_parts();
+        let body = body.collect().await.map_err(io::Error::other)?;
+        Ok(http::Response::from_parts(head, body.to_bytes()))
     }
 }
 
 /// Without its proof, a rejection may come from something in between that has passed the request on as well.
 fn interpret_rejection(
-    response: &reqwest::Response,
+    response: &http::Response<Bytes>,
     exchange: &Exchange,
     address: &str,
 ) -> Attempt {

@@ -4,14 +4,19 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 
-use crate::model::{
-    Attempt, ErrorCode, Event, EventId, EventIdentity, Events, Header, Outcome, Position, Span,
+use crate::{
+    model::{
+        Attempt, ErrorCode, Event, EventId, EventIdentity, Events, Header, Outcome, Position, Span,
+        Via,
+    },
+    system,
 };
 
 const NULL: u32 = u32::MAX;
 /// Bits of an event's flags.
 const HAS_ID: u8 = 1;
 const HAS_POSITION: u8 = 2;
+const IS_BROADCAST: u8 = 4;
 /// The kinds of attempt.
 const NOT_TAKEN: u8 = 0;
 const WRITTEN: u8 = 1;
@@ -20,7 +25,7 @@ const EARLY: u8 = 3;
 const NOT_WRITTEN: u8 = 4;
 const UNKNOWN: u8 = 5;
 /// How far the replicas' clocks may differ. It also bounds how long a captured message can be replayed.
-const CLOCK_SKEW_MS: i64 = 5000;
+pub const CLOCK_SKEW_MS: i64 = 5000;
 const MAX_LEFT_MS: i64 = 86_400_000;
 
 /// The time that is left needs no shared clock, and the end also covers the time that the message took.
@@ -33,20 +38,18 @@ pub struct Deadline {
 impl Deadline {
     pub fn at(deadline: Instant) -> Self {
         let left_ms = deadline
-            .saturating_duration_since(Instant::now())
+            .saturating_duration_since(system::now())
             .as_millis() as i64;
         Self {
             left_ms,
-            end_epoch_ms: jiff::Timestamp::now().as_millisecond() + left_ms,
+            end_epoch_ms: system::epoch_ms() + left_ms,
         }
     }
 
     pub fn to_instant(self) -> Instant {
-        let by_clock = self
-            .end_epoch_ms
-            .saturating_sub(jiff::Timestamp::now().as_millisecond());
+        let by_clock = self.end_epoch_ms.saturating_sub(system::epoch_ms());
         let left_ms = self.left_ms.min(by_clock.saturating_add(CLOCK_SKEW_MS));
-        Instant::now() + Duration::from_millis(left_ms.clamp(0, MAX_LEFT_MS) as u64)
+        system::now() + Duration::from_millis(left_ms.clamp(0, MAX_LEFT_MS) as u64)
     }
 }
 
@@ -65,7 +68,7 @@ pub fn encode_events(events: &Events, indexes: &[u32], deadline: Deadline) -> Ve
         out.put_u32(event.size);
         out.put_u32(event.headers.len);
         out.put_i64(event.timestamp);
-        put_identity(&mut out, events.identity(index));
+        put_identity(&mut out, events.identity(index), event.via);
         put_bytes(&mut out, events.key(event));
         put_bytes(&mut out, events.value(event));
         for (name, value) in events.headers(event) {
@@ -76,8 +79,13 @@ pub fn encode_events(events: &Events, indexes: &[u32], deadline: Deadline) -> Ve
     out
 }
 
-fn put_identity(out: &mut Vec<u8>, identity: EventIdentity) {
-    out.put_u8(identity.id.map_or(0, |_| HAS_ID) | identity.position.map_or(0, |_| HAS_POSITION));
+fn put_identity(out: &mut Vec<u8>, identity: EventIdentity, via: Via) {
+    let mut flags =
+        identity.id.map_or(0, |_| HAS_ID) | identity.position.map_or(0, |_| HAS_POSITION);
+    if via == Via::Broadcast {
+        flags |= IS_BROADCAST;
+    }
+    out.put_u8(flags);
     let id = identity.id.unwrap_or_default();
     out.put_u128(id.hash);
     out.put_u32(id.checksum);
@@ -108,7 +116,8 @@ pub fn decode_events(message: Bytes) -> Result<(Events, Deadline), TryGetError> 
             len: rest.try_get_u32()?,
         };
         let timestamp = rest.try_get_i64()?;
-        events.identities.push(take_identity(&mut rest)?);
+        let flags = rest.try_get_u8()?;
+        events.identities.push(take_identity(&mut rest, flags)?);
         let key = take_span(&mut rest, &message)?;
         let value = take_span(&mut rest, &message)?;
         for _ in 0..headers.len {
@@ -125,14 +134,18 @@ pub fn decode_events(message: Bytes) -> Result<(Events, Deadline), TryGetError> 
             timestamp,
             partition,
             size,
+            via: if flags & IS_BROADCAST == 0 {
+                Via::Policy
+            } else {
+                Via::Broadcast
+            },
             ..Event::default()
         });
     }
     Ok((events, deadline))
 }
 
-fn take_identity(rest: &mut &[u8]) -> Result<EventIdentity, TryGetError> {
-    let flags = rest.try_get_u8()?;
+fn take_identity(rest: &mut &[u8], flags: u8) -> Result<EventIdentity, TryGetError> {
     let id = EventId {
         hash: rest.try_get_u128()?,
         checksum: rest.try_get_u32()?,

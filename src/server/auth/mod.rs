@@ -10,7 +10,7 @@ use std::{collections::HashMap, sync::Arc};
 use aws_lc_rs::{constant_time, digest};
 use http::{HeaderMap, header::AUTHORIZATION};
 
-pub use self::webhook::mismatch as signature_mismatch;
+pub use self::webhook::{Signature, mismatch as signature_mismatch};
 use self::{jwt::Verifier, rate::Limiter};
 use crate::{
     config::{self, At, ConfigErrors},
@@ -161,11 +161,11 @@ impl Authenticator {
         &self,
         headers: &HeaderMap,
         topic: &str,
-    ) -> Result<Option<webhook::Signature<'_>>, RequestError> {
+    ) -> Result<Option<Signature<'_>>, RequestError> {
         if headers.contains_key(AUTHORIZATION) {
             return Ok(None);
         }
-        webhook::Signature::read(
+        Signature::read(
             &self.webhooks,
             headers,
             topic,

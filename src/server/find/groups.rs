@@ -2,16 +2,9 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
-use crate::{
-    kafka::{self, Client, GroupOffsets},
-    model::quote,
-};
-
-const MAX_GROUPS: usize = 1000;
-const ASKED_AT_ONCE: usize = 8;
+use crate::{kafka::Client, model::quote, replicas::fleet::ROUTING_GROUP};
 
 #[derive(Serialize)]
 pub struct Group {
@@ -28,7 +21,7 @@ pub async fn of_topic(
     owner_group: &str,
     notes: &mut Vec<String>,
 ) -> Vec<Group> {
-    let mut names = match kafka::list_groups(client).await {
+    let mut names = match client.list_groups().await {
         Ok(names) => names,
         Err(error) => {
             notes.push(format!("the groups cannot be listed: {error}"));
@@ -36,32 +29,15 @@ pub async fn of_topic(
         }
     };
     // The offsets of Keyway's own groups mark where a window begins, and not what anyone has read.
-    names.retain(|name| name != owner_group);
-    if names.len() > MAX_GROUPS {
-        notes.push(format!(
-            "only the first {MAX_GROUPS} of {} groups were asked",
-            names.len()
-        ));
-    }
-    let mut answers = stream::iter(names.into_iter().take(MAX_GROUPS))
-        .map(|name| async move {
-            let fetched = GroupOffsets::new(client.clone(), &name)
-                .fetch(topic, 0..partition_count)
-                .await;
-            (name, fetched)
-        })
-        .buffered(ASKED_AT_ONCE);
+    names.retain(|name, _| name != owner_group && name != ROUTING_GROUP);
     let mut groups = Vec::new();
-    while let Some((name, fetched)) = answers.next().await {
-        match fetched {
-            Ok(offsets) if offsets.is_empty() => {}
-            Ok(offsets) => {
-                let committed = offsets
-                    .into_iter()
-                    .map(|(partition, committed)| (partition, committed.offset))
-                    .collect();
-                groups.push(Group { name, committed });
-            }
+    for (name, answer) in client.group_offsets(&names, topic, partition_count).await {
+        match answer {
+            Ok(progress) if progress.committed.is_empty() => {}
+            Ok(progress) => groups.push(Group {
+                name,
+                committed: progress.committed,
+            }),
             Err(error) => notes.push(format!(
                 "the offsets of the group {} cannot be read: {error}",
                 quote(name)

@@ -7,7 +7,6 @@ use crate::{
     kafka::{ClientSettings, TopicLimits},
     model::{ErrorCode, RequestError},
     replicas::owners::{self, OwnerSettings},
-    routing::Fingerprint,
     schema::{RegistryClient, Schemas},
     server::auth::Authenticator,
     topics::TopicEntry,
@@ -223,13 +222,11 @@ fn check_destination(config: &Config, entry: &TopicEntry, errors: &mut ConfigErr
 
 /// The routing's fingerprint, a hyphen, and one of how the topic is delivered.
 pub fn long_fingerprint(topic: &config::Topic, pipeline: &Pipeline) -> String {
-    let mut print = Fingerprint::default();
-    if let Some(settings) = OwnerSettings::of(topic) {
-        for (label, value) in settings.describe() {
-            print.add(label, value);
-        }
-    }
-    format!("{}-{:.8}", pipeline.fingerprint, print.finish())
+    format!(
+        "{}-{}",
+        pipeline.fingerprint,
+        owners::delivery_fingerprint(topic)
+    )
 }
 
 fn check_fingerprint(

@@ -1,6 +1,8 @@
 //! The running gateway: the configuration in force, and the topics that it serves.
 
 mod gauges;
+mod guard;
+mod life_cycle;
 mod loaded;
 mod on_demand;
 mod reload;
@@ -16,8 +18,9 @@ use std::{
 
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
-use self::reload::Guarded;
+use self::guard::Guarded;
 pub use self::{
     loaded::{Adjust, LoadedConfig, long_fingerprint},
     on_demand::{Start, WhenMissing},
@@ -28,7 +31,7 @@ use crate::{
     kafka::{Client, KafkaError},
     model::RequestError,
     producer::core::TopicStatus,
-    replicas::fleet::{Fleet, Gate},
+    replicas::fleet::{Fleet, Gate, note_without_fleet},
     tasks,
     telemetry::metrics::Metrics,
     topics::{Registry, ServedTopic, ServedTopics, cluster_topics::ClusterTopics},
@@ -54,8 +57,17 @@ impl Snapshot {
             .unwrap_or_else(|| served.clone())
     }
 
-    fn new(loaded: LoadedConfig, topics: ServedTopics, fleet: Option<&Arc<Fleet>>) -> Self {
-        let gates = fleet.map(|fleet| fleet.configure(&loaded.errors, &topics));
+    fn new(
+        loaded: LoadedConfig,
+        topics: ServedTopics,
+        registry: &Registry,
+        fleet: Option<&Arc<Fleet>>,
+    ) -> Self {
+        let gates = fleet
+            .map(|fleet| fleet.configure(&loaded.config, &loaded.errors, &loaded.entries, &topics));
+        for served in topics.values().filter(|_| fleet.is_none()) {
+            note_without_fleet(&registry.metadata, served);
+        }
         Self {
             loaded: Arc::new(loaded),
             topics,
@@ -80,6 +92,8 @@ pub struct Gateway {
     current: ArcSwap<Snapshot>,
     /// Held from reading the current snapshot until its successor is in place, so that no change is lost.
     changing: tokio::sync::Mutex<()>,
+    /// Wakes the task that tends the topics.
+    topics_changed: Notify,
     cluster_topics: ClusterTopics,
     /// Lends memory to the requests whose topic has yet to start.
     pub starting: Arc<Account>,
@@ -119,9 +133,15 @@ impl Gateway {
             ),
             starting: Account::new(registry.budget.clone()),
             streams: Account::new(registry.budget.clone()),
+            current: ArcSwap::from_pointee(Snapshot::new(
+                loaded,
+                topics,
+                &registry,
+                fleet.as_ref(),
+            )),
             registry,
             metrics,
-            current: ArcSwap::from_pointee(Snapshot::new(loaded, topics, fleet.as_ref())),
+            topics_changed: Notify::new(),
             fleet,
             guarded: Mutex::default(),
             is_serving: false.into(),
@@ -130,10 +150,7 @@ impl Gateway {
         };
         gateway.on_new_snapshot();
         let gateway = Arc::new(gateway);
-        tasks::spawn_supervised(
-            "patterns",
-            on_demand::keep_tending(Arc::downgrade(&gateway)),
-        );
+        tasks::spawn_supervised("topics", gateway.clone().tend_topics());
         Ok(gateway)
     }
 
@@ -162,6 +179,7 @@ impl Gateway {
             guarded.insert(name.clone(), Guarded::of(&served.entry));
             served.topic().set_paused(served.entry.settings.paused);
         }
+        self.topics_changed.notify_one();
     }
 
     /// The producer's view of each of the snapshot's topics, in their order.

@@ -1,23 +1,17 @@
-//! Starts a topic when a request first reaches it through a pattern, and stops it when it is idle.
+//! Starts a topic when a request first reaches it through a pattern.
 //!
 //! An entry with an exact name starts in the same way if it needs an answer first, such as Kafka's partition count.
 
-use std::{
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::sync::Arc;
 
 use super::{Gateway, Guarded, LoadedConfig, Snapshot};
 use crate::{
     kafka::TopicState,
     model::{ErrorCode, RequestError, quote, reject},
+    replicas::fleet::note_without_fleet,
     tasks,
     topics::{ServedTopic, TopicEntry},
 };
-
-const TEND_EVERY: Duration = Duration::from_millis(500);
-/// A replica's heartbeat lists every topic that it runs, and must fit one record.
-const MAX_TOPICS_IN_FLEET: usize = 2500;
 
 /// What to do about a topic that Kafka lacks, where its entry has `create`.
 #[derive(Clone, Copy, PartialEq)]
@@ -51,12 +45,6 @@ impl Snapshot {
                 TooManyTopics,
                 "{limit} topics that match `{}` are in use, which is its `max_topics`",
                 entry.name
-            );
-        }
-        if self.gates.len() >= MAX_TOPICS_IN_FLEET {
-            reject!(
-                TooManyTopics,
-                "{MAX_TOPICS_IN_FLEET} topics are in use, which is the limit for a replica in a fleet"
             );
         }
         Ok(())
@@ -176,7 +164,7 @@ impl Gateway {
     }
 
     /// Only while `changing` is held.
-    async fn put_in_snapshot(
+    pub(super) async fn put_in_snapshot(
         &self,
         current: &Snapshot,
         name: &str,
@@ -188,18 +176,18 @@ impl Gateway {
             .add(&current.loaded.config, name, entry, state)
             .await;
         served.topic().set_paused(entry.settings.paused);
+        served.topic().mark_used();
         let mut next = current.clone();
-        if let Some(fleet) = &self.fleet {
-            next.gates.insert(
-                name.to_owned(),
-                fleet.add_topic(&current.loaded.errors, &served),
-            );
+        match &self.fleet {
+            Some(fleet) => drop(next.gates.insert(name.to_owned(), fleet.add_topic(&served))),
+            None => note_without_fleet(&self.registry.metadata, &served),
         }
         next.topics.insert(name.to_owned(), served);
         self.guarded
             .lock()
             .insert(name.to_owned(), Guarded::of(entry));
         self.current.store(Arc::new(next));
+        self.topics_changed.notify_one();
     }
 
     /// The topic with the snapshot that it runs in, for a route that only describes it.
@@ -230,99 +218,5 @@ impl Gateway {
         names.sort();
         names.dedup();
         names
-    }
-
-    /// Starts the entries with an exact name that could not be started before.
-    pub(super) async fn start_exact_names(self: &Arc<Self>) {
-        let snapshot = self.snapshot();
-        for (name, entry) in &snapshot.loaded.entries {
-            if !entry.is_pattern() && !snapshot.topics.contains_key(name) {
-                self.start_topic(name, WhenMissing::Report).await.ok();
-            }
-        }
-    }
-
-    async fn stop_idle_topics(&self) {
-        let _changing = self.changing.lock().await;
-        let current = self.snapshot();
-        let mut idle = Vec::new();
-        for (name, served) in &current.topics {
-            let settings = &served.entry.settings;
-            let is_deleted = served.topic().cached().is_missing()
-                && current.loaded.entries[&served.entry.name]
-                    .settings
-                    .starts_on_demand(&served.entry.name);
-            let is_idle = served.entry.is_pattern()
-                && served.topic().idle_time() >= settings.idle_limit().0
-                && !current.gates.get(name).is_some_and(|gate| gate.is_moving());
-            if is_deleted || is_idle {
-                idle.push(name);
-            }
-        }
-        if idle.is_empty() {
-            return;
-        }
-        let mut next = Snapshot::clone(&current);
-        for name in &idle {
-            next.topics.remove(*name);
-            next.gates.remove(*name);
-        }
-        self.current.store(Arc::new(next.clone()));
-        // A request takes memory and then looks the topic up again. So one that has found it holds memory by now,
-        // and the topic stays for its sake. Any later one waits for this lock and starts the topic again.
-        for name in idle {
-            let served = &current.topics[name];
-            let is_deleted = served.topic().cached().is_missing();
-            if served.topic().queued_bytes() > 0 && !is_deleted {
-                next.topics.insert(name.clone(), served.clone());
-                next.gates.extend(
-                    current
-                        .gates
-                        .get(name)
-                        .map(|gate| (name.clone(), gate.clone())),
-                );
-                continue;
-            }
-            if is_deleted {
-                self.cluster_topics.forget(name);
-                self.guarded.lock().remove(name);
-            }
-            if let Some(fleet) = &self.fleet {
-                fleet.remove_topic(name);
-            }
-            self.registry.release(name).await;
-        }
-        self.current.store(Arc::new(next));
-    }
-
-    /// In a fleet, a topic that follows Kafka's count wants a new routing as soon as it has grown.
-    async fn follow_growth(&self) {
-        let _changing = self.changing.lock().await;
-        let before = self.snapshot();
-        for (name, served) in &before.topics {
-            let entry = &before.loaded.entries[&served.entry.name];
-            let state = served.topic().state();
-            if entry.settings.follows_kafka()
-                && state.partition_count() > served.entry.settings.partition_count()
-                && let Ok(grown) = self.complete(&before.loaded, entry, name, &state).await
-            {
-                self.put_in_snapshot(&self.snapshot(), name, &grown, TopicState::clone(&state))
-                    .await;
-            }
-        }
-    }
-}
-
-pub(super) async fn keep_tending(gateway: Weak<Gateway>) {
-    loop {
-        tokio::time::sleep(TEND_EVERY).await;
-        let Some(gateway) = gateway.upgrade() else {
-            return;
-        };
-        gateway.start_exact_names().await;
-        gateway.stop_idle_topics().await;
-        if gateway.fleet.is_some() {
-            gateway.follow_growth().await;
-        }
     }
 }

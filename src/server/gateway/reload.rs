@@ -1,18 +1,13 @@
 //! Puts a new configuration in force, unless that could break a key's order or stop the writes.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::timeout;
 
-use super::{Gateway, LoadedConfig, Snapshot};
+use super::{Gateway, LoadedConfig, Snapshot, guard};
 use crate::{
-    config::{self, At, Config, ConfigErrors},
+    config::{At, Config, ConfigErrors},
     kafka::{Client, TopicLimits},
-    replicas::owners::OwnerSettings,
     topics::{ServedTopic, TopicEntry},
 };
 
@@ -20,7 +15,7 @@ use crate::{
 const CLUSTER_WAIT: Duration = Duration::from_millis(2500);
 
 /// The topics that a new configuration is to run, each with its entry.
-type Wanted = BTreeMap<String, Arc<TopicEntry>>;
+pub(super) type Wanted = BTreeMap<String, Arc<TopicEntry>>;
 
 pub enum ReloadError {
     /// The file has to change.
@@ -29,60 +24,6 @@ pub enum ReloadError {
     Draining(ConfigErrors),
     /// Kafka does not accept the new settings, though it may later.
     Unreachable(ConfigErrors),
-}
-
-/// What decides where a topic's keys go and who writes them. Changing either can reorder a key.
-pub struct Guarded {
-    fingerprint: String,
-    key_fingerprint: String,
-    has_moves: bool,
-    partitions: Option<u32>,
-    schemas: config::TopicSchemas,
-    owner_settings: Option<OwnerSettings>,
-}
-
-impl Guarded {
-    pub fn of(entry: &TopicEntry) -> Self {
-        Self {
-            fingerprint: entry.pipeline.fingerprint.clone(),
-            key_fingerprint: entry.pipeline.key_fingerprint.clone(),
-            has_moves: entry.settings.moves.is_some(),
-            partitions: entry.settings.partition_count(),
-            schemas: entry.settings.schema.clone(),
-            owner_settings: OwnerSettings::of(&entry.settings),
-        }
-    }
-
-    /// The entry as it would serve this topic, if Kafka and the registry answered as they last did.
-    fn complete(
-        &self,
-        entry: &Arc<TopicEntry>,
-        files: &ConfigErrors,
-    ) -> Result<Arc<TopicEntry>, String> {
-        let mut entry = entry.clone();
-        if let Some(schema) = self
-            .schemas
-            .key_schema
-            .clone()
-            .filter(|_| self.schemas.key == entry.settings.schema.key)
-        {
-            entry = entry.with_key_schema(schema, files)?;
-        }
-        match self.partitions {
-            Some(count) => entry.with_count(count, files),
-            None => Ok(entry),
-        }
-    }
-
-    fn is_compatible(&self, other: &Self) -> bool {
-        let has_same_owners = match (&self.owner_settings, &other.owner_settings) {
-            (Some(own), Some(other)) => own.is_compatible(other),
-            (own, other) => own.is_none() && other.is_none(),
-        };
-        // The fleet goes on with the routing in force until it has moved the keys.
-        let can_move = other.has_moves && self.key_fingerprint == other.key_fingerprint;
-        (self.fingerprint == other.fingerprint || can_move) && has_same_owners
-    }
 }
 
 impl Gateway {
@@ -136,22 +77,8 @@ impl Gateway {
         }
         let wanted = self.wanted_topics(&loaded, &old, &mut errors).await;
         let changed = self.guarded_changes(&loaded, &wanted);
-        let mut unpaused = BTreeSet::new();
-        for name in &changed {
-            // A topic that was removed and comes back otherwise is guarded too. It may only have been missing from
-            // a file that was half written.
-            let entry = entry_of(&loaded, name).expect("a name without an entry has no change");
-            let is_paused = entry.settings.paused
-                || old
-                    .topics
-                    .get(name)
-                    .is_some_and(|served| served.topic().is_paused());
-            if !is_paused && unpaused.insert(&entry.name) {
-                let remedy =
-                    "set `paused: true` on every replica first, and let consumers catch up";
-                errors.add(&At::topic(&entry.name), format!("this changes the routing or the delivery, which could reorder keys; {remedy}"));
-            }
-        }
+        guard::refuse_unpaused(&changed, &old, &loaded, &mut errors);
+
         let client = match self.registry.metadata.try_settings(&loaded.kafka).await {
             Ok(client) => client,
             Err(error) => {
@@ -162,49 +89,23 @@ impl Gateway {
                 return Err(Box::new(ReloadError::Unreachable(errors)));
             }
         };
-        let is_new = |name: &String| !old.topics.contains_key(name);
-        // One tenant's topic that does not fit answers 503 by itself, and must not keep the file from all the others.
-        let is_listed_in_kafka =
-            |name: &String| !wanted[name].is_pattern() && !wanted[name].settings.is_entrance();
-        let unchecked: Vec<_> = wanted
-            .keys()
-            .filter(|name| is_new(name) || changed.contains(name))
-            .filter(|name| is_listed_in_kafka(name))
-            .cloned()
-            .collect();
-        timeout(
-            CLUSTER_WAIT,
-            compare_with_cluster(&client, &loaded, &unchecked, &mut errors),
-        )
-        .await
-        .ok();
+        let unchecked = unchecked_topics(&wanted, &changed, &old);
+        let compared = compare_with_cluster(&client, &loaded, &unchecked, &mut errors);
+        timeout(CLUSTER_WAIT, compared).await.ok();
         if !errors.is_empty() {
             return Err(Box::new(ReloadError::Invalid(errors)));
         }
 
-        let rerouted: Vec<_> = changed
-            .iter()
-            .filter_map(|name| old.topics.get(name))
-            .map(|served| served.topic())
-            .collect();
-        for topic in &rerouted {
-            topic.set_paused(true);
-            if !topic.is_paused_and_drained() {
-                errors.add(
-                    &At::topic(topic.name()),
-                    "the new routing waits until the paused topic has drained",
-                );
-            }
-        }
+        guard::pause_and_refuse_undrained(&changed, &old, &mut errors);
         if !errors.is_empty() {
             return Err(Box::new(ReloadError::Draining(errors)));
         }
-        for topic in rerouted {
-            topic.skew().clear();
+        for name in &changed {
+            self.guarded.lock().remove(name);
+            if let Some(served) = old.topics.get(name) {
+                served.topic().skew().clear();
+            }
         }
-        self.guarded
-            .lock()
-            .retain(|name, _| !changed.contains(name));
         self.put_in_force(loaded, &wanted, &old, &client).await;
         Ok(())
     }
@@ -242,24 +143,6 @@ impl Gateway {
         wanted
     }
 
-    /// The topics and patterns that have been served in one way, and would now be served in another. A pattern
-    /// counts even if none of its topics has run here, since they may run on other replicas.
-    fn guarded_changes(&self, loaded: &LoadedConfig, wanted: &Wanted) -> Vec<String> {
-        let mut changed = Vec::new();
-        for (name, last) in self.guarded.lock().iter() {
-            let entry = match (wanted.get(name), entry_of(loaded, name)) {
-                (Some(entry), _) => Ok(entry.clone()),
-                (None, Some(entry)) if config::is_pattern(name) => Ok(entry.clone()),
-                (None, Some(entry)) => last.complete(entry, &loaded.errors),
-                (None, None) => continue,
-            };
-            if !entry.is_ok_and(|entry| last.is_compatible(&Guarded::of(&entry))) {
-                changed.push(name.clone());
-            }
-        }
-        changed
-    }
-
     async fn put_in_force(
         &self,
         loaded: LoadedConfig,
@@ -295,15 +178,27 @@ impl Gateway {
                 served.topic().set_paused(true);
             }
         }
-        self.current
-            .store(Arc::new(Snapshot::new(loaded, topics, self.fleet.as_ref())));
+        self.current.store(Arc::new(Snapshot::new(
+            loaded,
+            topics,
+            &self.registry,
+            self.fleet.as_ref(),
+        )));
         self.on_new_snapshot();
     }
 }
 
-/// `name` is a topic's or a pattern's.
-fn entry_of<'a>(loaded: &'a LoadedConfig, name: &str) -> Option<&'a Arc<TopicEntry>> {
-    loaded.entries.get(name).or_else(|| loaded.entry_for(name))
+/// The listed topics that are new or changed. One tenant's topic that does not fit answers 503 by itself, and must not
+/// keep the file from all the others, so those of patterns are left out.
+fn unchecked_topics(wanted: &Wanted, changed: &[String], old: &Snapshot) -> Vec<String> {
+    let mut names = Vec::new();
+    for (name, entry) in wanted {
+        let is_listed_in_kafka = !entry.is_pattern() && !entry.settings.is_entrance();
+        if is_listed_in_kafka && (changed.contains(name) || !old.topics.contains_key(name)) {
+            names.push(name.clone());
+        }
+    }
+    names
 }
 
 async fn compare_with_cluster(

@@ -122,7 +122,7 @@ impl<'a> Results<'a> {
     /// The request's event with this index, and the part that it belongs to.
     pub fn located(self, index: usize) -> (&'a Part, &'a Event) {
         let (part, index) = self.0.locate(index);
-        (part, &part.admitted.events.list[index])
+        (part, &part.events.list[index])
     }
 
     /// `None` in a dry run.
@@ -132,7 +132,7 @@ impl<'a> Results<'a> {
     }
 
     pub fn message_count(self) -> usize {
-        self.0.parts[0].admitted.events.messages as usize
+        self.0.parts[0].events.messages as usize
     }
 
     pub fn messages(self) -> impl Iterator<Item = Message> + 'a {
@@ -140,7 +140,7 @@ impl<'a> Results<'a> {
             .0
             .parts
             .iter()
-            .flat_map(|part| &part.admitted.events.skipped)
+            .flat_map(|part| &part.events.skipped)
             .collect();
         skipped.sort_by_key(|(message, _)| *message);
         let total = self.0.event_count();
@@ -210,7 +210,7 @@ impl<'a> Results<'a> {
     fn describe_route(part: &'a Part, event: &Event, result: &mut EventResult<'a>) {
         let router = &part.served.pipeline.router;
         result.status = "routed";
-        if let Some(key) = part.admitted.events.key(event) {
+        if let Some(key) = part.events.key(event) {
             let decoded = router
                 .keying
                 .text_of_binary(key)
@@ -343,7 +343,7 @@ fn all_written(published: &Published) -> Option<Vec<u8>> {
     let [part] = &published.parts[..] else {
         return None;
     };
-    let events = &part.admitted.events;
+    let events = &part.events;
     let outcomes = part.outcomes.as_ref()?;
     if outcomes.len() != events.messages as usize {
         return None;

@@ -66,8 +66,10 @@ impl Server {
             gateway,
             closing: closing.clone(),
         };
-        let task =
-            tasks::spawn_supervised("listener", acceptor.run(TcpListener::from_std(listener)?));
+        let task = tokio::spawn(tasks::supervised(
+            "listener",
+            acceptor.run(TcpListener::from_std(listener)?),
+        ));
         Ok(Self { closing, task })
     }
 

@@ -67,7 +67,7 @@ pub struct Sorted {
 
 /// A message that its destination refused, for the entrance's dead-letter topic.
 pub struct Refused {
-    pub message: u32,
+    message: u32,
     original: Span,
     error: RequestError,
 }

@@ -182,6 +182,17 @@ impl Routings {
         self.place_again(events, 0..count, before)
     }
 
+    /// Places events that another replica has placed, by what this one knows.
+    pub fn place_forwarded(&self, events: &mut Events) -> Result<(), RequestError> {
+        for event in &mut events.list {
+            if event.via == Via::Broadcast && self.next.is_some() {
+                event.leaves = Leaves::WithAll;
+            }
+        }
+        let count = events.list.len() as u32;
+        self.place_again(events, 0..count, self)
+    }
+
     fn broadcast_again(&self, events: &mut Events, partition_count: usize) {
         let list = std::mem::take(&mut events.list);
         let identities = std::mem::take(&mut events.identities);

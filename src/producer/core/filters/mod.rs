@@ -5,13 +5,11 @@
 
 mod id_index;
 mod id_log;
+mod inherited;
 mod reorder;
 mod window;
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
@@ -22,6 +20,7 @@ use self::{
     window::{POSITION_BYTES, StoredId},
 };
 pub use self::{
+    inherited::Inherited,
     reorder::ReorderBuffer,
     window::{DedupWindow, ID_BYTES},
 };
@@ -30,9 +29,6 @@ use crate::{
     config::{Late, OnIdConflict, OrderBy},
     model::{ErrorCode, EventId, KeyHash, Outcome, Position, UNKNOWN_OFFSET},
 };
-
-/// By their old partition, the ids and positions of keys that have moved. All of a topic's partitions share them.
-pub type InheritedWindows = BTreeMap<u32, DedupWindow>;
 
 /// What a topic with `exactly_once` or `order_by` asks of its filters.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,6 +53,8 @@ pub enum Decision {
     Finish(Outcome),
     /// The reorder buffer has taken it.
     Held,
+    /// It is certainly not written, and goes back to its request to be placed again.
+    HandBack,
     /// The window would decide it, but may describe a topic that has since been deleted and made again.
     CheckLogFirst,
 }
@@ -66,7 +64,7 @@ pub struct Filters<'a> {
     order_by: Option<&'a OrderBy>,
     on_id_conflict: OnIdConflict,
     window: &'a DedupWindow,
-    inherited: &'a InheritedWindows,
+    inherited: &'a Inherited,
     reorder: &'a mut ReorderBuffer,
     now: Now,
     /// When the broker was last asked something whose answer showed that the log is still the window's.
@@ -81,6 +79,14 @@ pub struct Filters<'a> {
     released: Vec<QueuedEvent>,
 }
 
+/// The room for one batch.
+pub struct Room {
+    /// What is left of the topic's `window_memory`.
+    pub window_bytes: usize,
+    /// About how many records the batch will have.
+    pub records: usize,
+}
+
 /// What the filters need to know of an event.
 pub struct Candidate {
     pub queued: QueuedEvent,
@@ -90,16 +96,18 @@ pub struct Candidate {
     pub position: Option<(KeyHash, Position)>,
     /// The place that it would have in the batch.
     pub record: u32,
+    /// Whether a move holds its key. The event before it may then be waiting at a gate, where this one must wait too.
+    pub is_key_held: bool,
 }
 
 impl<'a> Filters<'a> {
     pub fn new(
         settings: &'a FilterSettings,
         window: &'a DedupWindow,
-        inherited: &'a InheritedWindows,
+        inherited: &'a Inherited,
         reorder: &'a mut ReorderBuffer,
         log_checked_at: Instant,
-        window_room: usize,
+        room: Room,
         now: Now,
     ) -> Self {
         Self {
@@ -110,8 +118,8 @@ impl<'a> Filters<'a> {
             reorder,
             now,
             log_checked_at,
-            window_room,
-            batch_ids: IdLog::default(),
+            window_room: room.window_bytes,
+            batch_ids: IdLog::with_capacity(room.records),
             batch_positions: HashMap::new(),
             reserved_bytes: 0,
             released: Vec::new(),
@@ -130,13 +138,6 @@ impl<'a> Filters<'a> {
     /// Prepares for the events that come next, of which these are the ids' hashes.
     pub fn prefetch(&self, hashes: &[u128]) {
         self.window.prefetch(hashes.iter().copied());
-    }
-
-    /// Makes room for the ids of a batch of about this many records.
-    ///
-    /// It must come before the first `admit`. It forgets the batch's ids, whose repeats would then be written again.
-    pub fn reserve(&mut self, records: usize) {
-        self.batch_ids = IdLog::with_capacity(records);
     }
 
     /// The decision for an event whose id has been seen before.
@@ -169,6 +170,9 @@ impl<'a> Filters<'a> {
 
     /// The decision for an event that is no duplicate.
     pub fn admit(&mut self, event: &Candidate) -> Decision {
+        if !self.window.is_complete() {
+            return Decision::Finish(Outcome::NotWritten(ErrorCode::WindowFull));
+        }
         let mut cost = if event.id.is_some() { ID_BYTES } else { 0 };
         let mut is_late = false;
         if let (Some(order_by), Some((key, position))) = (self.order_by, event.position) {
@@ -183,6 +187,7 @@ impl<'a> Filters<'a> {
                     return Decision::Finish(Outcome::NotWritten(ErrorCode::Late));
                 }
                 Turn::Late => is_late = true,
+                Turn::Early if !may_go && event.is_key_held => return Decision::HandBack,
                 Turn::Early if !may_go => {
                     self.reorder.hold(
                         event.queued,
@@ -227,10 +232,9 @@ impl<'a> Filters<'a> {
             return Some(position);
         }
         // A key that has moved away and back has a position in this window that is not its last.
-        let windows = self.inherited.values().chain([self.window]);
-        windows
-            .filter_map(|window| window.position(key, self.now.epoch_seconds()))
-            .max()
+        let now_seconds = self.now.epoch_seconds();
+        let inherited = self.inherited.position(key, now_seconds);
+        self.window.position(key, now_seconds).max(inherited)
     }
 
     fn find_id(&self, hash: u128) -> Option<StoredId> {
@@ -238,14 +242,10 @@ impl<'a> Filters<'a> {
         if let Some(stored) = self.window.find(hash, now_seconds) {
             return Some(stored);
         }
-        let stored = self
-            .inherited
-            .values()
-            .find_map(|window| window.find(hash, now_seconds))?;
         // Its offset is one of another partition than the answer names.
         Some(StoredId {
             offset: UNKNOWN_OFFSET,
-            ..stored
+            checksum: self.inherited.checksum(hash, now_seconds)?,
         })
     }
 

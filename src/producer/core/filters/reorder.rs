@@ -91,6 +91,19 @@ impl ReorderBuffer {
         });
     }
 
+    /// Ends the waits of the events that `is_wanted` picks. Their timers find nothing when they are due.
+    pub fn take_out(&mut self, is_wanted: impl Fn(&QueuedEvent) -> bool) -> Vec<QueuedEvent> {
+        let mut taken = Vec::new();
+        self.held.retain(|_, held| {
+            taken.extend(
+                held.extract_if(.., |_, event| is_wanted(event))
+                    .map(|(_, event)| event),
+            );
+            !held.is_empty()
+        });
+        taken
+    }
+
     /// The key of the first wait that is over.
     pub fn next_due(&self, now: Instant) -> Option<KeyHash> {
         self.timers

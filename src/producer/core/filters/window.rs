@@ -24,6 +24,8 @@ struct Segment {
     first_entry: u64,
     first_offset: i64,
     last_second: u32,
+    /// What its records took, or would take if they were kept.
+    bytes: usize,
 }
 
 struct StoredPosition {
@@ -37,6 +39,8 @@ pub struct DedupWindow {
     positions: HashMap<KeyHash, StoredPosition>,
     segments: VecDeque<Segment>,
     next_offset: i64,
+    /// Unset once the window has outgrown `window_memory`. It then only counts, to tell when it would fit again.
+    is_complete: bool,
 }
 
 impl DedupWindow {
@@ -48,6 +52,7 @@ impl DedupWindow {
             positions: HashMap::new(),
             segments: VecDeque::new(),
             next_offset,
+            is_complete: true,
         }
     }
 
@@ -67,8 +72,29 @@ impl DedupWindow {
             .map_or(self.next_offset, |segment| segment.first_offset)
     }
 
+    /// What it takes, or would take if it were complete.
     pub fn bytes(&self) -> usize {
+        if self.is_complete {
+            return self.stored_bytes();
+        }
+        self.segments.iter().map(|segment| segment.bytes).sum()
+    }
+
+    pub fn stored_bytes(&self) -> usize {
         self.ids.len() * ID_BYTES + self.positions.len() * POSITION_BYTES
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.is_complete
+    }
+
+    pub fn keep_only_counts(&mut self) {
+        self.is_complete = false;
+        self.ids = IdLog::default();
+        self.positions = HashMap::new();
+        for segment in &mut self.segments {
+            segment.first_entry = 0;
+        }
     }
 
     fn is_live(&self, written_at: u32, now_seconds: u32) -> bool {
@@ -111,23 +137,27 @@ impl DedupWindow {
             return;
         }
         let relative_offset = self.place_in_segment(offset, written_at);
-        if let Some(id) = header.identity.id {
+        let mut bytes = header.identity.id.map_or(0, |_| ID_BYTES);
+        if let Some(id) = header.identity.id.filter(|_| self.is_complete) {
             self.ids
                 .push(shorten(id.hash), [id.checksum, relative_offset]);
         }
-        if let Some(position) = header.identity.position {
+        if let Some(position) = header.identity.position.filter(|_| self.is_complete) {
             let key = KeyHash::of(key);
             // A late event that was written anyway does not turn its key back.
             let highest = self
                 .position(key, written_at)
                 .map_or(position, |last| last.max(position));
-            self.positions.insert(
-                key,
-                StoredPosition {
-                    position: highest,
-                    written_at,
-                },
-            );
+            let stored = StoredPosition {
+                position: highest,
+                written_at,
+            };
+            if self.positions.insert(key, stored).is_none() {
+                bytes += POSITION_BYTES;
+            }
+        }
+        if let Some(segment) = self.segments.back_mut() {
+            segment.bytes += bytes;
         }
     }
 
@@ -143,6 +173,7 @@ impl DedupWindow {
             first_entry: self.ids.end(),
             first_offset: offset,
             last_second,
+            bytes: 0,
         });
         0
     }

@@ -10,9 +10,9 @@ use std::{
 use super::{Context, QueuedEvent};
 use crate::{
     kafka::BatchRecords,
-    model::{BATCH_OVERHEAD, ErrorCode, KeyHash, Outcome, UNKNOWN_OFFSET},
+    model::{BATCH_OVERHEAD, ErrorCode, KeyHash, Leaves, Outcome, UNKNOWN_OFFSET},
     producer::core::{
-        Counts, RequestId,
+        Counts, LeaseTerm, RequestId,
         filters::{Candidate, Decision, Filters},
         requests::{PendingRequest, PendingRequests},
         sender::MAX_REQUEST_BYTES,
@@ -26,7 +26,7 @@ const PRODUCER_STATE_LASTS: Duration = Duration::from_secs(30 * 60);
 /// So few that the first are still in the CPU's cache when their turn comes.
 const PREFETCHED_EVENTS: usize = 128;
 /// A long queue takes several batches, so room is not made for all of it in each.
-const MAX_RESERVED_RECORDS: usize = 2048;
+pub const MAX_RESERVED_RECORDS: usize = 2048;
 
 struct Entry {
     queued: QueuedEvent,
@@ -45,6 +45,8 @@ pub struct ProducerBatch {
     /// Whether each of its requests has no further event for the partition.
     has_whole_requests: bool,
     reserved_window_bytes: usize,
+    /// The leases that its requests were placed under.
+    leases: Vec<Arc<LeaseTerm>>,
     attempts: u32,
     may_be_in_log: bool,
 }
@@ -60,6 +62,10 @@ impl ProducerBatch {
 
     pub fn reserved_window_bytes(&self) -> usize {
         self.reserved_window_bytes
+    }
+
+    pub fn has_leases(&self, now: Instant) -> bool {
+        self.leases.iter().all(|lease| lease.is_valid(now))
     }
 
     pub fn attempts(&self) -> u32 {
@@ -172,6 +178,11 @@ pub struct BatchBuilder<'a> {
     /// Set by a request whose events must go alone.
     only_request: Option<RequestId>,
     first_deadline: Option<Instant>,
+    leases: Vec<Arc<LeaseTerm>>,
+    /// The last request whose lease was found valid.
+    leased_request: Option<RequestId>,
+    now: Instant,
+    is_move_holding: bool,
 }
 
 impl<'a> BatchBuilder<'a> {
@@ -185,6 +196,10 @@ impl<'a> BatchBuilder<'a> {
             last_request: None,
             only_request: None,
             first_deadline: None,
+            leases: Vec::new(),
+            leased_request: None,
+            now: context.now.instant,
+            is_move_holding: context.is_move_holding,
         }
     }
 
@@ -236,6 +251,7 @@ impl<'a> BatchBuilder<'a> {
                     context.requests.finish(queued.event, outcome);
                 }
                 Decision::Held => {}
+                Decision::HandBack => context.requests.hand_back(queued.event),
                 Decision::CheckLogFirst => {
                     // The response to this batch shows where the log ends, even if the batch has no records.
                     checks_log = true;
@@ -255,6 +271,7 @@ impl<'a> BatchBuilder<'a> {
             first_deadline: self.first_deadline,
             has_whole_requests,
             reserved_window_bytes: self.filters.map_or(0, |filters| filters.reserved_bytes()),
+            leases: self.leases,
             attempts: 0,
             may_be_in_log: false,
         });
@@ -267,9 +284,6 @@ impl<'a> BatchBuilder<'a> {
     fn reserve(&mut self, records: usize) {
         self.entries.reserve(records);
         self.records.reserve(records);
-        if let Some(filters) = &mut self.filters {
-            filters.reserve(records);
-        }
     }
 
     /// Brings the next events into the CPU's cache, and changes nothing. They lie scattered over many requests, so
@@ -341,7 +355,25 @@ impl<'a> BatchBuilder<'a> {
             && self.records.size() + request.wire_size() > limit
     }
 
+    /// Without its lease, a request's keys may have moved on, and their newer events may be in another partition.
+    fn has_lease(&mut self, id: RequestId, request: &PendingRequest) -> bool {
+        let Some(lease) = request.lease().filter(|_| self.leased_request != Some(id)) else {
+            return true;
+        };
+        if !lease.is_valid(self.now) {
+            return false;
+        }
+        self.leased_request = Some(id);
+        if !self.leases.iter().any(|known| Arc::ptr_eq(known, lease)) {
+            self.leases.push(lease.clone());
+        }
+        true
+    }
+
     fn decide(&mut self, queued: QueuedEvent, request: &PendingRequest) -> Decision {
+        if !self.has_lease(queued.event.request, request) {
+            return Decision::HandBack;
+        }
         let slot = queued.event.slot;
         let event = request.event(slot);
         let mut failure = request.earlier_failure(slot);
@@ -363,6 +395,7 @@ impl<'a> BatchBuilder<'a> {
                 .position
                 .map(|position| (KeyHash::of(request.events().key(event)), position)),
             record: self.records.len() as u32,
+            is_key_held: self.is_move_holding && event.leaves != Leaves::No,
         };
         // An event that is already in the log is `written`, whatever has become of the ones before it.
         filters

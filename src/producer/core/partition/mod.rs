@@ -18,27 +18,31 @@ use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 pub use self::owned::{OwnedPartition, Recovered, Recovery, RecoveryId};
 use self::{
-    batch::BatchBuilder,
+    batch::{BatchBuilder, MAX_RESERVED_RECORDS},
     producer::{InFlight, Producer},
     waiting::WaitingRequests,
 };
 use super::{
     Action, Counts, Now, ProduceId, SenderSettings, TopicKey,
     broker::BatchKind,
-    filters::InheritedWindows,
+    filters::{Inherited, Room},
     producer_ids::ProducerIds,
     requests::{EventRef, PendingRequests},
 };
-use crate::kafka::{Address, BaseSequence, PartitionBatch, TopicState};
+use crate::kafka::{Address, BaseSequence, PartitionBatch, TopicId, TopicState};
 
 /// What a partition may use of the `Sender` while it is called.
 pub struct Context<'a> {
     pub now: Now,
     pub settings: &'a SenderSettings,
     pub topic: &'a TopicState,
+    /// The life of the topic that the windows describe.
+    pub topic_id: Option<TopicId>,
     /// What is left of the topic's `window_memory`.
     pub window_room: usize,
-    pub inherited: &'a InheritedWindows,
+    pub inherited: &'a Inherited,
+    /// Whether a move holds the keys that leave the topic's partitions.
+    pub is_move_holding: bool,
     pub requests: &'a mut PendingRequests,
     pub producer_ids: &'a mut ProducerIds,
     pub actions: &'a mut VecDeque<Action>,
@@ -260,6 +264,11 @@ impl PartitionQueue {
         if number == self.producers.len() {
             self.producers.push(Producer::default());
         }
+        let batch = self.producers[number].batch.as_ref();
+        if batch.is_some_and(|batch| !batch.has_leases(context.now.instant)) {
+            self.withdraw_batch(number, context);
+            return Taken::NothingToSend;
+        }
         if self.producers[number].batch.is_none() {
             let is_out_of_room = self.start_batch(number, request.room, context);
             if is_out_of_room {
@@ -290,10 +299,14 @@ impl PartitionQueue {
 
     /// Says whether there is no batch for want of `room`.
     fn start_batch(&mut self, number: usize, room: usize, context: &mut Context) -> bool {
+        let filter_room = Room {
+            window_bytes: context.window_room,
+            records: self.queue.len().min(MAX_RESERVED_RECORDS),
+        };
         let filters = self
             .owned
             .as_mut()
-            .and_then(|owned| owned.filters(context.inherited, context.window_room, context.now));
+            .and_then(|owned| owned.filters(context.inherited, filter_room, context.now));
         let built = BatchBuilder::new(filters, room, context).fill(
             &mut self.queue,
             &mut self.counts,

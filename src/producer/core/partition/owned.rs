@@ -7,17 +7,20 @@ use std::{
 
 use super::{Context, QueuedEvent, batch::ProducerBatch};
 use crate::{
-    kafka::{BaseSequence, ProducerIdAndEpoch},
+    kafka::{BaseSequence, ProducerIdAndEpoch, TopicId},
     producer::core::{
         Now, TopicKey,
         broker::BatchKind,
-        filters::{DedupWindow, FilterSettings, Filters, InheritedWindows, ReorderBuffer},
+        filters::{DedupWindow, FilterSettings, Filters, Inherited, ReorderBuffer, Room},
     },
 };
 
 /// Kafka drops a transactional id after seven days without a transaction, and then gives out another producer id,
 /// whose marker would not fence this one. So the fence is renewed after between one and two times this long.
 const RENEW_FENCE_AFTER: Duration = Duration::from_secs(12 * 3600);
+
+/// An incomplete window does not know how many keys it has, so it may turn out not to fit after all.
+const READ_AGAIN_AFTER: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RecoveryId(pub(in crate::producer::core) u64);
@@ -27,6 +30,8 @@ pub struct Recovery {
     pub id: RecoveryId,
     pub topic: TopicKey,
     pub partition: u32,
+    /// The life of the topic that the window describes.
+    pub topic_id: Option<TopicId>,
     /// `None` if it must be rebuilt from its start.
     pub window: Option<DedupWindow>,
     /// Whether the topic has been deleted and made again, so that the group's offsets describe another log.
@@ -40,6 +45,10 @@ pub struct Recovery {
 pub struct Recovered {
     pub producer: ProducerIdAndEpoch,
     pub window: DedupWindow,
+    /// As the leader knows it.
+    pub topic_id: Option<TopicId>,
+    /// Whether the log is another than the one that this replica had read before.
+    pub is_new_log: bool,
     /// Where the batch in doubt is, if it is in the log.
     pub batch_offset: Option<i64>,
     /// When the former owner must have stopped sending, unless it has said that it has.
@@ -60,6 +69,9 @@ pub struct OwnedPartition {
     window: Option<DedupWindow>,
     /// What the window took when a recovery took it away, so that it stays charged.
     lent_window_bytes: usize,
+    /// What the window that a recovery is building has stored so far.
+    read_bytes: usize,
+    recovered_at: Instant,
     reorder: ReorderBuffer,
     batch_in_doubt: Option<BaseSequence>,
     is_new_log: bool,
@@ -80,6 +92,8 @@ impl OwnedPartition {
             phase: Phase::NeedsRecovery,
             window: None,
             lent_window_bytes: 0,
+            read_bytes: 0,
+            recovered_at: now,
             reorder: ReorderBuffer::default(),
             batch_in_doubt: None,
             is_new_log: false,
@@ -92,19 +106,49 @@ impl OwnedPartition {
         }
     }
 
-    /// The window, while it matches the log.
     pub fn set_settings(&mut self, settings: Arc<FilterSettings>) {
         self.settings = settings;
     }
 
+    /// The window, while it matches the log.
     pub fn window(&self) -> Option<&DedupWindow> {
         self.window.as_ref().filter(|_| self.phase == Phase::Fenced)
     }
 
     pub fn window_bytes(&self) -> usize {
+        self.window.as_ref().map_or(
+            self.lent_window_bytes.max(self.read_bytes),
+            DedupWindow::bytes,
+        )
+    }
+
+    /// The memory that the window really takes, which is less than its charge if it is incomplete.
+    pub fn stored_bytes(&self) -> usize {
         self.window
             .as_ref()
-            .map_or(self.lent_window_bytes, DedupWindow::bytes)
+            .map_or(self.read_bytes, DedupWindow::stored_bytes)
+    }
+
+    pub fn set_read_bytes(&mut self, id: RecoveryId, bytes: usize) {
+        if self.phase == Phase::Recovering(id) {
+            self.read_bytes = bytes;
+        }
+    }
+
+    /// Whether this replica is known to be the only one that can write to the partition just now.
+    pub fn is_only_writer(&self, now: Instant) -> bool {
+        self.phase == Phase::Fenced && self.lease_until.is_some_and(|until| now < until)
+    }
+
+    pub fn awaits(&self, id: RecoveryId) -> bool {
+        self.phase == Phase::Recovering(id)
+    }
+
+    pub(super) fn take_out_waiting(
+        &mut self,
+        is_wanted: impl Fn(&QueuedEvent) -> bool,
+    ) -> Vec<QueuedEvent> {
+        self.reorder.take_out(is_wanted)
     }
 
     pub fn held_events(&self) -> impl Iterator<Item = &QueuedEvent> {
@@ -138,8 +182,7 @@ impl OwnedPartition {
     }
 
     pub fn may_send(&self, kind: BatchKind, now: Instant) -> bool {
-        let has_lease = self.lease_until.is_some_and(|until| now < until);
-        self.phase == Phase::Fenced && has_lease && !(self.is_draining && kind == BatchKind::New)
+        self.is_only_writer(now) && !(self.is_draining && kind == BatchKind::New)
     }
 
     /// A batch of old events can make the broker forget the producer, and with it the fence.
@@ -154,8 +197,8 @@ impl OwnedPartition {
 
     pub(super) fn filters<'a>(
         &'a mut self,
-        inherited: &'a InheritedWindows,
-        window_room: usize,
+        inherited: &'a Inherited,
+        room: Room,
         now: Now,
     ) -> Option<Filters<'a>> {
         let window = self.window.as_ref()?;
@@ -165,7 +208,7 @@ impl OwnedPartition {
             inherited,
             &mut self.reorder,
             self.log_checked_at,
-            window_room,
+            room,
             now,
         ))
     }
@@ -209,6 +252,7 @@ impl OwnedPartition {
     pub(super) fn forget_window(&mut self) {
         self.window = None;
         self.lent_window_bytes = 0;
+        self.read_bytes = 0;
         self.is_new_log = true;
     }
 
@@ -220,10 +264,14 @@ impl OwnedPartition {
         self.phase = Phase::Recovering(id);
         self.log_checked_at = now;
         self.lent_window_bytes = self.window_bytes();
+        // An incomplete window is read anew. It stays charged, or other partitions would take the room that it needs.
+        self.window.take_if(|window| !window.is_complete());
+        self.read_bytes = self.window.as_ref().map_or(0, DedupWindow::stored_bytes);
         Some(Recovery {
             id,
             topic: TopicKey::default(),
             partition: 0,
+            topic_id: None,
             window: self.window.take(),
             is_new_log: self.is_new_log,
             batch_in_doubt: self.batch_in_doubt,
@@ -243,6 +291,7 @@ impl OwnedPartition {
         }
         self.phase = Phase::Fenced;
         self.window = Some(recovered.window);
+        self.recovered_at = now;
         self.batch_in_doubt = None;
         self.is_new_log = false;
         self.is_takeover = false;
@@ -254,8 +303,9 @@ impl OwnedPartition {
         true
     }
 
-    /// Frees what has left the window. Says whether the fence is due for renewal.
-    pub fn tidy(&mut self, now: Now) -> bool {
+    /// Frees what has left the window. Says whether a recovery is due: to renew the fence, or to read an incomplete
+    /// window that would now fit.
+    pub fn tidy(&mut self, has_room: bool, now: Now) -> bool {
         if let Some(window) = &mut self.window {
             window.expire(now.epoch_seconds());
         }
@@ -263,6 +313,9 @@ impl OwnedPartition {
             // Only the timers of events that have been released are left.
             self.reorder = ReorderBuffer::default();
         }
-        self.phase == Phase::Fenced && now.instant >= self.renew_at
+        let could_be_completed = has_room
+            && self.window().is_some_and(|window| !window.is_complete())
+            && now.instant >= self.recovered_at + READ_AGAIN_AFTER;
+        self.phase == Phase::Fenced && (now.instant >= self.renew_at || could_be_completed)
     }
 }

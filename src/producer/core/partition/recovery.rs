@@ -1,9 +1,10 @@
 //! How an owned partition's queue goes through a fence and a reading of the log.
 
 use super::{
-    Context, OwnedPartition, PartitionQueue, Recovered, Recovery, RecoveryId, batch::ProducerBatch,
+    Context, OwnedPartition, PartitionQueue, QueuedEvent, Recovered, Recovery, RecoveryId,
+    batch::ProducerBatch,
 };
-use crate::{kafka::BaseSequence, producer::core::Action};
+use crate::{kafka::BaseSequence, model::Leaves, producer::core::Action};
 
 /// An owner writes with the one producer that its transactional id gives it.
 const OWNER: usize = 0;
@@ -41,6 +42,18 @@ impl PartitionQueue {
         }
     }
 
+    /// Hands back the events of leaving keys that wait for their turn under `order_by`.
+    pub fn hand_back_waiting(&mut self, context: &mut Context) {
+        let Some(owned) = &mut self.owned else { return };
+        let is_leaving = |queued: &QueuedEvent| {
+            let request = context.requests.if_queued(queued.event);
+            request.is_some_and(|request| request.event(queued.event.slot).leaves != Leaves::No)
+        };
+        for queued in owned.take_out_waiting(is_leaving) {
+            context.requests.hand_back(queued.event);
+        }
+    }
+
     /// Starts the recovery that was asked for, once no response is awaited.
     pub fn start_recovery(&mut self, id: RecoveryId, context: &mut Context) {
         if self.producers[OWNER].in_flight.is_some() {
@@ -55,6 +68,7 @@ impl PartitionQueue {
             context.actions.push_back(Action::Recover(Recovery {
                 topic: self.topic_key,
                 partition: self.index,
+                topic_id: context.topic_id,
                 ..recovery
             }));
         }

@@ -135,6 +135,14 @@ impl PartitionQueue {
         }
     }
 
+    /// For a batch that must not be sent again.
+    pub(super) fn withdraw_batch(&mut self, number: usize, context: &mut Context) {
+        match &self.producers[number].batch {
+            Some(batch) if batch.may_be_in_log() => self.start_over(number, context),
+            _ => self.requeue_batch(number, context),
+        }
+    }
+
     /// Gives up the current numbers. If there is a batch, nothing that a broker could answer would settle it.
     fn start_over(&mut self, number: usize, context: &mut Context) {
         self.counts.new_epochs += 1;

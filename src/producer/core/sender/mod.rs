@@ -1,5 +1,6 @@
 //! Queues events by partition, and puts all ready batches for one broker in one Produce request.
 
+mod ownership;
 mod partitions;
 
 use std::{
@@ -9,7 +10,10 @@ use std::{
 
 use hashbrown::HashMap;
 
-pub use self::partitions::{Partitions, TopicStatus};
+pub use self::{
+    ownership::NotInherited,
+    partitions::{Partitions, TopicStatus},
+};
 use super::{
     Action, Now, PartitionKey, PendingEvents, ProduceId, RequestId, SenderSettings,
     broker::{BatchKind, Broker},

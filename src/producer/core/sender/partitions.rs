@@ -9,27 +9,28 @@ use crate::{
     kafka::{Address, ProducerIdAndEpoch, TopicId, TopicState},
     model::{ErrorCode, Event, Outcome},
     producer::core::{
-        Action, FilterSettings, Now, PartitionKey, PendingEvents, Recovered, RecoveryId, RequestId,
+        Action, FilterSettings, Now, PartitionKey, PendingEvents, RecoveryId, RequestId,
         SenderSettings, TopicKey,
         broker::BatchKind,
-        filters::{DedupWindow, InheritedWindows},
-        partition::{Context, Doubts, OwnedPartition, PartitionQueue},
+        filters::Inherited,
+        partition::{Context, Doubts, PartitionQueue},
         producer_ids::ProducerIds,
         requests::{EventRef, PendingRequests},
     },
 };
 
-struct Topic {
+pub(super) struct Topic {
     name: Arc<str>,
     state: Arc<TopicState>,
     /// The last id that the topic was seen with, which outlasts a time when it is missing.
-    id: Option<TopicId>,
+    pub id: Option<TopicId>,
     /// By partition number, as far as any has been used.
-    partitions: Vec<PartitionKey>,
+    pub partitions: Vec<PartitionKey>,
     /// Set on a topic that only a partition's owner may write to.
-    filters: Option<Arc<FilterSettings>>,
+    pub filters: Option<Arc<FilterSettings>>,
     window_bytes: usize,
-    inherited: InheritedWindows,
+    pub inherited: Inherited,
+    pub is_move_holding: bool,
 }
 
 #[derive(Default)]
@@ -43,19 +44,10 @@ pub struct TopicStatus {
     pub window_bytes: usize,
 }
 
-/// What an owner commits for a partition that it has recovered.
-pub struct OwnedProgress {
-    pub partition: u32,
-    pub window_start: i64,
-    pub next_offset: i64,
-    /// Whether nothing of this owner's, or of an earlier one's, can still reach the log.
-    pub is_quiet: bool,
-}
-
 pub struct Partitions {
     settings: SenderSettings,
-    topics: SlotMap<TopicKey, Topic>,
-    queues: SlotMap<PartitionKey, PartitionQueue>,
+    pub(super) topics: SlotMap<TopicKey, Topic>,
+    pub(super) queues: SlotMap<PartitionKey, PartitionQueue>,
     /// The queues that have held anything since the last tick.
     active: SecondaryMap<PartitionKey, ()>,
     /// The queues that may have become ready. One can be listed twice.
@@ -92,11 +84,7 @@ impl Partitions {
     }
 
     pub fn add_topic(&mut self, name: Arc<str>, state: Arc<TopicState>) -> TopicKey {
-        let id = state
-            .description
-            .as_ref()
-            .ok()
-            .and_then(|description| description.id);
+        let id = state.id();
         self.topics.insert(Topic {
             name,
             state,
@@ -104,7 +92,8 @@ impl Partitions {
             partitions: Vec::new(),
             filters: None,
             window_bytes: 0,
-            inherited: InheritedWindows::new(),
+            inherited: Inherited::default(),
+            is_move_holding: false,
         })
     }
 
@@ -121,20 +110,12 @@ impl Partitions {
         let Some(topic) = self.topics.get_mut(key) else {
             return;
         };
-        let id = state
-            .description
-            .as_ref()
-            .ok()
-            .and_then(|description| description.id);
-        let is_new_log = id.is_some() && topic.id.is_some() && id != topic.id;
-        topic.id = id.or(topic.id);
+        let id = state.id();
         topic.state = state;
+        self.follow_topic_id(key, id, now);
+        // A partition that had no leader may have become ready.
         for key in self.keys_of(key) {
-            self.update(key, now, |partition, _| {
-                if is_new_log {
-                    partition.recover(false);
-                }
-            });
+            self.update(key, now, |_, _| {});
         }
     }
 
@@ -166,14 +147,14 @@ impl Partitions {
         status
     }
 
-    fn keys_of(&self, topic: TopicKey) -> Vec<PartitionKey> {
+    pub(super) fn keys_of(&self, topic: TopicKey) -> Vec<PartitionKey> {
         self.topics
             .get(topic)
             .map(|topic| topic.partitions.clone())
             .unwrap_or_default()
     }
 
-    fn queues_of(&self, topic: TopicKey) -> impl Iterator<Item = &PartitionQueue> {
+    pub(super) fn queues_of(&self, topic: TopicKey) -> impl Iterator<Item = &PartitionQueue> {
         self.topics
             .get(topic)
             .into_iter()
@@ -182,7 +163,7 @@ impl Partitions {
     }
 
     /// Makes the queue on first use. `None` if the topic has been removed.
-    fn queue_key(
+    pub(super) fn queue_key(
         &mut self,
         topic_key: TopicKey,
         partition: u32,
@@ -218,6 +199,8 @@ impl Partitions {
             now,
             settings: &self.settings,
             topic: &topic.state,
+            topic_id: topic.id,
+            is_move_holding: topic.is_move_holding,
             inherited: &topic.inherited,
             window_room: window_memory.saturating_sub(topic.window_bytes),
             requests: &mut self.requests,
@@ -342,18 +325,19 @@ impl Partitions {
 
     pub(super) fn tidy(&mut self, now: Now) {
         for topic in self.topics.values_mut() {
-            topic.inherited.retain(|_, window| {
-                window.expire(now.epoch_seconds());
-                window.bytes() > 0
-            });
+            topic.inherited.expire(now.epoch_seconds());
         }
         let owned = self
             .queues
             .iter()
             .filter(|(_, partition)| partition.owned().is_some());
         for key in Vec::from_iter(owned.map(|(key, _)| key)) {
-            self.update(key, now, |partition, _| {
-                if partition.owned_mut().is_some_and(|owned| owned.tidy(now)) {
+            self.update(key, now, |partition, context| {
+                let has_room = context.window_room > 0;
+                if partition
+                    .owned_mut()
+                    .is_some_and(|owned| owned.tidy(has_room, now))
+                {
                     partition.recover(true);
                 }
             });
@@ -397,113 +381,4 @@ enum Destination {
     Queue(PartitionKey),
     NotOwned,
     TopicRemoved,
-}
-
-/// Ownership, for topics with `exactly_once` or `order_by`.
-impl Partitions {
-    /// With filters, only assigned partitions take events. Partitions that are owned keep their windows.
-    pub fn set_filters(&mut self, topic: TopicKey, filters: Option<FilterSettings>) {
-        let filters = filters.map(Arc::new);
-        if let Some(topic) = self.topics.get_mut(topic) {
-            topic.filters = filters.clone();
-        }
-        for key in self.keys_of(topic) {
-            if let (Some(owned), Some(filters)) = (self.queues[key].owned_mut(), &filters) {
-                owned.set_settings(filters.clone());
-            }
-        }
-    }
-
-    /// Makes these the topic's owned partitions. Unless `is_continuous`, another replica may have had those that stay.
-    pub fn assign(&mut self, topic: TopicKey, assigned: &[u32], is_continuous: bool, now: Now) {
-        let Some(filters) = self
-            .topics
-            .get(topic)
-            .and_then(|topic| topic.filters.clone())
-        else {
-            return;
-        };
-        if let Some(&highest) = assigned.iter().max() {
-            self.queue_key(topic, highest, now.instant);
-        }
-        for key in self.keys_of(topic) {
-            self.update(key, now, |partition, context| {
-                let is_assigned = assigned.contains(&partition.index());
-                match partition.owned_mut() {
-                    None if is_assigned => partition
-                        .take_ownership(OwnedPartition::new(filters.clone(), now.instant), context),
-                    Some(_) if !is_assigned => partition.give_up(context),
-                    Some(owned) if !is_continuous => {
-                        owned.mark_takeover();
-                        partition.recover(true);
-                    }
-                    _ => {}
-                }
-            });
-        }
-    }
-
-    /// Makes every partition recognise what moved keys have left in `source`. It replaces what was known of that one.
-    pub fn inherit(&mut self, topic: TopicKey, source: u32, window: DedupWindow) {
-        if let Some(topic) = self.topics.get_mut(topic) {
-            topic.inherited.insert(source, window);
-        }
-    }
-
-    pub fn extend_lease(&mut self, topic: TopicKey, until: Instant, now: Now) {
-        self.update_owned(topic, now, |owned| owned.extend_lease(until));
-    }
-
-    /// Lets the undecided batches finish, and starts no new one until the lease is extended.
-    pub fn drain(&mut self, topic: TopicKey, now: Now) {
-        self.update_owned(topic, now, OwnedPartition::drain);
-    }
-
-    pub fn end_lease(&mut self, topic: TopicKey, now: Now) {
-        self.update_owned(topic, now, OwnedPartition::end_lease);
-    }
-
-    fn update_owned(&mut self, topic: TopicKey, now: Now, change: impl Fn(&mut OwnedPartition)) {
-        for key in self.keys_of(topic) {
-            self.update(key, now, |partition, _| partition.owned_mut().map(&change));
-        }
-    }
-
-    pub fn has_batches(&self, topic: TopicKey) -> bool {
-        self.queues_of(topic).any(PartitionQueue::has_batch)
-    }
-
-    pub fn on_recovered(
-        &mut self,
-        topic: TopicKey,
-        partition: u32,
-        id: RecoveryId,
-        recovered: Recovered,
-        now: Now,
-    ) {
-        if let Some(key) = self.queue_key(topic, partition, now.instant) {
-            self.update(key, now, |partition, context| {
-                partition.on_recovered(id, recovered, context)
-            });
-        }
-    }
-
-    pub fn progress(&self, topic: TopicKey, now: Now) -> Vec<OwnedProgress> {
-        let mut progress = Vec::new();
-        for partition in self.queues_of(topic) {
-            let Some(owned) = partition.owned() else {
-                continue;
-            };
-            let Some(window) = owned.window() else {
-                continue;
-            };
-            progress.push(OwnedProgress {
-                partition: partition.index(),
-                window_start: window.start_offset(),
-                next_offset: window.next_offset(),
-                is_quiet: !partition.has_batch() && owned.has_predecessor_stopped(now.instant),
-            });
-        }
-        progress
-    }
 }

@@ -115,6 +115,7 @@ impl Owner {
             });
         }
         let pending = PendingEvents {
+            lease: None,
             events: Arc::new(events),
             indexes: (0..identities.len() as u32).collect(),
             topics: [self.topic; 3],
@@ -160,6 +161,8 @@ impl Owner {
                 };
                 let window = DedupWindow::new(WINDOW, self.partition.log.len() as i64);
                 let recovered = Recovered {
+                    topic_id: None,
+                    is_new_log: false,
                     producer,
                     window,
                     batch_offset: None,

@@ -65,6 +65,7 @@ impl Script {
             });
         }
         let pending = PendingEvents {
+            lease: None,
             events: Arc::new(events),
             indexes: (0..count).collect(),
             topics: [self.topic; 3],

@@ -353,6 +353,7 @@ impl World {
         let events = Arc::new(events);
         let replica = &mut self.replicas[replica];
         let pending = PendingEvents {
+            lease: None,
             events: events.clone(),
             indexes: (0..events.list.len() as u32).collect(),
             topics: [replica.topics[kind as usize]; 3],
@@ -686,6 +687,8 @@ impl World {
             .is_takeover
             .then(|| self.now.instant + LEASE + Duration::from_secs(1));
         let recovered = Recovered {
+            topic_id: None,
+            is_new_log: false,
             producer,
             window,
             batch_offset,

@@ -5,10 +5,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Decision, Heartbeat, Record, RoutingRef};
-use crate::{model::quote, topics::skew::Summary};
+use super::{
+    leases::long_lease,
+    record::{Heartbeat, Record},
+};
+use crate::{
+    model::quote,
+    replicas::moves::core::{Decision, RoutingRef},
+    topics::skew::Summary,
+};
 
-/// A silent replica counts as gone after its lease and this share of it, in case clocks run at different rates.
+/// A silent replica is counted out after its lease and this share of it, in case clocks run at different rates.
 const LEASE_MARGIN: f64 = 0.1;
 /// A replica's records are removed only this long after it has gone. A tombstone that met a new heartbeat of the
 /// same replica could otherwise hide that lease from a later reader.
@@ -16,14 +23,24 @@ const FORGET_REPLICA_AFTER: Duration = Duration::from_secs(600);
 /// An idle topic has no load records, so an older one no longer describes the last minute.
 const LOAD_LASTS: Duration = Duration::from_secs(15);
 
+/// A replica that may hold a lease.
 pub struct Member {
     pub heartbeat: Heartbeat,
     pub read_at: Instant,
+    /// Set once its short lease has ended.
+    pub is_gone: bool,
     loads: BTreeMap<String, (Summary, Instant)>,
 }
 
+struct InForce {
+    decision: Decision,
+    writer: String,
+    /// How many records had been read before it.
+    position: u64,
+}
+
 /// What a record in the log belongs to, which says when it can be removed.
-enum Owner {
+enum Belonging {
     Replica {
         replica: String,
         read_at: Instant,
@@ -38,24 +55,28 @@ enum Owner {
         version: u64,
         writer: String,
         text: String,
-        part: u32,
     },
+    Pause,
 }
 
 #[derive(Default)]
 pub struct FleetLog {
-    /// The replicas that may hold a lease, by their id.
+    /// By their id.
     pub members: BTreeMap<String, Member>,
-    /// Each topic's decision in force, with its writer.
-    decisions: BTreeMap<String, (Decision, String)>,
+    decisions: BTreeMap<String, InForce>,
+    /// By entry, the position of the last record that says that all replicas have paused it.
+    pauses: BTreeMap<String, u64>,
     /// By key, every record that has no tombstone yet.
-    records: BTreeMap<String, Owner>,
+    records: BTreeMap<String, Belonging>,
     unreadable: BTreeMap<String, String>,
+    /// How many records have been read.
+    pub position: u64,
 }
 
 impl FleetLog {
-    /// Takes in the next record. A `value` of `None` is a tombstone.
-    pub fn apply(&mut self, key: &str, value: Option<&[u8]>, now: Instant) {
+    /// Takes in the next record. A `value` of `None` is a tombstone, and `timestamp` is in epoch milliseconds.
+    pub fn apply(&mut self, key: &str, value: Option<&[u8]>, timestamp: i64, now: Instant) {
+        self.position += 1;
         self.unreadable.remove(key);
         let Some(value) = value else {
             self.records.remove(key);
@@ -63,29 +84,35 @@ impl FleetLog {
         };
         match Record::parse(key, value) {
             Ok(Some(record)) => {
-                let owner = self.apply_record(record, now);
-                self.records.insert(key.to_owned(), owner);
+                let belonging = self.apply_record(record, timestamp, now);
+                self.records.insert(key.to_owned(), belonging);
             }
             Ok(None) => {}
-            Err(cause) => {
-                self.unreadable.insert(key.to_owned(), cause.to_string());
-            }
+            Err(cause) => drop(self.unreadable.insert(key.to_owned(), cause.to_string())),
         }
     }
 
-    fn apply_record(&mut self, record: Record, now: Instant) -> Owner {
+    fn apply_record(&mut self, record: Record, timestamp: i64, now: Instant) -> Belonging {
         let replica = match record {
             Record::Heartbeat { replica, heartbeat } => {
                 self.on_heartbeat(&replica, heartbeat, now);
                 replica
             }
+            Record::Gone {
+                replica,
+                heartbeat: u64::MAX,
+            } => {
+                self.members.remove(&replica);
+                replica
+            }
             Record::Gone { replica, heartbeat } => {
-                // A heartbeat that came in between has renewed the lease.
-                if self
-                    .members
-                    .get(&replica)
-                    .is_some_and(|member| member.heartbeat.number <= heartbeat)
-                {
+                if let Some(member) = self.unless_renewed(&replica, heartbeat) {
+                    member.is_gone = true;
+                }
+                replica
+            }
+            Record::Lapsed { replica, heartbeat } => {
+                if self.unless_renewed(&replica, heartbeat).is_some() {
                     self.members.remove(&replica);
                 }
                 replica
@@ -100,20 +127,18 @@ impl FleetLog {
                 }
                 replica
             }
+            Record::Paused { entry } => {
+                self.pauses.insert(entry, self.position);
+                return Belonging::Pause;
+            }
             Record::Decision {
                 topic,
                 writer,
                 decision,
             } => {
                 let version = decision.version;
-                if self
-                    .decision(&topic)
-                    .is_none_or(|current| version > current.version)
-                {
-                    self.decisions
-                        .insert(topic.clone(), (*decision, writer.clone()));
-                }
-                return Owner::Decision {
+                self.on_decision(&topic, &writer, *decision, timestamp);
+                return Belonging::Decision {
                     topic,
                     version,
                     writer,
@@ -123,22 +148,27 @@ impl FleetLog {
                 topic,
                 version,
                 writer,
-                part,
                 text,
+                ..
             } => {
-                return Owner::RoutingPart {
+                return Belonging::RoutingPart {
                     topic,
                     version,
                     writer,
-                    part,
                     text,
                 };
             }
         };
-        Owner::Replica {
+        Belonging::Replica {
             replica,
             read_at: now,
         }
+    }
+
+    /// A heartbeat that came in between has renewed the lease.
+    fn unless_renewed(&mut self, replica: &str, heartbeat: u64) -> Option<&mut Member> {
+        let member = self.members.get_mut(replica)?;
+        (member.heartbeat.number <= heartbeat).then_some(member)
     }
 
     fn on_heartbeat(&mut self, replica: &str, heartbeat: Heartbeat, now: Instant) {
@@ -148,23 +178,57 @@ impl FleetLog {
             .or_insert_with(|| Member {
                 heartbeat: Heartbeat::default(),
                 read_at: now,
+                is_gone: false,
                 loads: BTreeMap::new(),
             });
         // A heartbeat whose outcome was unknown can land behind a later one.
         if heartbeat.number >= member.heartbeat.number {
             member.heartbeat = heartbeat;
             member.read_at = now;
+            member.is_gone = false;
         }
     }
 
+    fn on_decision(&mut self, topic: &str, writer: &str, mut decision: Decision, timestamp: i64) {
+        if self
+            .decision(topic)
+            .is_some_and(|current| decision.version <= current.version)
+        {
+            return;
+        }
+        // Version 0.1 does not say when keys left. It was no later than this.
+        for &partition in decision.left_at.keys() {
+            decision
+                .left_when
+                .entry(partition)
+                .or_insert(timestamp / 1000);
+        }
+        let in_force = InForce {
+            decision,
+            writer: writer.to_owned(),
+            position: self.position,
+        };
+        self.decisions.insert(topic.to_owned(), in_force);
+    }
+
     pub fn decision(&self, topic: &str) -> Option<&Decision> {
-        self.decisions.get(topic).map(|(decision, _)| decision)
+        self.decisions.get(topic).map(|in_force| &in_force.decision)
     }
 
     pub fn decisions(&self) -> impl Iterator<Item = (&String, &Decision)> {
-        self.decisions
-            .iter()
-            .map(|(topic, (decision, _))| (topic, decision))
+        let decisions = self.decisions.iter();
+        decisions.map(|(topic, in_force)| (topic, &in_force.decision))
+    }
+
+    /// The position of the last record that says that all replicas have paused this entry.
+    pub fn paused_at(&self, entry: &str) -> Option<u64> {
+        self.pauses.get(entry).copied()
+    }
+
+    /// Whether all replicas have paused the topic's entry since the topic's last decision.
+    pub fn was_paused(&self, entry: &str, topic: &str) -> bool {
+        let decided_at = self.decisions.get(topic).map(|in_force| in_force.position);
+        self.paused_at(entry) > decided_at
     }
 
     /// A record that cannot be read might be a decision, so nothing that follows it can be trusted.
@@ -173,25 +237,30 @@ impl FleetLog {
         Some(format!("its record {} cannot be read: {cause}", quote(key)))
     }
 
-    /// `None` if a part is missing.
-    pub fn routing_text(&self, wanted_topic: &str, routing: &RoutingRef) -> Option<String> {
-        let mut parts = BTreeMap::new();
-        for owner in self.records.values() {
-            if let Owner::RoutingPart {
-                topic,
-                version,
-                writer,
-                part,
-                text,
-            } = owner
-                && topic == wanted_topic
-                && *version == routing.version
-                && *writer == routing.writer
-            {
-                parts.insert(*part, text.as_str());
+    fn part(&self, topic: &str, routing: &RoutingRef, part: u32) -> Option<Record> {
+        let mut record = Record::RoutingPart {
+            topic: topic.to_owned(),
+            version: routing.version,
+            writer: routing.writer.clone(),
+            part,
+            text: String::new(),
+        };
+        match (self.records.get(&record.key())?, &mut record) {
+            (Belonging::RoutingPart { text: stored, .. }, Record::RoutingPart { text, .. }) => {
+                text.clone_from(stored)
             }
+            _ => return None,
         }
-        (0..routing.parts).map(|part| parts.remove(&part)).collect()
+        Some(record)
+    }
+
+    /// `None` if a part is missing.
+    pub fn routing_text(&self, topic: &str, routing: &RoutingRef) -> Option<String> {
+        let mut text = Vec::new();
+        for part in 0..routing.parts {
+            text.extend(self.part(topic, routing, part)?.value());
+        }
+        String::from_utf8(text).ok()
     }
 
     /// The other replicas' recent loads.
@@ -207,53 +276,89 @@ impl FleetLog {
         summaries
     }
 
-    /// A lease counts from when its heartbeat was sent, which is before anyone read it.
-    pub fn expired(&self, now: Instant) -> Vec<Record> {
-        let mut records = Vec::new();
-        for (replica, member) in &self.members {
+    /// For each member, the record that will end its present lease, and when that may be written.
+    /// `unbroken_since` is the start of the reader's own short lease.
+    pub fn expiries(&self, unbroken_since: Instant) -> impl Iterator<Item = (Instant, Record)> {
+        self.members.iter().map(move |(replica, member)| {
+            let replica = replica.clone();
+            let heartbeat = member.heartbeat.number;
             let lease = Duration::from_millis(member.heartbeat.lease_ms);
-            if now.saturating_duration_since(member.read_at) > lease.mul_f64(1.0 + LEASE_MARGIN) {
-                records.push(Record::Gone {
-                    replica: replica.clone(),
-                    heartbeat: member.heartbeat.number,
-                });
+            if !member.is_gone {
+                let end = member.read_at + lease.mul_f64(1.0 + LEASE_MARGIN);
+                return (end, Record::Gone { replica, heartbeat });
             }
+            // The member may have extended its long lease until the fleet topic's last outage ended.
+            let start = member.read_at.max(unbroken_since);
+            let end = start + long_lease(lease).mul_f64(1.0 + LEASE_MARGIN);
+            (end, Record::Lapsed { replica, heartbeat })
+        })
+    }
+
+    /// What a fleet topic that has been made again must be told. The members come first, or a new replica could
+    /// go on with a move that they have not confirmed.
+    pub fn restore(&mut self, now: Instant) -> Vec<Record> {
+        self.pauses.clear();
+        self.unreadable.clear();
+        let mut records = Vec::new();
+        for (replica, member) in &mut self.members {
+            member.read_at = now;
+            records.push(Record::Heartbeat {
+                replica: replica.clone(),
+                heartbeat: member.heartbeat.clone(),
+            });
+        }
+        for (
+            topic,
+            InForce {
+                decision, writer, ..
+            },
+        ) in &self.decisions
+        {
+            for routing in decision.routings().chain(&decision.earlier) {
+                records
+                    .extend((0..routing.parts).filter_map(|part| self.part(topic, routing, part)));
+            }
+            records.push(Record::Decision {
+                topic: topic.clone(),
+                writer: writer.clone(),
+                decision: Box::new(decision.clone()),
+            });
         }
         records
     }
 
     /// The keys of records that no reader will ever need again.
-    pub fn garbage(&self, now: Instant) -> Vec<String> {
-        let is_garbage = |owner: &Owner| match owner {
-            Owner::Replica { replica, read_at } => {
+    pub fn garbage(&self, now: Instant) -> impl Iterator<Item = &String> {
+        let records = self.records.iter();
+        let garbage = records.filter(move |(_, belonging)| self.is_garbage(belonging, now));
+        garbage.map(|(key, _)| key)
+    }
+
+    fn is_garbage(&self, belonging: &Belonging, now: Instant) -> bool {
+        match belonging {
+            Belonging::Replica { replica, read_at } => {
                 !self.members.contains_key(replica) && now > *read_at + FORGET_REPLICA_AFTER
             }
-            Owner::Decision {
+            Belonging::Decision {
                 topic,
                 version,
                 writer,
-            } => self
-                .decisions
-                .get(topic)
-                .is_some_and(|(current, winner)| (current.version, winner) != (*version, writer)),
+            } => self.decisions.get(topic).is_some_and(|current| {
+                (current.decision.version, &current.writer) != (*version, writer)
+            }),
             // A routing is stored before its decision, which can still win while its version is ahead.
-            Owner::RoutingPart {
+            Belonging::RoutingPart {
                 topic,
                 version,
                 writer,
                 ..
             } => self.decision(topic).is_some_and(|current| {
+                let mut used = current.routings().chain(&current.earlier);
                 *version <= current.version
-                    && !current
-                        .routings()
-                        .chain(&current.earlier)
-                        .any(|used| used.version == *version && used.writer == *writer)
+                    && !used.any(|used| used.version == *version && used.writer == *writer)
             }),
-        };
-        self.records
-            .iter()
-            .filter(|(_, owner)| is_garbage(owner))
-            .map(|(key, _)| key.clone())
-            .collect()
+            // It has one key for good, and a tombstone could meet the record of the next pause.
+            Belonging::Pause => false,
+        }
     }
 }

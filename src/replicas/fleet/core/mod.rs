@@ -1,22 +1,26 @@
-//! What the fleet topic's records mean, and which step of a move comes next.
-//!
-//! Nothing here does I/O or reads a clock. The tasks in `fleet` and the simulation drive this same code.
+//! What the fleet topic's records mean, and what one replica makes of them: its leases, each topic's routing in force,
+//! and its part in every move.
 #![deny(clippy::disallowed_methods, clippy::disallowed_types)]
 
-mod decision;
-mod lease;
+mod action;
+mod followed_topic;
+mod last_routing;
+mod leases;
 mod log;
+mod participants;
+mod questions;
 mod record;
 #[cfg(test)]
 mod released;
-#[cfg(test)]
-mod simulation;
-mod step;
+mod replica;
+pub mod stored_routing;
 
 pub use self::{
-    decision::{Decision, Move, Place, RoutingRef, Stage},
-    lease::Lease,
+    action::{Action, Admission, Opening, Purpose, TopicAction},
+    followed_topic::{FollowedTopic, Observed},
+    last_routing::LastRouting,
     log::FleetLog,
-    record::{Heartbeat, Record, Wanted},
-    step::{Step, next_step},
+    questions::{Answer, Job, Kind, Question},
+    record::Record,
+    replica::{File, Replica},
 };

@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Decision;
-use crate::topics::skew::Summary;
+use crate::{
+    replicas::moves::core::{Decision, Wish},
+    topics::skew::Summary,
+};
 
 const FORMAT: &str = "1";
+/// The kinds that every version of the format has.
+const KINDS: [&str; 4] = ["replica", "gone", "decision", "routing"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
@@ -15,8 +19,12 @@ pub enum Record {
         replica: String,
         heartbeat: Heartbeat,
     },
-    /// The lease of this heartbeat, and of every earlier one, has ended.
+    /// The short lease of this heartbeat, and of every earlier one, has ended. With `u64::MAX`, the replica has left.
     Gone { replica: String, heartbeat: u64 },
+    /// The long lease has ended too.
+    Lapsed { replica: String, heartbeat: u64 },
+    /// Every replica has this entry of the file paused. It holds for each topic until that topic's next decision.
+    Paused { entry: String },
     /// With its writer in the key, since compaction would keep the last of two with one key, and the first wins.
     Decision {
         topic: String,
@@ -43,10 +51,19 @@ pub struct Heartbeat {
     pub name: String,
     pub version: String,
     pub lease_ms: u64,
-    /// Its file's topics.
+    /// The topics that its file lists, and those of its patterns that are changing.
     pub wanted: BTreeMap<String, Wanted>,
     /// For each topic with a move, the latest decision before which it has routed nothing that is still undecided.
     pub confirmed: BTreeMap<String, u64>,
+    /// Its file's patterns, in their order. Version 0.1 leaves this out, and may start any topic unannounced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub patterns: Option<Vec<(String, Wanted)>>,
+    /// For each topic whose hold is draining, the partitions that it has fenced and that no other replica writes to.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub owns: BTreeMap<String, Vec<u32>>,
+    /// For each topic with a move, why it cannot confirm yet.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub waits: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -57,13 +74,32 @@ pub struct Wanted {
     pub groups: Option<Vec<String>>,
     /// Paused, with no request under way.
     pub paused: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delivery: Option<String>,
+}
+
+impl Wanted {
+    pub fn wish(&self) -> Wish<'_> {
+        Wish {
+            fingerprint: &self.fingerprint,
+            delivery: self.delivery.as_deref(),
+            has_moves: self.groups.is_some(),
+            is_paused: self.paused,
+        }
+    }
 }
 
 impl Record {
+    pub fn pair(&self) -> (String, Option<Vec<u8>>) {
+        (self.key(), Some(self.value()))
+    }
+
     pub fn key(&self) -> String {
         match self {
             Self::Heartbeat { replica, .. } => format!("{FORMAT}/replica/{replica}"),
             Self::Gone { replica, .. } => format!("{FORMAT}/gone/{replica}"),
+            Self::Lapsed { replica, .. } => format!("{FORMAT}/lapsed/{replica}"),
+            Self::Paused { entry } => format!("{FORMAT}/paused/{entry}"),
             Self::Decision {
                 topic,
                 writer,
@@ -87,7 +123,10 @@ impl Record {
     pub fn value(&self) -> Vec<u8> {
         let encoded = match self {
             Self::Heartbeat { heartbeat, .. } => serde_json::to_vec(heartbeat),
-            Self::Gone { heartbeat, .. } => serde_json::to_vec(heartbeat),
+            Self::Gone { heartbeat, .. } | Self::Lapsed { heartbeat, .. } => {
+                serde_json::to_vec(heartbeat)
+            }
+            Self::Paused { .. } => serde_json::to_vec(&true),
             Self::Decision { decision, .. } => serde_json::to_vec(decision),
             Self::RoutingPart { text, .. } => Ok(text.clone().into_bytes()),
             Self::Load { summary, .. } => serde_json::to_vec(summary),
@@ -95,7 +134,7 @@ impl Record {
         encoded.expect("records have only text and numbers as keys")
     }
 
-    /// `None` for a kind of record that a later release has added, and that this one may ignore.
+    /// `None` for a kind of record that a later release has added, and for one that is not Keyway's.
     pub fn parse(key: &str, value: &[u8]) -> Result<Option<Self>, Box<dyn std::error::Error>> {
         let parts: Vec<_> = key.split('/').collect();
         Ok(Some(match parts[..] {
@@ -106,6 +145,13 @@ impl Record {
             [FORMAT, "gone", replica] => Self::Gone {
                 replica: replica.into(),
                 heartbeat: serde_json::from_slice(value)?,
+            },
+            [FORMAT, "lapsed", replica] => Self::Lapsed {
+                replica: replica.into(),
+                heartbeat: serde_json::from_slice(value)?,
+            },
+            [FORMAT, "paused", entry] => Self::Paused {
+                entry: entry.into(),
             },
             [FORMAT, "decision", topic, _, writer] => Self::Decision {
                 topic: topic.into(),
@@ -124,8 +170,12 @@ impl Record {
                 topic: topic.into(),
                 summary: serde_json::from_slice(value)?,
             },
-            [FORMAT, ..] => return Ok(None),
-            _ => return Err("it is not in version 1 of the format".into()),
+            [format, kind, _, ..]
+                if format != FORMAT && format.parse::<u8>().is_ok() && KINDS.contains(&kind) =>
+            {
+                return Err("it is not in version 1 of the format".into());
+            }
+            _ => return Ok(None),
         }))
     }
 }

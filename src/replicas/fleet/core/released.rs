@@ -1,5 +1,6 @@
 //! `released-b2fbd79.txt` is what two replicas of that commit wrote while they grew `orders` from 2 to 4 partitions.
 //! Every later release must read it, and write what that one can read.
+#![allow(clippy::disallowed_methods)]
 
 use std::time::Instant;
 
@@ -29,15 +30,24 @@ fn each_record_is_read_and_written_unchanged() {
 fn the_log_ends_with_the_routings_that_were_in_force() {
     let mut log = FleetLog::default();
     for (key, value) in records() {
-        log.apply(key, value.map(str::as_bytes), Instant::now());
+        log.apply(key, value.map(str::as_bytes), 7000, Instant::now());
     }
     assert_eq!(log.error(), None);
     assert!(log.members.is_empty());
     let orders = log.decision("orders").unwrap();
     assert_eq!(orders.routing.fingerprint, "d24529e8d28d3381");
+    assert_eq!(orders.left_when, [(0, 7), (1, 7)].into());
     assert_eq!(orders.left_at, [(0, 4), (1, 3)].into());
     assert_eq!(
         log.routing_text("orders", &orders.earlier[0]).unwrap(),
         r#"{"settings":{"partitions":2,"key":"{/k}"},"tables":{}}"#
     );
+}
+
+#[test]
+fn only_a_record_of_a_later_format_is_an_error() {
+    for key in ["1/new-kind/x", "order-1", "2024/05/01", "2/new", ""] {
+        assert_eq!(Record::parse(key, b"?").unwrap(), None, "{key}");
+    }
+    assert!(Record::parse("2/replica/x", b"{}").is_err());
 }

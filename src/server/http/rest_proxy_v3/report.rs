@@ -101,7 +101,7 @@ pub fn all(published: &Published, records: &[&[u8]], place: &Place) -> Vec<Repor
     for rejected in published
         .parts
         .iter()
-        .flat_map(|part| &part.admitted.events.rejected)
+        .flat_map(|part| &part.events.rejected)
     {
         reports[rejected.message as usize] = Report::not_written(&rejected.error);
     }

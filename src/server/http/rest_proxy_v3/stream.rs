@@ -314,7 +314,7 @@ impl Session {
     fn note_failures(&mut self, published: &Published) {
         let failed_keys = &mut Arc::make_mut(&mut self.stream).failed_keys;
         for part in &published.parts {
-            let events = &part.admitted.events;
+            let events = &part.events;
             for (event, outcome) in events.list.iter().zip(part.outcomes.iter().flatten()) {
                 if let Some(code) = outcome.failure() {
                     failed_keys

@@ -5,8 +5,10 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::FleetLog;
 use crate::{
     config::{self, At, ConfigErrors},
+    replicas::moves::core::RoutingRef,
     write::pipeline::Pipeline,
 };
 
@@ -96,7 +98,21 @@ fn remove_nulls(value: &mut Value) {
 }
 
 /// A pipeline that places keys as the stored routing does, and follows the file in all else.
-pub fn pipeline(
+pub fn load(
+    log: &FleetLog,
+    topic: &str,
+    routing: &RoutingRef,
+    file: &config::Topic,
+) -> Result<Arc<Pipeline>, String> {
+    let fingerprint = &routing.fingerprint;
+    let pipeline = match log.routing_text(topic, routing) {
+        Some(text) => build(&text, topic, file, fingerprint),
+        None => Err("a part of it is missing".into()),
+    };
+    pipeline.map_err(|cause| format!("the fleet's routing {fingerprint} cannot be used: {cause}"))
+}
+
+fn build(
     text: &str,
     name: &str,
     file: &config::Topic,

@@ -1,8 +1,15 @@
 //! A topic's routing in force, and how far a move away from it has come.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Not,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 
 /// How many routings of the past stay in the fleet topic for `keyway find`.
 const EARLIER_ROUTINGS: usize = 4;
@@ -13,6 +20,9 @@ pub struct RoutingRef {
     pub fingerprint: String,
     /// Covers only how keys are made. Keys can move live only between routings that agree in this.
     pub key_fingerprint: String,
+    /// Covers `delivery`, `id`, `order_by` and `window`. Version 0.1 does not write it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delivery: Option<String>,
     /// The version and the writer of the decision that it was stored for.
     pub version: u64,
     pub writer: String,
@@ -20,6 +30,9 @@ pub struct RoutingRef {
 }
 
 /// Each decision holds the whole state, so that compaction may remove all earlier ones.
+///
+/// A replica drops the fields that it does not know when it writes the next decision. So a new field may make a move
+/// safer or cheaper, but the move must be right without it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Decision {
     /// Of the decisions with one version, the first in the log counts.
@@ -29,6 +42,12 @@ pub struct Decision {
     pub moving: Option<Move>,
     /// For each partition that keys have left, the offset before which their ids and positions lie.
     pub left_at: BTreeMap<u32, i64>,
+    /// For each of those partitions, the epoch second in which keys last left it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub left_when: BTreeMap<u32, i64>,
+    /// The life of the topic that the offsets belong to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topic_id: Option<String>,
     /// The routings that were in force before, the oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<RoutingRef>,
@@ -37,7 +56,7 @@ pub struct Decision {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Move {
     pub to: RoutingRef,
-    /// The old routing's partitions whose keys have not switched yet, and those whose keys have.
+    /// Of the partitions that keys can leave, those whose keys have not switched yet, and those whose keys have.
     pub pending: BTreeSet<u32>,
     pub switched: BTreeSet<u32>,
     pub stage: Stage,
@@ -48,6 +67,12 @@ pub struct Move {
     /// How many in a row have ended without less lag than the one before, and the lag at the end of the last.
     pub fruitless_attempts: u32,
     pub last_lag: Option<u64>,
+    /// Set just before a hold, while replicas do all that they can with nobody waiting.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_preparing: bool,
+    /// Set where the topic takes no events until the move has settled, so that anything about it may change.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_paused: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,24 +89,31 @@ pub enum Stage {
     Cut(BTreeMap<u32, i64>),
 }
 
-/// What becomes of an event that the two routings place differently.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Place {
-    Old,
-    Held,
-    New,
+/// The end offsets of the pending partitions.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cuts {
+    /// That of the decision under which they were read.
+    pub version: u64,
+    pub offsets: BTreeMap<u32, i64>,
+    pub topic_id: Option<String>,
 }
 
 impl Move {
-    /// `source` is the event's partition under the old routing.
-    pub fn place(&self, source: u32) -> Place {
-        if self.switched.contains(&source) {
-            Place::New
-        } else if self.is_holding() {
-            Place::Held
-        } else {
-            Place::Old
+    /// Tells one move of a topic from another.
+    pub fn id(&self) -> u64 {
+        self.to.version
+    }
+
+    pub fn sources(&self) -> BTreeSet<u32> {
+        &self.pending | &self.switched
+    }
+
+    /// How long to wait before the next hold. Every hold delays the moving keys, so those that achieve nothing become rare.
+    pub fn pause(&self) -> Duration {
+        if self.attempt == 0 {
+            return Duration::ZERO;
         }
+        (FIRST_PAUSE * (1 << self.fruitless_attempts.min(16))).min(LONGEST_PAUSE)
     }
 
     pub fn is_holding(&self) -> bool {
@@ -97,13 +129,15 @@ impl Move {
 }
 
 impl Decision {
-    /// Puts a routing in force at once: the topic's first, or a new one while all replicas are paused.
+    /// Puts a routing in force with no move: the topic's first, or one that nothing is known to come before.
     pub fn adopt(routing: RoutingRef, previous: Option<&Self>) -> Self {
         Self {
             version: routing.version,
             routing,
             moving: None,
             left_at: BTreeMap::new(),
+            left_when: BTreeMap::new(),
+            topic_id: None,
             earlier: previous
                 .map(|previous| previous.earlier_with(previous.routings()))
                 .unwrap_or_default(),
@@ -126,7 +160,7 @@ impl Decision {
         }
     }
 
-    pub fn begin(&self, to: RoutingRef, sources: BTreeSet<u32>) -> Self {
+    pub fn begin(&self, to: RoutingRef, sources: BTreeSet<u32>, is_paused: bool) -> Self {
         self.next(Some(Move {
             to,
             pending: sources,
@@ -136,11 +170,57 @@ impl Decision {
             attempt: 0,
             fruitless_attempts: 0,
             last_lag: None,
+            is_preparing: false,
+            is_paused,
         }))
     }
 
-    pub fn cancel(&self) -> Self {
+    /// The routing in force stays, and any move is called off.
+    pub fn stay(&self) -> Self {
         self.next(None)
+    }
+
+    /// Whether the topic takes no events until the move has settled.
+    pub fn is_paused(&self) -> bool {
+        self.moving.as_ref().is_some_and(|moving| {
+            moving.is_paused || moving.to.key_fingerprint != self.routing.key_fingerprint
+        })
+    }
+
+    /// The partitions that keys have left since this epoch second, each with the offset before which they did.
+    pub fn left_since(&self, second: i64) -> BTreeMap<u32, i64> {
+        let mut left_at = self.left_at.clone();
+        left_at.retain(|partition, _| {
+            self.left_when
+                .get(partition)
+                .is_none_or(|&when| when >= second)
+        });
+        left_at
+    }
+
+    pub fn forget_left_before(&self, second: i64) -> Self {
+        let mut next = self.next(self.moving.clone());
+        next.left_at = self.left_since(second);
+        next.left_when.retain(|_, when| *when >= second);
+        next
+    }
+
+    pub fn prepare(&self) -> Self {
+        let mut next = self.enter(Stage::Released);
+        if let Some(moving) = &mut next.moving {
+            moving.is_preparing = true;
+        }
+        next
+    }
+
+    pub fn cut(&self, cuts: &Cuts) -> Self {
+        let mut next = self.enter(Stage::Cut(cuts.offsets.clone()));
+        if self.topic_id.is_some() && self.topic_id != cuts.topic_id {
+            next.left_at.clear();
+            next.left_when.clear();
+        }
+        next.topic_id = cuts.topic_id.clone();
+        next
     }
 
     pub fn enter(&self, stage: Stage) -> Self {
@@ -148,6 +228,7 @@ impl Decision {
         if let Some(moving) = &mut next.moving {
             moving.attempt += u32::from(stage == Stage::Holding);
             moving.stage = stage;
+            moving.is_preparing = false;
             moving.stage_version = next.version;
         }
         next
@@ -171,7 +252,7 @@ impl Decision {
     }
 
     /// Lets the keys of partitions that every group has read to their cut go to their new places.
-    pub fn switch(&self, read_to_cut: &[u32]) -> Self {
+    pub fn switch(&self, read_to_cut: &[u32], now_second: i64) -> Self {
         let mut next = self.next(self.moving.clone());
         let Some(moving) = &mut next.moving else {
             return next;
@@ -179,6 +260,7 @@ impl Decision {
         for partition in read_to_cut {
             if let Some(&cut) = moving.cuts().and_then(|cuts| cuts.get(partition)) {
                 next.left_at.insert(*partition, cut);
+                next.left_when.insert(*partition, now_second);
                 moving.pending.remove(partition);
                 moving.switched.insert(*partition);
             }

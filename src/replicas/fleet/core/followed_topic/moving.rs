@@ -1,0 +1,296 @@
+//! A replica's part in one topic's move: what it asks, and what it can confirm.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use super::{Context, FollowedTopic, Observed};
+use crate::{
+    config::Moves,
+    kafka::TopicState,
+    producer::core::Now,
+    replicas::{
+        fleet::core::{Answer, Kind, Question, TopicAction, record::Heartbeat},
+        moves::core::{Cuts, Decision, GroupJudge, GroupQuestion, Move, Stage, Step, Unread},
+    },
+    write::pipeline::Pipeline,
+};
+
+/// What this replica has seen of the present move.
+pub(super) struct Moving {
+    id: u64,
+    /// The attempt and whether it holds, and since when.
+    phase: (u32, bool),
+    phase_since: Instant,
+    /// The groups in any replica's file, and the partitions that keys have yet to leave.
+    listed: BTreeSet<String>,
+    pending: BTreeSet<u32>,
+    pub groups: GroupJudge,
+    owned: BTreeSet<u32>,
+    pub cuts: Option<Cuts>,
+    pub cut_error: Option<String>,
+}
+
+impl Moving {
+    pub fn elapsed(&self, now: Instant) -> Duration {
+        now.saturating_duration_since(self.phase_since)
+    }
+
+    pub fn stage_ends_at(&self, decided: &Move, settings: Option<&Moves>) -> Instant {
+        if decided.is_holding() {
+            return self.phase_since
+                + settings.map_or_else(|| Moves::default().hold.0, |moves| moves.hold.0);
+        }
+        self.phase_since + decided.pause()
+    }
+
+    pub fn on_answer(
+        &mut self,
+        question: &Question,
+        answer: Answer,
+        settings: Option<&Moves>,
+        now: Instant,
+    ) {
+        match (question, answer) {
+            (Question::Groups(question), Answer::Groups(Ok(survey))) => self.groups.on_survey(
+                &survey,
+                question,
+                &self.listed,
+                &self.pending,
+                settings,
+                now,
+            ),
+            (_, Answer::Groups(Err(cause))) => self.groups.on_failure(cause),
+            (_, Answer::Owned(partitions)) => self.owned.extend(partitions),
+            (_, Answer::Cuts(Ok(cuts))) => self.cuts = Some(cuts),
+            (_, Answer::Cuts(Err(cause))) => self.cut_error = Some(cause),
+            _ => {}
+        }
+    }
+}
+
+/// The partitions of `from` that have keys which `to` puts elsewhere. With another kind of key, that is any.
+fn partitions_left(from: &Pipeline, to: &Pipeline, actual: u32) -> BTreeSet<u32> {
+    let mut left = if from.key_fingerprint == to.key_fingerprint {
+        from.router.partitions_left_for(&to.router, actual)
+    } else {
+        from.router.reach(actual).into_iter().collect()
+    };
+    left.retain(|&partition| partition < actual);
+    left
+}
+
+impl FollowedTopic {
+    /// The partitions that a move to the file's routing takes keys from.
+    pub(super) fn sources(&self, decision: &Decision, kafka: &TopicState) -> BTreeSet<u32> {
+        let actual = kafka.partition_count().unwrap_or(0);
+        match self.pipeline(&decision.routing) {
+            Some(in_force) if decision.moving.is_none() => {
+                partitions_left(in_force, &self.entry.pipeline, actual)
+            }
+            _ => (0..actual).collect(),
+        }
+    }
+
+    /// The partitions that it brings keys to, which are those that the way back would take keys from.
+    fn targets(&self, decision: &Decision, decided: &Move, actual: u32) -> BTreeSet<u32> {
+        let Some(next) = self.pipeline(&decided.to) else {
+            return (0..actual).collect();
+        };
+        // Kafka may not have all of them yet.
+        let count = actual.max(next.router.needed_partitions());
+        match self.pipeline(&decision.routing) {
+            Some(in_force) => partitions_left(next, in_force, count),
+            None => next.router.reach(count).into_iter().collect(),
+        }
+    }
+
+    pub(super) fn follow_move(
+        &mut self,
+        decision: &Decision,
+        context: &Context,
+        observed: &Observed,
+    ) {
+        self.ask_to_inherit(decision, context.now);
+        let Some(decided) = &decision.moving else {
+            if self.moving.take().is_some() {
+                for kind in [Kind::Groups, Kind::PromptCommits, Kind::Owned] {
+                    self.ask(kind, None);
+                }
+            }
+            return;
+        };
+        let now = context.now.instant;
+        let phase = (decided.attempt, decided.is_holding());
+        let mut moving = match self
+            .moving
+            .take()
+            .filter(|moving| moving.id == decided.id())
+        {
+            Some(moving) => moving,
+            None => Moving {
+                id: decided.id(),
+                phase,
+                phase_since: now,
+                listed: BTreeSet::new(),
+                pending: BTreeSet::new(),
+                groups: GroupJudge::new(self.targets(
+                    decision,
+                    decided,
+                    observed.kafka.partition_count().unwrap_or(0),
+                )),
+                owned: BTreeSet::new(),
+                cuts: None,
+                cut_error: None,
+            },
+        };
+        if std::mem::replace(&mut moving.phase, phase) != phase {
+            moving.phase_since = now;
+        }
+        moving.pending.clone_from(&decided.pending);
+        let participants = self.participants(context);
+        let listed = participants.iter().flat_map(|other| other.groups);
+        moving.listed = listed
+            .chain(self.wanted.groups.iter().flatten())
+            .cloned()
+            .collect();
+        self.ask_about_groups(&mut moving, decided, context);
+
+        // An answer counts only if it was given after this replica's own requests had ended.
+        let is_drained =
+            decided.stage == Stage::Draining && observed.drained_before >= decided.stage_version;
+        let version = decided.stage_version;
+        let is_asked = is_drained && self.entry.settings.needs_owner();
+        if self.ask(Kind::Owned, is_asked.then_some(Question::Owned { version })) || !is_asked {
+            moving.owned.clear();
+        }
+        self.moving = Some(moving);
+    }
+
+    fn ask_about_groups(&mut self, moving: &mut Moving, decided: &Move, context: &Context) {
+        let ignored = context.file.ignored_groups(&self.name, &self.entry);
+        moving.groups.forget(&ignored, &moving.listed);
+        let question = GroupQuestion {
+            named: &moving.listed | &moving.groups.found,
+            ignored,
+            partitions: &decided.sources() | moving.groups.targets(),
+            cuts: decided
+                .cuts()
+                .map(|cuts| (decided.stage_version, cuts.clone())),
+        };
+        if self.ask(Kind::Groups, Some(Question::Groups(question))) {
+            moving.groups.on_new_question();
+        }
+        // One replica's markers are enough.
+        let partitions = &moving.groups.verdict.without_offset;
+        let mut members = context.log.members.iter();
+        let first = members.find(|(_, member)| {
+            !member.is_gone && member.heartbeat.wanted.contains_key(&self.name)
+        });
+        let prompts = !partitions.is_empty() && first.is_some_and(|(id, _)| id == context.replica);
+        self.ask(
+            Kind::PromptCommits,
+            prompts.then(|| Question::PromptCommits(partitions.clone())),
+        );
+    }
+
+    fn ask_to_inherit(&mut self, decision: &Decision, now: Now) {
+        let mut question = None;
+        if self.entry.settings.needs_owner() {
+            question = self
+                .inheritance
+                .question(decision, &self.left_within_window(decision, now));
+        }
+        let asked = self.questions.ask(
+            Kind::Inherit,
+            question.clone().map(Question::Inherit),
+            &mut self.actions,
+        );
+        if let (Some((number, mut job)), Some(question)) = (asked, question) {
+            job.next_offsets = self.inheritance.begin(&question);
+            job.routings = decision
+                .routings()
+                .filter_map(|routing| self.pipeline(routing).cloned())
+                .collect();
+            self.actions.push(TopicAction::Ask { number, job });
+        }
+    }
+
+    /// The offsets are read only while every condition for the cut holds, so that no moving key's event lies after them.
+    pub(super) fn ask_for_cuts(&mut self, decision: &Decision, step: &Step) {
+        let is_due = match step {
+            Step::ReadCuts => true,
+            Step::Propose(next) => next
+                .moving
+                .as_ref()
+                .is_some_and(|next| next.cuts().is_some()),
+            _ => false,
+        };
+        let draining = decision
+            .moving
+            .as_ref()
+            .filter(|decided| is_due && decided.stage == Stage::Draining);
+        let question = draining.map(|decided| Question::Cuts {
+            version: decided.stage_version,
+            partitions: decided.pending.clone(),
+        });
+        let is_new = self.ask(Kind::Cuts, question);
+        if let Some(moving) = self
+            .moving
+            .as_mut()
+            .filter(|_| is_new || draining.is_none())
+        {
+            moving.cuts = None;
+            moving.cut_error = None;
+        }
+    }
+
+    /// Adds what this replica can say of the topic's move, given that it has followed the log up to `decision`.
+    pub(in super::super) fn confirm(
+        &self,
+        decision: &Decision,
+        decided: &Move,
+        now: Now,
+        heartbeat: &mut Heartbeat,
+    ) {
+        let drained_before = self
+            .observed
+            .as_ref()
+            .map_or(0, |observed| observed.drained_before);
+        let mut confirmed = drained_before.min(decision.version);
+        let left_at = self.left_within_window(decision, now);
+        if self.entry.settings.needs_owner()
+            && !self.is_removed
+            && !self.inheritance.can_confirm(decision, &left_at)
+        {
+            confirmed = confirmed.min(decided.stage_version - 1);
+            heartbeat
+                .waits
+                .insert(self.name.clone(), self.inheritance_wait());
+        } else if confirmed < decided.stage_version && decided.is_preparing {
+            heartbeat.waits.insert(
+                self.name.clone(),
+                "has earlier requests that Kafka has not answered".into(),
+            );
+        }
+        heartbeat.confirmed.insert(self.name.clone(), confirmed);
+        if let Some(moving) = self
+            .moving
+            .as_ref()
+            .filter(|moving| !moving.owned.is_empty())
+        {
+            heartbeat
+                .owns
+                .insert(self.name.clone(), moving.owned.iter().copied().collect());
+        }
+    }
+
+    /// What the groups had left at the last look during a hold.
+    pub fn unread(&self) -> &[Unread] {
+        let verdict = self.moving.as_ref().map(|moving| &moving.groups.verdict);
+        verdict
+            .and_then(|verdict| verdict.unread.as_deref())
+            .unwrap_or_default()
+    }
+}

@@ -1,0 +1,78 @@
+//! Finds the answers to what the core asks about a topic.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::{
+    Fleet,
+    core::{Answer, Job, Question},
+    routing_note,
+};
+use crate::{
+    replicas::{
+        moves::{self, GroupWatcher},
+        owners::probe_transactional_id,
+    },
+    system,
+    topics::ServedTopic,
+};
+
+/// It is dropped when the core no longer asks.
+pub async fn run(fleet: Arc<Fleet>, served: Arc<ServedTopic>, number: u64, job: Job) {
+    let registry = &fleet.registry;
+    let metadata = &registry.metadata;
+    let name = served.topic().name();
+    let topic = served.topic().cached();
+    let answer =
+        |answer| fleet.update(|state| state.replica.on_answer(name, number, answer, system::now()));
+    match job.question {
+        Question::LastRouting => answer(Answer::LastRouting(
+            routing_note::read(metadata, name).await,
+        )),
+        Question::NoteRouting(routing, _) => {
+            routing_note::keep(metadata, topic.name(), &routing).await
+        }
+        Question::Groups(question) => {
+            let watcher = GroupWatcher::new(metadata.clone(), topic.clone(), question);
+            watcher.watch(|survey| answer(Answer::Groups(survey))).await
+        }
+        Question::PromptCommits(partitions) => {
+            let transactional_id = probe_transactional_id(name, "move");
+            moves::prompt_commits(metadata, name, &transactional_id, &partitions).await
+        }
+        Question::Cuts {
+            version,
+            partitions,
+        } => {
+            let report = |cause| answer(Answer::Cuts(Err(cause)));
+            let cuts = moves::read_cuts(metadata, topic, version, &partitions, report).await;
+            answer(Answer::Cuts(Ok(cuts)));
+        }
+        Question::Owned { .. } => {
+            let key = served.topic().key();
+            let mut known = BTreeSet::new();
+            loop {
+                let earlier = known.clone();
+                let more = registry.producer.wait_for(move |partitions, now| {
+                    Some(partitions.written_only_here(key, now))
+                        .filter(|owned| !owned.is_subset(&earlier))
+                });
+                known.extend(more.await);
+                answer(Answer::Owned(known.clone()));
+            }
+        }
+        Question::Inherit(question) => {
+            let Some(owned) = served.owned() else { return };
+            let report = |progress| answer(Answer::Inherit(progress));
+            moves::inherit(
+                metadata,
+                topic,
+                owned,
+                &question,
+                &job.routings,
+                job.next_offsets,
+                report,
+            )
+            .await
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The fleet's tasks: one lets the core act on every change, one reads the fleet topic, and one reports the load.
+
+use std::{cmp::Reverse, sync::Arc, time::Duration};
+
+use super::{
+    Fleet,
+    core::{Purpose, Record},
+    fleet_topic::{Position, ReadError},
+};
+use crate::{kafka::Fetched, system, tasks};
+
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
+const PAUSE_BEFORE_CREATING_AGAIN: Duration = Duration::from_secs(1);
+/// Of the topics that patterns serve, only the busiest are reported, or the reports would outweigh their events.
+const MAX_REPORTED_PATTERN_TOPICS: usize = 50;
+const REPORT_LOAD_EVERY: Duration = Duration::from_secs(5);
+
+impl Fleet {
+    pub(super) fn start_tasks(self: &Arc<Self>) {
+        tasks::spawn_supervised("fleet", self.clone().keep_advancing());
+        tasks::spawn_supervised("fleet reader", self.clone().keep_reading());
+        tasks::spawn_supervised("fleet loads", self.clone().keep_reporting());
+    }
+
+    async fn keep_advancing(self: Arc<Self>) {
+        let mut metadata = self.registry.metadata.changes();
+        let mut drained = self.registry.budget.drained();
+        // Nothing is said before the first file is known, so that the first heartbeat claims its topics.
+        self.changed.notified().await;
+        loop {
+            let wake_up = {
+                let mut state = self.state.lock();
+                self.advance(&mut state);
+                state.replica.next_wake_up(system::now())
+            };
+            tokio::select! {
+                biased;
+                () = self.changed.notified() => {}
+                _ = metadata.changed() => {}
+                _ = drained.changed() => {}
+                () = tokio::time::sleep_until(wake_up.into()) => {}
+            }
+        }
+    }
+
+    pub(super) fn start_writing(
+        self: &Arc<Self>,
+        purpose: Purpose,
+        records: Vec<(String, Option<Vec<u8>>)>,
+    ) {
+        let fleet = self.clone();
+        tasks::spawn_supervised("fleet writer", async move {
+            let is_written = match purpose {
+                Purpose::Heartbeat | Purpose::Upkeep => fleet.topic.write(records).await,
+                Purpose::Proposal | Purpose::Restoration => {
+                    fleet.topic.write_in_order(records).await
+                }
+            };
+            fleet.update(|state| state.replica.on_written(purpose, is_written, system::now()));
+        });
+    }
+
+    async fn keep_reading(self: Arc<Self>) {
+        let mut position = Position::default();
+        loop {
+            match self.topic.read(&mut position).await {
+                Ok(fetched) => self.apply(&fetched),
+                Err(ReadError::Unavailable(cause)) => {
+                    self.set_read_error(Some(cause));
+                    tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+                }
+                Err(ReadError::Missing) => {
+                    if let Err(cause) = self.topic.create_if_missing().await {
+                        self.set_read_error(Some(cause));
+                        tokio::time::sleep(PAUSE_BEFORE_CREATING_AGAIN).await;
+                    }
+                }
+                Err(ReadError::Replaced) => {
+                    tracing::error!(
+                        topic = self.topic.name(),
+                        "the fleet topic was deleted, so this replica writes again what it held"
+                    );
+                    position = Position::default();
+                    self.update(|state| state.replica.on_new_log(system::now()));
+                }
+            }
+        }
+    }
+
+    fn set_read_error(&self, error: Option<String>) {
+        let mut state = self.state.lock();
+        if state.replica.read_error != error {
+            if let Some(cause) = &error {
+                tracing::warn!("{}", state.replica.explain(cause));
+            }
+            state.replica.read_error = error;
+            self.changed.notify_one();
+        }
+    }
+
+    fn apply(&self, fetched: &Fetched) {
+        self.set_read_error(None);
+        if fetched.offsets.is_empty() {
+            return;
+        }
+        self.update(|state| {
+            let now = system::now();
+            for record in fetched.records() {
+                let key = String::from_utf8_lossy(record.key.unwrap_or_default());
+                state
+                    .replica
+                    .log
+                    .apply(&key, record.value, record.timestamp, now);
+            }
+            state.replica.on_read(now);
+        });
+    }
+
+    async fn keep_reporting(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(REPORT_LOAD_EVERY).await;
+            if self.has_lease() {
+                self.topic
+                    .write(self.loads().iter().map(Record::pair))
+                    .await;
+            }
+        }
+    }
+
+    fn loads(&self) -> Vec<Record> {
+        let state = self.state.lock();
+        let replica = state.replica.id.clone();
+        let served = state
+            .running
+            .values()
+            .filter_map(|running| running.gate.served());
+        let (mut of_patterns, listed): (Vec<_>, Vec<_>) =
+            served.partition(|served| served.entry.is_pattern());
+        drop(state);
+        let second = self.registry.second();
+        of_patterns
+            .sort_by_cached_key(|served| Reverse(served.topic().skew().busiest_load(second)));
+        of_patterns.truncate(MAX_REPORTED_PATTERN_TOPICS);
+        let mut records = Vec::new();
+        for served in listed.into_iter().chain(of_patterns) {
+            let summary = served.load_summary(second);
+            if !summary.is_empty() {
+                records.push(Record::Load {
+                    replica: replica.clone(),
+                    topic: served.topic().name().to_owned(),
+                    summary,
+                });
+            }
+        }
+        records
+    }
+}

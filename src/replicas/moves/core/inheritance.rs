@@ -1,0 +1,155 @@
+//! Which records a replica must have read, so that it knows the ids and positions of keys that have moved.
+//!
+//! Every replica reads them, since any may come to own a moved key's new partition.
+
+use std::collections::BTreeMap;
+
+use super::Decision;
+use crate::kafka::TopicId;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Until {
+    Offset(i64),
+    /// The end of the log, again and again. That leaves only a moment's records to be read during a hold.
+    End,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct InheritQuestion {
+    pub topic_id: Option<TopicId>,
+    /// Whether the offsets are known to be this log's, so that a leader with an earlier end is out of date.
+    pub is_same_log: bool,
+    /// The versions of the routings. A record is wanted if any of them puts its key on another partition.
+    pub routings: Vec<u64>,
+    pub partitions: BTreeMap<u32, Until>,
+}
+
+#[derive(Debug)]
+pub enum Progress {
+    Reached {
+        partition: u32,
+        offset: i64,
+    },
+    /// A whole round of reading has taken only a moment.
+    CaughtUp,
+    Failed(String),
+}
+
+#[derive(Default)]
+pub struct Inheritance {
+    topic_id: Option<TopicId>,
+    /// For a partition and a routing, the offset before which the producer has every record whose key that routing
+    /// puts elsewhere. A partition that was read for one routing says nothing of the keys that the next one moves.
+    covered: BTreeMap<(u32, u64), i64>,
+    has_caught_up: bool,
+    pub error: Option<String>,
+}
+
+impl Inheritance {
+    /// Forgets what belongs to another life of the topic, or to routings that are no longer in use.
+    pub fn follow(&mut self, decision: &Decision, topic_id: Option<TopicId>) {
+        if topic_id.is_some() && std::mem::replace(&mut self.topic_id, topic_id) != topic_id {
+            self.covered.clear();
+        }
+        self.covered.retain(|(_, version), _| {
+            decision
+                .routings()
+                .any(|routing| routing.version == *version)
+        });
+    }
+
+    fn covers(&self, routing: u64, offsets: &BTreeMap<u32, i64>) -> bool {
+        let is_covered = |(&partition, end)| self.covered.get(&(partition, routing)) >= Some(end);
+        offsets.iter().all(is_covered)
+    }
+
+    /// Whether all is known of the keys that have moved. `left_at` has the partitions left within the window.
+    pub fn can_serve(&self, decision: &Decision, left_at: &BTreeMap<u32, i64>) -> bool {
+        let Some(moving) = &decision.moving else {
+            return self.covers(decision.routing.version, left_at);
+        };
+        let mut switched = left_at.clone();
+        switched.retain(|partition, _| moving.switched.contains(partition));
+        self.covers(decision.routing.version, left_at) && self.covers(moving.id(), &switched)
+    }
+
+    /// Whether the move may go on to its next stage as far as this replica is concerned.
+    pub fn can_confirm(&self, decision: &Decision, left_at: &BTreeMap<u32, i64>) -> bool {
+        let Some(moving) = &decision.moving else {
+            return true;
+        };
+        let Some(cuts) = moving.cuts() else {
+            return !moving.is_preparing || self.has_caught_up;
+        };
+        // Offsets of another life of the topic cannot be compared with those that have been read.
+        let is_comparable = decision.topic_id.is_none() || self.is_same_log(decision);
+        let is_covered = |version| self.covers(version, left_at) && self.covers(version, cuts);
+        is_comparable
+            && decision
+                .routings()
+                .all(|routing| is_covered(routing.version))
+    }
+
+    fn is_same_log(&self, decision: &Decision) -> bool {
+        decision.topic_id.is_some() && decision.topic_id == self.topic_id.map(|id| id.to_string())
+    }
+
+    /// What has to be read now, if anything.
+    pub fn question(
+        &self,
+        decision: &Decision,
+        left_at: &BTreeMap<u32, i64>,
+    ) -> Option<InheritQuestion> {
+        let mut partitions = BTreeMap::new();
+        for (&partition, &offset) in left_at {
+            partitions.insert(partition, Until::Offset(offset));
+        }
+        let mut reads_ahead = false;
+        if let Some(moving) = &decision.moving {
+            reads_ahead = moving.cuts().is_none() && (moving.is_preparing || moving.is_holding());
+            for (&partition, &cut) in moving.cuts().into_iter().flatten() {
+                partitions.insert(partition, Until::Offset(cut));
+            }
+            for &partition in moving.pending.iter().filter(|_| reads_ahead) {
+                partitions.insert(partition, Until::End);
+            }
+        }
+        let is_done = self.can_serve(decision, left_at) && self.can_confirm(decision, left_at);
+        (reads_ahead || !is_done).then(|| InheritQuestion {
+            topic_id: self.topic_id,
+            is_same_log: self.is_same_log(decision),
+            routings: decision.routings().map(|routing| routing.version).collect(),
+            partitions,
+        })
+    }
+
+    /// Where each partition's reading goes on. One that is left out begins at the start of its window.
+    pub fn begin(&mut self, question: &InheritQuestion) -> BTreeMap<u32, i64> {
+        self.has_caught_up = false;
+        self.error = None;
+        let mut starts = BTreeMap::new();
+        for &partition in question.partitions.keys() {
+            let covered = |routing: &u64| self.covered.get(&(partition, *routing));
+            if let Some(Some(&offset)) = question.routings.iter().map(covered).min() {
+                starts.insert(partition, offset);
+            }
+        }
+        starts
+    }
+
+    pub fn on_progress(&mut self, question: &InheritQuestion, progress: Progress) {
+        match progress {
+            Progress::Reached { partition, offset } => {
+                for &routing in &question.routings {
+                    let covered = self.covered.entry((partition, routing)).or_insert(offset);
+                    *covered = offset.max(*covered);
+                }
+            }
+            Progress::CaughtUp => {
+                self.has_caught_up = true;
+                self.error = None;
+            }
+            Progress::Failed(cause) => self.error = Some(cause),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! The first step of a write: who is calling, whether there is memory for the body, and the body itself.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::HeaderMap;
+
+use super::{
+    Access, Body, Options,
+    budget::Permit,
+    claim::{self, Claim},
+    compression::Compression,
+};
+use crate::{
+    formats::Form,
+    model::{RequestError, quote, reject},
+    server::{
+        auth::{self, Signature},
+        gateway::{Gateway, LoadedConfig},
+    },
+};
+
+/// What the request's headers say of its caller.
+pub enum Caller<'a> {
+    Known(Access),
+    /// A webhook's sender is known only once its signature has been checked against the body.
+    Signing(Signature<'a>),
+}
+
+pub enum Admission {
+    Events(AdmittedBody),
+    /// A webhook sender is trying the URL, and wants this back.
+    Challenge(String),
+}
+
+pub struct AdmittedBody {
+    pub access: Access,
+    /// Decompressed.
+    pub content: Bytes,
+    /// `None` if the topic does not run. It is started only for a caller that is known.
+    pub claim: Option<Claim>,
+    /// Holds the body's memory until then.
+    pub while_starting: Option<Permit>,
+}
+
+/// The right to a topic comes before its existence, so that a caller cannot tell which other topics there are.
+pub async fn identify<'a>(
+    loaded: &'a LoadedConfig,
+    name: &str,
+    headers: &'a HeaderMap,
+    as_admin: bool,
+) -> Result<Caller<'a>, RequestError> {
+    let is_configured = loaded.config.entry_name(name).is_some();
+    let mut access = Access::unrestricted();
+    if let Some(auth) = loaded.auth.as_ref().filter(|_| !as_admin) {
+        match auth.signature(headers, name)? {
+            Some(signature) if is_configured => return Ok(Caller::Signing(signature)),
+            Some(_) => return Err(auth::signature_mismatch()),
+            None => access = Access::for_caller(auth.caller(headers).await?),
+        }
+    }
+    access.check(name)?;
+    if !is_configured {
+        reject!(UnknownTopic, "the topic {} is not configured", quote(name));
+    }
+    Ok(Caller::Known(access))
+}
+
+/// Takes memory for the body, and only then reads it.
+pub async fn read_body(
+    gateway: &Arc<Gateway>,
+    loaded: &LoadedConfig,
+    name: &str,
+    headers: &HeaderMap,
+    options: &Options,
+    caller: Caller<'_>,
+    body: &mut impl Body,
+) -> Result<Admission, RequestError> {
+    let limit = loaded.config.limits.body.0;
+    let compression = Compression::of(headers)?;
+    let announced = body.announced(limit)?;
+    let mut claim = claim::if_running(gateway, name, announced, options.is_dry_run)?;
+    let mut while_starting = None;
+    let permit = match &mut claim {
+        Some(claim) => &mut claim.permit,
+        None => while_starting.insert(gateway.starting.take(announced)?),
+    };
+    let sent = body
+        .read(limit, loaded.config.body_timeout.0, permit)
+        .await?;
+    let access = match caller {
+        Caller::Known(access) => access,
+        Caller::Signing(signature) => {
+            let signer = signature.verify(&sent)?;
+            if let (Form::Events, Some(challenge)) = (&options.form, signer.challenge(&sent)) {
+                return Ok(Admission::Challenge(challenge));
+            }
+            Access::for_caller(signer.caller.clone())
+        }
+    };
+    Ok(Admission::Events(AdmittedBody {
+        access,
+        content: compression.undo(sent, limit, permit)?,
+        claim,
+        while_starting,
+    }))
+}
