@@ -16,6 +16,8 @@ mod replicas;
 mod routing;
 mod schema;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod system;
 mod tasks;
 mod telemetry;

@@ -108,23 +108,16 @@ async fn stop(gateway: &Arc<Gateway>, events: Server, peers: Option<Server>) {
     // Owners leave only now, since a lone replica has nobody to hand over to. They leave even if a slow upload has
     // used up all the time, or the other replicas would have to wait for the group's session timeout.
     gateway.registry.hand_over().await;
-    let drained = timeout_at(requests_end + EXIT_MARGIN, async {
+    let left = timeout_at(requests_end + EXIT_MARGIN, async {
         if let Some(peers) = peers {
             peers.stop().await;
         }
-        // The events of callers that have hung up are still being written.
-        while gateway.registry.budget.used() > 0 {
-            sleep(Duration::from_millis(10)).await;
-        }
+        gateway.leave_fleet().await;
     });
-    match drained.await {
-        Ok(()) => {
-            if let Some(fleet) = &gateway.fleet {
-                timeout_at(requests_end + EXIT_MARGIN, fleet.leave())
-                    .await
-                    .ok();
-            }
-            tracing::info!("stopped with nothing undecided");
+    match left.await {
+        Ok(()) => tracing::info!("stopped with nothing undecided"),
+        Err(_) if gateway.registry.budget.used() == 0 => {
+            tracing::info!("stopped with nothing undecided, but could not tell the fleet")
         }
         Err(_) => tracing::warn!(
             "stopped with events that Kafka has not decided; none of them was answered `written`"

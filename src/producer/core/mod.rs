@@ -14,7 +14,7 @@ mod producer_ids;
 mod requests;
 mod sender;
 #[cfg(test)]
-mod simulation;
+pub mod simulation;
 
 use std::time::{Duration, Instant};
 

@@ -90,7 +90,10 @@ impl<R: Fn(Progress)> Reading<'_, R> {
             match until {
                 Until::Offset(end) if next >= Some(end) => {}
                 Until::Offset(end) if partition >= count && !self.question.is_same_log => {
-                    self.reached(partition, end)
+                    (self.report)(Progress::BeyondEnd {
+                        partition,
+                        offset: end,
+                    })
                 }
                 Until::End if partition >= count => {}
                 _ => unread.push(partition),
@@ -125,12 +128,24 @@ impl<R: Fn(Progress)> Reading<'_, R> {
             // A routing that this replica cannot use may put any key elsewhere.
             self.routings.len() < self.question.routings.len() || !self.routings.iter().all(stays)
         };
-        let unread = start..wanted_end.min(offsets.end);
+        let end = wanted_end.min(offsets.end);
         let report = |offset| self.reached(partition, offset);
         self.owned
-            .inherit(self.question.topic_id, partition, unread, has_left, report)
+            .inherit(
+                self.question.topic_id,
+                partition,
+                start..end,
+                has_left,
+                report,
+            )
             .await?;
-        self.reached(partition, wanted_end);
+        self.reached(partition, end.max(start));
+        if end < wanted_end {
+            (self.report)(Progress::BeyondEnd {
+                partition,
+                offset: wanted_end,
+            });
+        }
         Ok(())
     }
 }

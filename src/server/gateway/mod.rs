@@ -14,6 +14,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use arc_swap::{ArcSwap, Guard};
@@ -37,6 +38,8 @@ use crate::{
     topics::{Registry, ServedTopic, ServedTopics, cluster_topics::ClusterTopics},
     write::budget::Account,
 };
+
+const LOOK_AT_BUDGET_EVERY: Duration = Duration::from_millis(10);
 
 /// One configuration with the topics that run under it. A reload swaps in another, and so does a topic that starts
 /// or stops.
@@ -208,6 +211,16 @@ impl Gateway {
 
     pub fn mark_stopping(&self) {
         self.is_stopping.store(true, Relaxed);
+    }
+
+    /// Waits until the events of callers that have hung up are decided too, and then tells the other replicas.
+    pub async fn leave_fleet(&self) {
+        while self.registry.budget.used() > 0 {
+            tokio::time::sleep(LOOK_AT_BUDGET_EVERY).await;
+        }
+        if let Some(fleet) = &self.fleet {
+            fleet.leave().await;
+        }
     }
 
     pub fn is_stopping(&self) -> bool {

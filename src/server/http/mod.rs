@@ -15,7 +15,7 @@ mod observe;
 pub mod openapi;
 mod params;
 mod peers;
-mod problem;
+pub mod problem;
 mod rest_proxy;
 mod rest_proxy_v3;
 mod schemas;

@@ -1,6 +1,5 @@
 //! The fleet topic as the memory of the routing in force.
 
-use rdkafka::admin::{NewTopic, TopicReplication};
 use serde_json::{Value, json};
 
 use super::Deployment;
@@ -84,8 +83,8 @@ async fn a_move_begins_once_all_replicas_want_it_and_skew_adds_them_up() {
 
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
-async fn a_deleted_or_unreadable_fleet_topic_is_an_error() {
-    let mut deployment = Deployment::start(
+async fn a_record_of_a_later_format_is_an_error_until_it_is_removed() {
+    let deployment = Deployment::start(
         Cluster::shared().await,
         1,
         1,
@@ -105,15 +104,15 @@ async fn a_deleted_or_unreadable_fleet_topic_is_an_error() {
         .gateway(&format!("topics: {{{fleet_topic}: {{{ON_0}}}}}"))
         .await;
     intruder
-        .post(&format!("{fleet_topic}/events?key=2/new"), 1)
+        .post(&format!("{fleet_topic}/events?key=2/decision/x"), 1)
         .await
         .ok();
     says(&deployment, "cannot be read").await;
     deployment.replicas[0]
         .post(&deployment.events("a"), 1)
         .await
-        .refused(503, "fleet_unavailable", "2/new");
-    let tombstone = json!({"records": [{"key": "2/new", "tombstone": true}]});
+        .refused(503, "fleet_unavailable", "2/decision/x");
+    let tombstone = json!({"records": [{"key": "2/decision/x", "tombstone": true}]});
     intruder
         .post(&format!("{fleet_topic}/records"), tombstone)
         .await
@@ -126,20 +125,6 @@ async fn a_deleted_or_unreadable_fleet_topic_is_an_error() {
             == 200
     })
     .await;
-
-    deployment.cluster.delete(&fleet_topic).await;
-    says(&deployment, "does not exist").await;
-    let again =
-        NewTopic::new(&fleet_topic, 1, TopicReplication::Fixed(3)).set("cleanup.policy", "compact");
-    deployment.cluster.create(again).await;
-    says(&deployment, "deleted and made again").await;
-    deployment.replicas[0]
-        .post(&deployment.events("a"), 1)
-        .await
-        .refused(503, "fleet_unavailable", "restarted");
-    deployment.replicas[0].stop("TERM").await;
-    deployment.replicas[0].start().await;
-    assert_eq!(deployment.home(0, "a").await, 0);
 }
 
 #[tokio::test]

@@ -3,6 +3,8 @@
 mod fleet;
 mod in_memory;
 mod live;
+mod owners;
+mod replicas;
 mod slow;
 
 use std::{
@@ -11,37 +13,75 @@ use std::{
     process::{Child, Command},
 };
 
+use rdkafka::admin::{NewTopic, TopicReplication};
 use serde_json::Value;
 
 use crate::support::{cluster::Cluster, eventually, free_port, gateway::Gateway, root, succeed};
 
 pub use self::live::commit;
 
+pub fn pinned(partition: u32) -> String {
+    format!("routing: {{policy: pinned, partition: {partition}}}")
+}
+
+/// The keys `x` and `y` on these partitions, and all others on partition 0.
+pub fn two_keys_on(x: u32, y: u32) -> String {
+    let rule =
+        |key, partition| format!("{{when: {{key: {{equals: {key}}}}}, partition: {partition}}}");
+    format!(
+        "routing: {{policy: rules, rules: [{}, {}], otherwise: {{partition: 0}}}}",
+        rule("x", x),
+        rule("y", y)
+    )
+}
+
 /// Replicas that serve one topic, and share a fleet topic of their own.
 pub struct Deployment {
     pub cluster: Cluster,
     pub topic: String,
     pub replicas: Vec<Gateway>,
-    peer_ports: Vec<u16>,
+    pub peer_ports: Vec<u16>,
+    pub lease: &'static str,
+    /// The address at which a replica tells the others to reach it, where that is not its own.
+    pub advertised: BTreeMap<usize, u16>,
 }
 
 impl Deployment {
     /// `settings` are the topic's, in which `TOPIC` stands for its name.
     pub async fn start(cluster: Cluster, partitions: i32, count: usize, settings: &str) -> Self {
-        let mut deployment = Self {
+        Self::new(cluster, partitions, count)
+            .await
+            .started(settings)
+            .await
+    }
+
+    /// Not started yet.
+    pub async fn new(cluster: Cluster, partitions: i32, count: usize) -> Self {
+        Self {
             topic: cluster.topic(partitions).await,
             replicas: (0..count)
                 .map(|_| Gateway::new(Some(&cluster.listener(0)), ""))
                 .collect(),
             peer_ports: (0..count).map(|_| free_port()).collect(),
+            lease: "5s",
+            advertised: BTreeMap::new(),
             cluster,
-        };
+        }
+    }
+
+    pub async fn started(self, settings: &str) -> Self {
+        let mut deployment = self;
         deployment.edit(settings);
         for replica in &mut deployment.replicas {
             replica.start().await;
         }
         deployment.settled().await;
         deployment
+    }
+
+    /// A file for one topic that opts out of the fleet.
+    pub fn without_fleet(topic: &str, settings: &str) -> String {
+        format!("topics: {{{topic}: {{{settings}}}}}")
     }
 
     pub fn fleet_topic(&self) -> String {
@@ -51,10 +91,13 @@ impl Deployment {
     pub fn edit_one(&self, replica: usize, settings: &str) {
         let topic = &self.topic;
         let port = self.peer_ports[replica];
+        let advertised = self.advertised.get(&replica).unwrap_or(&port);
         self.replicas[replica].configure(&format!(
-            "shutdown_delay: 0s\nfleet: {{topic: {}, lease: 5s}}\npeers: {{listen: 127.0.0.1:{port}, secret: sixteen-characters}}\n\
+            "shutdown_delay: 0s\nfleet: {{topic: {}, lease: {}}}\n\
+             peers: {{listen: 127.0.0.1:{port}, advertise: 127.0.0.1:{advertised}, secret: sixteen-characters}}\n\
              topics: {{{topic}: {{{}}}}}",
             self.fleet_topic(),
+            self.lease,
             settings.replace("TOPIC", topic)
         ));
     }
@@ -104,6 +147,29 @@ impl Deployment {
 
     pub fn events(&self, key: &str) -> String {
         format!("{}/events?key={key}", self.topic)
+    }
+
+    /// Sends until the answer is final, as a caller would, and gives the event's result.
+    pub async fn deliver(&self, replica: usize, key: &str, event: Value) -> Value {
+        let mut result = Value::Null;
+        eventually("the event gets a final answer", async || {
+            let reply = self.replicas[replica].post(&self.events(key), &event).await;
+            result = reply.json["results"][0].clone();
+            reply.status != 503
+        })
+        .await;
+        result
+    }
+
+    pub async fn recreate(&self, partitions: i32) {
+        self.cluster.delete(&self.topic).await;
+        self.cluster
+            .create(NewTopic::new(
+                &self.topic,
+                partitions,
+                TopicReplication::Fixed(3),
+            ))
+            .await;
     }
 
     /// Where one replica writes the key now.

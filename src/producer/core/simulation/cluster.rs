@@ -37,12 +37,19 @@ pub struct ModelPartition {
 
 impl ModelPartition {
     pub fn append(&mut self, batch: &PartitionBatch) -> PartitionResponse {
-        let offset = self.log.len() as i64;
         if batch.records.is_empty() {
-            return PartitionResponse::Written(offset);
+            return PartitionResponse::Written(self.log.len() as i64);
         }
+        let mut encoded = batch
+            .records
+            .encode(batch.base_sequence, Compression::None, None);
+        self.append_stored(&StoredBatch::take_from(&mut encoded).unwrap().unwrap())
+    }
+
+    pub fn append_stored(&mut self, batch: &StoredBatch) -> PartitionResponse {
+        let offset = self.log.len() as i64;
         let BaseSequence { producer, sequence } = batch.base_sequence;
-        let count = batch.records.len();
+        let count = batch.records().count();
         // A partition without state for a producer takes any sequence.
         if let Some(state) = self.producers.get(&producer.id) {
             if producer.epoch < state.epoch {
@@ -63,7 +70,8 @@ impl ModelPartition {
                 return PartitionResponse::OutOfSequence;
             }
         }
-        let state = self.state_at(producer, batch.records.max_timestamp());
+        let timestamps = batch.records().map(|record| record.timestamp);
+        let state = self.state_at(producer, timestamps.max().unwrap());
         state.batches.push_back((sequence, count, offset));
         if state.batches.len() > REMEMBERED_BATCHES {
             state.batches.pop_front();
@@ -72,15 +80,11 @@ impl ModelPartition {
         PartitionResponse::Written(offset)
     }
 
-    fn store(&mut self, batch: &PartitionBatch) {
-        let mut encoded = batch
-            .records
-            .encode(batch.base_sequence, Compression::None, None);
-        let stored = StoredBatch::take_from(&mut encoded).unwrap().unwrap();
+    fn store(&mut self, stored: &StoredBatch) {
         for record in stored.records() {
             self.log.push(Some(LogRecord {
                 key: record.key.unwrap().to_vec(),
-                value: record.value.unwrap().to_vec(),
+                value: record.value.unwrap_or_default().to_vec(),
                 header: record
                     .header(ONCE_HEADER)
                     .and_then(|header| OnceHeader::decode(header).unwrap()),

@@ -3,7 +3,7 @@
 //! A seed decides the requests, the lost responses and late copies, the refusals, the leader moves, the restarts
 //! that forget producers, and the takeovers from owners that do not know of them.
 
-mod cluster;
+pub mod cluster;
 mod filters;
 mod judge;
 mod overlap;

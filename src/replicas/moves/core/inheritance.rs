@@ -2,7 +2,7 @@
 //!
 //! Every replica reads them, since any may come to own a moved key's new partition.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Decision;
 use crate::kafka::TopicId;
@@ -30,6 +30,11 @@ pub enum Progress {
         partition: u32,
         offset: i64,
     },
+    /// The log ends before this offset, which must be one of an earlier life of the topic.
+    BeyondEnd {
+        partition: u32,
+        offset: i64,
+    },
     /// A whole round of reading has taken only a moment.
     CaughtUp,
     Failed(String),
@@ -41,6 +46,10 @@ pub struct Inheritance {
     /// For a partition and a routing, the offset before which the producer has every record whose key that routing
     /// puts elsewhere. A partition that was read for one routing says nothing of the keys that the next one moves.
     covered: BTreeMap<(u32, u64), i64>,
+    /// The offsets at which keys left an earlier life of the topic, with that life's id. They are not counted as covered,
+    /// or the records that the new log comes to have before them would never be read.
+    beyond_end: BTreeSet<(u32, i64)>,
+    decided_topic_id: Option<String>,
     has_caught_up: bool,
     pub error: Option<String>,
 }
@@ -50,6 +59,10 @@ impl Inheritance {
     pub fn follow(&mut self, decision: &Decision, topic_id: Option<TopicId>) {
         if topic_id.is_some() && std::mem::replace(&mut self.topic_id, topic_id) != topic_id {
             self.covered.clear();
+        }
+        if self.decided_topic_id != decision.topic_id {
+            self.decided_topic_id.clone_from(&decision.topic_id);
+            self.beyond_end.clear();
         }
         self.covered.retain(|(_, version), _| {
             decision
@@ -63,14 +76,22 @@ impl Inheritance {
         offsets.iter().all(is_covered)
     }
 
+    fn covers_left(&self, routing: u64, left_at: &BTreeMap<u32, i64>) -> bool {
+        let mut in_this_log = left_at.clone();
+        in_this_log
+            .retain(|&partition, &mut offset| !self.beyond_end.contains(&(partition, offset)));
+        self.covers(routing, &in_this_log)
+    }
+
     /// Whether all is known of the keys that have moved. `left_at` has the partitions left within the window.
     pub fn can_serve(&self, decision: &Decision, left_at: &BTreeMap<u32, i64>) -> bool {
         let Some(moving) = &decision.moving else {
-            return self.covers(decision.routing.version, left_at);
+            return self.covers_left(decision.routing.version, left_at);
         };
         let mut switched = left_at.clone();
         switched.retain(|partition, _| moving.switched.contains(partition));
-        self.covers(decision.routing.version, left_at) && self.covers(moving.id(), &switched)
+        self.covers_left(decision.routing.version, left_at)
+            && self.covers_left(moving.id(), &switched)
     }
 
     /// Whether the move may go on to its next stage as far as this replica is concerned.
@@ -83,7 +104,7 @@ impl Inheritance {
         };
         // Offsets of another life of the topic cannot be compared with those that have been read.
         let is_comparable = decision.topic_id.is_none() || self.is_same_log(decision);
-        let is_covered = |version| self.covers(version, left_at) && self.covers(version, cuts);
+        let is_covered = |version| self.covers_left(version, left_at) && self.covers(version, cuts);
         is_comparable
             && decision
                 .routings()
@@ -144,6 +165,9 @@ impl Inheritance {
                     let covered = self.covered.entry((partition, routing)).or_insert(offset);
                     *covered = offset.max(*covered);
                 }
+            }
+            Progress::BeyondEnd { partition, offset } => {
+                drop(self.beyond_end.insert((partition, offset)))
             }
             Progress::CaughtUp => {
                 self.has_caught_up = true;
