@@ -22,11 +22,13 @@ use super::{
 
 const POLL: Duration = Duration::from_millis(100);
 const SILENCE: Duration = Duration::from_secs(60);
+const STORE_POSITIONS_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Consumer {
     consumer: BaseConsumer,
     tokens: Option<Arc<TokenSource>>,
     token_expires_ms: i64,
+ positions_stored_at: Instant,
 }
 
 pub struct ConsumedRecord<'a> {
@@ -63,7 +65,7 @@ impl Consumer {
         Ok(Self {
             consumer: config.create().map_err(without_values)?,
             tokens: settings.tokens(),
-            token_expires_ms: 0,
+            token_expires_ms: 0, positions_stored_at: Instant::now(),
         })
     }
 
@@ -88,7 +90,7 @@ impl Consumer {
         Ok(Self {
             consumer,
             tokens: settings.tokens(),
-            token_expires_ms: 0,
+            token_expires_ms: 0, positions_stored_at: Instant::now(),
         })
     }
 
@@ -100,7 +102,13 @@ impl Consumer {
         if let Some(Ok(message)) = self.consumer.poll(POLL) {
             process((&message).into());
             // This fails if the partition has just been revoked. Its next reader then repeats the record.
-            self.consumer.store_offset_from_message(&message).ok();
+            self.consumer.store_offset_from_message(&message).ok(); }
+        // A position can be past a marker, which no record shows. Committing it tells a move that the member reads there.
+        if self.positions_stored_at.elapsed() >= STORE_POSITIONS_EVERY {
+            self.positions_stored_at = Instant::now();
+            if let Ok(positions) = self.consumer.position() {
+                self.consumer.store_offsets(&positions).ok();
+            }
         }
         Ok(())
     }

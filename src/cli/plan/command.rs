@@ -149,9 +149,12 @@ impl Command {
             self.topic
         );
 
-        // An assignment proves nothing, since a member takes it up only at its next poll, which can be minutes away.
         let mut unknown = pipeline.router.reach(reader.partition_count());
         unknown.retain(|partition| !progress.committed.contains_key(partition));
+        // A member takes an assignment up only at its next poll. In a fleet, the change itself waits for that.
+        if loaded.config.fleet.is_some() {
+            unknown.retain(|&partition| progress.member_with(partition).is_none());
+        }
         let lag = self
             .lag(&reader, &progress.committed, &plan.left_partitions)
             .await?;

@@ -28,9 +28,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A group that is further from the cut has records left, whatever markers are among them.
 const MAX_TRAILING_MARKERS: i64 = 1000;
 const MARKER_FETCH_BYTES: i32 = 4 << 10;
-const FIRST_PROMPT_AFTER: Duration = Duration::from_secs(1);
-/// A consumer's default commit interval, with time to poll.
-const PROMPT_AGAIN_AFTER: Duration = Duration::from_secs(6);
+
+/// A consumer's default commit interval, with time to poll. Java's commits within it, and so needs no marker.
+const PROMPT_EVERY: Duration = Duration::from_secs(6);
 const MAX_PROMPTS: u32 = 50;
 
 pub struct GroupWatcher {
@@ -257,8 +257,8 @@ pub async fn prompt_commits(
     partitions: &BTreeSet<u32>,
 ) {
     let fence = Fence::new(metadata.client().clone(), transactional_id);
-    tokio::time::sleep(FIRST_PROMPT_AFTER).await;
     for _ in 0..MAX_PROMPTS {
+ tokio::time::sleep(PROMPT_EVERY).await;
         let prompt = async {
             let producer = fence.next_epoch().await?;
             fence.write_markers(producer, topic, partitions).await
@@ -269,6 +269,6 @@ pub async fn prompt_commits(
             tracing::info!(topic, %error, "no marker can be written, so a group without an offset is waited for longer");
             return;
         }
-        tokio::time::sleep(PROMPT_AGAIN_AFTER).await;
+        
     }
 }

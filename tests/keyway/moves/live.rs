@@ -43,7 +43,7 @@ async fn with_a_stopped_consumer_the_move_waits_says_for_whom_and_refuses_nobody
     commit(&deployment, &[0]).await;
     deployment.reload(&hot_on(1, "2s")).await;
     deployment
-        .waits_for("does not read partitions [1] yet")
+        .waits_for("has no members, and no offset on partitions [1]")
         .await;
     commit(&deployment, &[0, 0]).await;
     let reason = format!(

@@ -62,6 +62,8 @@ pub struct Situation<'a> {
     pub participants: &'a [Participant<'a>],
     /// Whether every replica has had the topic paused, and none has served it since.
     pub was_paused: bool,
+    /// Whether this replica has taken part in that pause. One that starts later with another file may have it by mistake.
+    pub has_paused: bool,
     /// Whether only a partition's owner writes to it.
     pub has_owners: bool,
     pub partition_count: u32,
@@ -130,8 +132,7 @@ impl Situation<'_> {
 
     /// Whether a change that was made during a pause has yet to take over. Events must wait for it, or they would be
     /// keyed as the file no longer says.
-    pub fn awaits_paused_change(&self, decision: &Decision) -> bool {
-        self.was_paused
+    pub fn awaits_paused_change(&self, decision: &Decision) -> bool { self.was_paused && self.has_paused
             && decision.moving.is_none()
             && !self.own.is(&decision.routing)
             && !self.can_move_live(decision)
@@ -167,7 +168,7 @@ impl Situation<'_> {
     }
 
     fn begin(&self, decision: &Decision) -> Step {
-        if self.was_paused && !self.own.is_paused && self.has_running_dissenter() {
+        if self.was_paused && !self.own.is_paused && (!self.has_paused || self.has_running_dissenter()) {
             return propose(decision.stay());
         }
         if let Some(dissenter) = self.dissenters().next() {

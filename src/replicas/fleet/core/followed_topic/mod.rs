@@ -69,7 +69,8 @@ pub struct FollowedTopic {
     /// Set once the file no longer has it. It stays until its last request has ended.
     pub(super) is_removed: bool,
     pub(super) observed: Option<Observed>,
-    term: Option<Arc<LeaseTerm>>,
+    has_paused: bool,
+ term: Option<Arc<LeaseTerm>>,
     /// What the gate was last set by.
     gate: Option<admission::Setting>,
     /// By fingerprint, the routings that the last decision names, or why one cannot be used.
@@ -94,7 +95,7 @@ impl FollowedTopic {
             claim,
             is_removed: false,
             observed: None,
-            term: None,
+            has_paused: false, term: None,
             gate: None,
             pipelines: BTreeMap::new(),
             note: Note::NotAsked,
@@ -142,6 +143,7 @@ impl FollowedTopic {
         };
         // A request that is being refused holds memory for a moment, which is no end of the pause.
         self.wanted.paused |= observed.is_paused;
+ self.has_paused |= observed.is_paused;
         let step = self.follow(context, &observed);
         let proposal = self.propose(step, context, &observed);
         self.observed = Some(observed);
@@ -211,7 +213,9 @@ impl FollowedTopic {
             own_key_fingerprint: &self.wanted.key_fingerprint,
             participants,
             was_paused: context.log.was_paused(&self.entry.name, &self.name),
-            has_owners: self.entry.settings.needs_owner(),
+            // A topic that was idle during the pause of its pattern has not run at all.
+ has_paused: self.has_paused || self.entry.is_pattern(),
+ has_owners: self.entry.settings.needs_owner(),
             partition_count: kafka.partition_count().unwrap_or(u32::MAX),
             is_stuck: kafka.description.is_ok() && in_force.and_then(misfit).is_some(),
             is_recreated: topic_id
