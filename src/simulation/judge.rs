@@ -127,6 +127,11 @@ impl History {
         });
     }
 
+    /// Its versions start again.
+    pub fn forget_fleet_topic(&mut self) {
+        self.fleet = FleetLog::default();
+    }
+
     pub fn decision(&self) -> Option<&Decision> {
         self.fleet.decision(TOPIC)
     }

@@ -2,7 +2,7 @@
 
 use std::{rc::Rc, time::Duration};
 
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::{
     cluster::BROKERS,
@@ -145,27 +145,10 @@ impl Operator {
         let earlier = self.file.routing;
         self.file.has_moves = true;
         self.set_routing(self.other_routing()).await;
-        self.wait_for_decisions(fastrand::u64(..7)).await;
+        self.world.wait_for_decisions(fastrand::u64(..7)).await;
         if one_in(5) {
             self.set_routing(earlier).await;
         }
-    }
-
-    async fn wait_for_decisions(&self, count: u64) {
-        let version = || {
-            self.world
-                .history
-                .borrow()
-                .decision()
-                .map_or(0, |decision| decision.version)
-        };
-        let awaited = version() + count;
-        let decided = async {
-            while version() < awaited {
-                self.world.appended.notified().await;
-            }
-        };
-        timeout(Duration::from_secs(4), decided).await.ok();
     }
 
     /// One key's move must be called off since its partition is stuck, and another's must settle all the same.
@@ -194,6 +177,9 @@ impl Operator {
 
     async fn trouble_a_replica(&mut self) {
         let number = self.any_machine().number;
+        if one_in(4) {
+            return self.move_past_a_stalled_write(number).await;
+        }
         self.edit().await;
         let machine = &self.world.machines[number];
         let lasts = millis(500..9000);
@@ -211,6 +197,26 @@ impl Operator {
             _ => self.set_link(machine, Link::FleetDown, lasts).await,
         }
         machine.link.set(Link::Up);
+    }
+
+    /// A replica freezes with a batch on its way, which arrives as soon as the others have cut without it.
+    async fn move_past_a_stalled_write(&mut self, number: usize) {
+        let world = self.world.clone();
+        let machine = &world.machines[number];
+        self.set_link(machine, Link::WritesStalled, millis(300..900))
+            .await;
+        let process = machine.process.borrow().clone().unwrap();
+        world.scheduler.freeze(&process).await;
+        machine
+            .thawed_at
+            .set(system::now() + Duration::from_secs(20));
+        self.file.has_moves = true;
+        self.set_routing(self.other_routing()).await;
+        world.wait_for_cut(Duration::from_secs(9)).await;
+        machine.link.set(Link::Up);
+        sleep(millis(0..500)).await;
+        machine.thawed_at.set(system::now());
+        world.scheduler.thaw(&process);
     }
 
     async fn restart(&self, machine: &Machine, is_orderly: bool, away: Duration) {
@@ -269,7 +275,40 @@ impl Operator {
         slow.link.set(Link::Up);
     }
 
+    /// With no replica left to restore the fleet topic, all start with a file that would move keys.
+    async fn lose_the_fleet_topic(&mut self) {
+        self.world.wait_until_settled().await;
+        sleep(Duration::from_secs(2)).await;
+        self.say(format_args!(
+            "all replicas end, and the fleet topic is deleted"
+        ));
+        self.world.cluster.borrow_mut().delete(FLEET_TOPIC);
+        let wrong = File {
+            routing: Routing::Hash(1),
+            ..self.file
+        };
+        for machine in &self.world.machines {
+            machine.kill(&self.world);
+            machine.file.set(wrong);
+            machine.start(&self.world);
+        }
+        sleep(Duration::from_secs(12)).await;
+        self.world.history.borrow_mut().forget_fleet_topic();
+        self.roll_out().await;
+        sleep(Duration::from_secs(2)).await;
+        self.world.wait_until_settled().await;
+    }
+
     async fn recreate_a_topic(&mut self) {
+        // The offsets that keys left at are lost with it, and so are the ids of moved keys.
+        if self.world.scenario.kind == Kind::Plain
+            && self.world.scenario.trouble == Trouble::Recreation
+            && one_in(5)
+        {
+            self.roll_out().await;
+            sleep(Duration::from_secs(2)).await;
+            return self.lose_the_fleet_topic().await;
+        }
         self.edit().await;
         sleep(millis(0..5000)).await;
         // A counted key could not go on in a topic that lacks its beginning.
@@ -319,6 +358,8 @@ impl Operator {
 
     /// The new routing comes while the topic is paused, or with the edit that resumes it.
     async fn change_during_pause(&mut self) {
+        self.world.cluster.borrow_mut().stuck_partition = fastrand::bool().then(|| first_home(0));
+        sleep(Duration::from_secs(1)).await;
         self.file.is_paused = true;
         self.roll_out().await;
         sleep(millis(1000..2000)).await;
@@ -327,6 +368,8 @@ impl Operator {
         sleep(millis(0..4000)).await;
         self.file.is_paused = false;
         self.roll_out().await;
+        sleep(Duration::from_secs(2)).await;
+        self.world.cluster.borrow_mut().stuck_partition = None;
     }
 
     async fn add_moves_while_one_is_away(&mut self) {

@@ -249,14 +249,14 @@ async fn carry_forward(
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
     sleep(millis(1..4)).await;
-    if world.faults.delays_forwards.get() && one_in(6) {
+    let is_moving = world
+        .history
+        .borrow()
+        .decision()
+        .is_some_and(|decision| decision.moving.is_some());
+    if world.faults.delays_forwards.get() && (is_moving || one_in(6)) {
         // A proxy in between gives up, and passes the request on all the same.
-        let world = world.clone();
-        let number = owner.number;
-        world.clone().spawn(async move {
-            sleep(millis(10..6000)).await;
-            drop(world.machines[number].call(&world, |gateway| receive(gateway, request)));
-        });
+        world.spawn(deliver_late(world.clone(), owner.number, request));
         return Err(io::ErrorKind::TimedOut.into());
     }
     let response = owner
@@ -268,6 +268,24 @@ async fn carry_forward(
         .ok()
         .filter(|_| !is_lost)
         .ok_or(io::ErrorKind::ConnectionReset.into())
+}
+
+/// Mostly at one of a move's steps, and sometimes to an owner whose writes are slow.
+async fn deliver_late(world: Rc<World>, owner: usize, request: http::Request<Bytes>) {
+    match fastrand::u32(..3) {
+        0 => sleep(millis(10..6000)).await,
+        1 => world.wait_for_cut(Duration::from_secs(4)).await,
+        _ => world.wait_for_decisions(fastrand::u64(1..3)).await,
+    }
+    let owner = &world.machines[owner];
+    drop(owner.call(&world, |gateway| receive(gateway, request)));
+    if owner.link.get() == Link::Up && one_in(4) {
+        owner.link.set(Link::WritesStalled);
+        sleep(millis(50..500)).await;
+        if owner.link.get() == Link::WritesStalled {
+            owner.link.set(Link::Up);
+        }
+    }
 }
 
 /// What the peers' port does with a request.

@@ -18,7 +18,7 @@ use super::{
     scenario::{KEYS, REPLICAS, Scenario},
     scheduler::Scheduler,
 };
-use crate::system;
+use crate::{replicas::moves::core::Decision, system};
 
 const START_MS: i64 = 1_800_000_000_000;
 /// Long enough for a long lease to lapse, and for the pause after several holds that have run out.
@@ -133,6 +133,34 @@ impl World {
             }
             sleep(Duration::from_millis(250)).await;
         }
+    }
+
+    /// Returns after so many more decisions, or after some seconds without them.
+    pub async fn wait_for_decisions(&self, count: u64) {
+        let version = |decision: Option<&Decision>| decision.map_or(0, |decision| decision.version);
+        let awaited = version(self.history.borrow().decision()) + count;
+        self.wait_for(Duration::from_secs(4), |decision| {
+            version(decision) >= awaited
+        })
+        .await;
+    }
+
+    pub async fn wait_for_cut(&self, patience: Duration) {
+        self.wait_for(patience, |decision| {
+            decision
+                .and_then(|decision| decision.moving.as_ref()?.cuts())
+                .is_some()
+        })
+        .await;
+    }
+
+    async fn wait_for(&self, patience: Duration, holds: impl Fn(Option<&Decision>) -> bool) {
+        let decided = async {
+            while !holds(self.history.borrow().decision()) {
+                self.appended.notified().await;
+            }
+        };
+        tokio::time::timeout(patience, decided).await.ok();
     }
 
     pub async fn wait_until_settled(&self) {
