@@ -16,7 +16,7 @@ image:
   pullSecrets: []
 
 # Keyway's configuration file, as in docs/configuration.md. The chart sets `listen`, `admin_listen` and `peers`.
-# It sets `fleet` too, with a topic of the release's own, once any topic has `moves` or you add `fleet: {}`.
+# It also gives the release a fleet topic of its own, unless you name one or say `fleet: none`.
 # Changes reach running pods by a reload; only settings that need a restart roll them.
 config:
   # Without `auth`, the chart makes a token for all topics, and keeps it in its Secret.
@@ -31,9 +31,8 @@ config:
   # With none, the chart serves one topic, `events`, of 12 partitions. A topic that is set to null is left out.
   topics: {}
 
-# Helm reads 007 as 7 and no as false, so an installation refuses a rule's operand that is not in quotes.
-# An upgrade only warns. Set this to keep such values with a tool that always renders as for an installation.
-allowUnquotedOperands: false
+# Helm sorts `topics` by name, and the first pattern that matches wins. These patterns come first, in this order.
+patternOrder: []
 
 # A ConfigMap of your own with the key `keyway.yaml`, in place of `config` and `files`. Its file must listen on
 # ports 8080, 8081 and 8082. The pod's memory, grace period and probes are still derived from `config`.

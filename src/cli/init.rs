@@ -4,11 +4,7 @@ use anyhow::{Context, ensure};
 use serde_json::json;
 
 use super::{Cluster, Usage, print};
-use crate::{
-    config::{self, At, ConfigErrors, KeyEncoding},
-    kafka::Client,
-    write::pipeline::Pipeline,
-};
+use crate::{config, kafka::Client};
 
 #[derive(clap::Args)]
 pub struct Init {
@@ -71,10 +67,10 @@ impl Init {
             );
         }
         file += "# Callers give each event's key. To read it from the event, add a template such as key: \"{/order_id}\",\n\
-                 # and pin the new fingerprint that `keyway check` then prints.\ntopics:\n";
+                 # before the topic's first event. With `moves`, a later edit of `partitions` or `routing` moves keys live.\ntopics:\n";
         if let Some(pattern) = &self.pattern {
             file += &format!(
-                "  {}:\n    partitions: follow\n{}",
+                "  {}:\n    partitions: follow\n    moves: {{}}\n{}",
                 json!(pattern),
                 self.compatible_settings()
             );
@@ -102,19 +98,9 @@ impl Init {
     }
 
     fn topic(&self, name: &str, partitions: u32) -> String {
-        let key_encoding = self.rest_proxy.then_some(KeyEncoding::Json);
-        let topic = config::Topic {
-            partitions: Some(config::Partitions::Count(partitions)),
-            key_encoding,
-            ..config::Topic::default()
-        };
-        let fingerprint =
-            Pipeline::build(&topic, &At::default(), &mut ConfigErrors::default()).fingerprint;
         let compatible = self.compatible_settings();
         let name = if name == "null" { "\"null\"" } else { name };
-        format!(
-            "  {name}:\n    partitions: {partitions}\n{compatible}    fingerprint: \"{fingerprint}\"\n"
-        )
+        format!("  {name}:\n    partitions: {partitions}\n    moves: {{}}\n{compatible}")
     }
 }
 

@@ -58,8 +58,6 @@ impl Input {
 pub struct ConfigErrors {
     file: PathBuf,
     found: Vec<(usize, String)>,
-    /// What an earlier release accepted, but may not mean what its author thinks. `serve` warns, and `check` fails.
-    ambiguities: Vec<(At, String)>,
     pub(super) lines: HashMap<At, usize>,
     /// Settings that could not be read. What follows from their absence is not worth a second message.
     pub(super) dropped: Vec<At>,
@@ -118,17 +116,12 @@ impl ConfigErrors {
         }
     }
 
-    pub fn add_ambiguity(&mut self, at: &At, message: impl Display) {
-        self.ambiguities.push((at.clone(), message.to_string()));
-    }
-
-    /// The errors, with the ambiguities among them.
-    pub fn strict(&self) -> Self {
-        let mut strict = self.clone();
-        for (at, message) in &self.ambiguities {
-            strict.add(at, message);
+    /// An error in a setting that may not mean what its author thinks. A routing from the fleet topic has placed keys
+    /// by one reading, and must go on doing so.
+    pub fn add_unless_in_force(&mut self, at: &At, message: impl Display) {
+        if !self.has_all_tables {
+            self.add(at, message);
         }
-        strict
     }
 
     /// Records the error, if there is one.

@@ -10,10 +10,13 @@ use super::Time;
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Fleet {
-    /// A compacted topic of one partition, which is created if it is missing. Each deployment needs its own.
+    /// A compacted topic of one partition, which is created if it is missing. Deployments may share it.
     pub topic: String,
     /// How long a replica may serve topics with `moves` without reaching that topic. A move waits this long for a replica that has crashed.
     pub lease: Time,
+    /// Set where the file says nothing of a fleet, so that other deployments are likely to use the same topic.
+    #[serde(skip)]
+    pub is_implied: bool,
 }
 
 impl Default for Fleet {
@@ -21,7 +24,53 @@ impl Default for Fleet {
         Self {
             topic: "keyway.fleet".into(),
             lease: Time::seconds(30),
+            is_implied: false,
         }
+    }
+}
+
+impl Fleet {
+    pub fn implied() -> Self {
+        Self {
+            is_implied: true,
+            ..Self::default()
+        }
+    }
+
+    /// Reads `none`, or the settings.
+    pub(super) fn unless_none<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<Self>, D::Error> {
+        deserializer.deserialize_any(FleetVisitor)
+    }
+
+    pub(super) fn schema_with_none(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({"oneOf": [{"enum": ["none"]}, generator.subschema_for::<Self>()]})
+    }
+}
+
+struct FleetVisitor;
+
+impl<'de> de::Visitor<'de> for FleetVisitor {
+    type Value = Option<Fleet>;
+
+    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("`none`, or a map with `topic` or `lease`")
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<Self::Value, E> {
+        Ok(Some(Fleet::implied()))
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+        match text {
+            "none" => Ok(None),
+            _ => Err(E::invalid_value(de::Unexpected::Other("other text"), &self)),
+        }
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+        Fleet::deserialize(de::value::MapAccessDeserializer::new(map)).map(Some)
     }
 }
 

@@ -41,7 +41,7 @@ pub struct Config {
     pub tls: Option<Tls>,
     /// TLS on `admin_listen`.
     pub admin_tls: Option<Tls>,
-    /// Origins whose pages may call the gateway, such as `https://shop.example`. With none, CORS is off. A change needs a restart.
+    /// Origins whose pages may call the gateway, such as `https://shop.example`. A browser's write from any other gets 403. A change needs a restart.
     pub cors_origins: Vec<String>,
     /// Senders that pass the CloudEvents webhook handshake, such as `eventgrid.azure.net`, or `*` for any.
     pub webhook_origins: Vec<String>,
@@ -49,7 +49,9 @@ pub struct Config {
     pub kafka: Kafka,
     /// How replicas reach each other, for topics with `exactly_once` or `order_by`. One replica needs none.
     pub peers: Option<Peers>,
-    /// Lets replicas agree on each topic's routing through Kafka, which `moves` needs. A change needs a restart.
+    /// How replicas agree on each topic's routing through Kafka. `none` needs a `fingerprint` on every entry, and allows neither `follow` nor `moves`. A change needs a restart.
+    #[serde(deserialize_with = "Fleet::unless_none")]
+    #[schemars(schema_with = "Fleet::schema_with_none")]
     pub fleet: Option<Fleet>,
     /// The registry of the topics with `schema`, and of REST Proxy's schema formats.
     pub schema_registry: Option<SchemaRegistry>,
@@ -96,7 +98,7 @@ impl Default for Config {
             webhook_origins: Vec::new(),
             kafka: Kafka::default(),
             peers: None,
-            fleet: None,
+            fleet: Some(Fleet::implied()),
             schema_registry: None,
             topics: BTreeMap::new(),
             patterns: Vec::new(),

@@ -98,6 +98,21 @@ impl Config {
         (!self.is_reserved(topic)).then_some(pattern)
     }
 
+    /// Why no topic can reach this pattern. One pattern covers another if it matches the other's very text.
+    pub(super) fn why_unreachable(&self, pattern: &str) -> Option<String> {
+        let covers = |other: &str| matches_pattern(other, pattern);
+        if let Some(reserved) = RESERVED.into_iter().find(|reserved| covers(reserved)) {
+            return Some(format!(
+                "no pattern reaches `{reserved}`; list such topics by name"
+            ));
+        }
+        let mut earlier = self.patterns.iter().take_while(|other| *other != pattern);
+        let first = earlier.find(|other| covers(other))?;
+        Some(format!(
+            "`{first}` comes first and takes all its topics; remove it to keep their keys where they are, or put it first (in the chart, with `patternOrder`)"
+        ))
+    }
+
     /// A stray event could break such a topic, so no pattern reaches it.
     fn is_reserved(&self, topic: &str) -> bool {
         let mut side_topics = self.topics.values().flat_map(Topic::side_topics);

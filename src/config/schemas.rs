@@ -25,6 +25,9 @@ pub struct SchemaRegistry {
     /// How often a subject that is in use is asked for its `latest` version.
     #[serde(default = "default_refresh")]
     pub refresh: Time,
+    /// Names of data contract rules that need not run. Keyway runs none, so it refuses a schema with any other write rule, such as one that encrypts a field.
+    #[serde(default)]
+    pub ignore_rules: Vec<String>,
 }
 
 pub fn default_refresh() -> Time {

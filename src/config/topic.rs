@@ -106,7 +106,7 @@ impl Topic {
     }
 
     pub fn schema_change_topic(&self) -> Option<&str> {
-        match &self.cdc.as_ref()?.ddl {
+        match self.cdc.as_ref()?.ddl.as_ref()? {
             Ddl::Topic(topic) => Some(topic),
             _ => None,
         }

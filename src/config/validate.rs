@@ -66,6 +66,9 @@ fn pattern(name: &str, topic: &Topic, config: &Config, errors: &mut ConfigErrors
         }
         return;
     }
+    if let Some(cause) = config.why_unreachable(name) {
+        errors.add(&at, format!("this pattern can never match, since {cause}"));
+    }
     if !(1..=MOST_TOPICS).contains(&topic.topic_limit()) {
         errors.add(
             &at.to("max_topics"),
@@ -151,14 +154,17 @@ fn fleet(config: &Config, errors: &mut ConfigErrors) {
         }
     }
     for (name, topic) in &config.topics {
+        if config.fleet.is_none() && topic.follows_kafka() {
+            errors.add(&At::topic(name).to("partitions"), "with `fleet: none`, replicas could follow the topic to different counts; give a number, or remove `fleet: none`");
+        }
         let Some(moves) = &topic.moves else {
             continue;
         };
         let moves_at = At::topic(name).to("moves");
-        if config.fleet.is_none() && !errors.is_incomplete(&at) {
+        if config.fleet.is_none() {
             errors.add(
                 &moves_at,
-                "this needs the replicas to agree; add `fleet: {topic: keyway.fleet}` to the file",
+                "this needs the replicas to agree; remove `fleet: none`",
             );
         }
         at_least_100ms(moves.hold, &moves_at.to("hold"), errors);

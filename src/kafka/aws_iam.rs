@@ -4,7 +4,10 @@ use aws_lc_rs::{digest, hmac};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqsign_aws_v4::{Credential, DefaultCredentialProvider, EMPTY_STRING_SHA256};
+use reqsign_aws_v4::{
+    AssumeRoleWithWebIdentityCredentialProvider, Credential, DefaultCredentialProvider,
+    ECSCredentialProvider, EMPTY_STRING_SHA256, IMDSv2CredentialProvider,
+};
 use reqsign_core::ProvideCredential;
 
 use super::{aws_context, oauth::Token};
@@ -19,10 +22,8 @@ const NO_CREDENTIALS: &str = "found no credentials in the environment, the share
 
 /// The credentials are looked up anew each time, so that rotated ones are picked up.
 pub async fn token(region: &str) -> Result<Token, String> {
-    let found = DefaultCredentialProvider::new()
-        .provide_credential(&aws_context::context())
-        .await;
-    let credential = found
+    let credential = find_credential()
+        .await
         .map_err(|error| error.to_string())?
         .ok_or(NO_CREDENTIALS)?;
     let now = Timestamp::now();
@@ -39,6 +40,38 @@ pub async fn token(region: &str) -> Result<Token, String> {
         extensions: Vec::new(),
         expires_ms: expires * 1000,
     })
+}
+
+/// As with AWS's own tools, a source that is set up and fails ends the search. The library's chain would go on, and
+/// after one failure of STS a pod would log in with its node's role.
+async fn find_credential() -> reqsign_core::Result<Option<Credential>> {
+    let context = aws_context::context();
+    let local = DefaultCredentialProvider::builder()
+        .no_web_identity()
+        .no_ecs()
+        .no_imds()
+        .build();
+    if let Some(credential) = local.provide_credential(&context).await? {
+        return Ok(Some(credential));
+    }
+    let is_set = |name| context.env_var(name).is_some_and(|value| !value.is_empty());
+    if is_set("AWS_WEB_IDENTITY_TOKEN_FILE") {
+        AssumeRoleWithWebIdentityCredentialProvider::new()
+            .provide_credential(&context)
+            .await
+    } else if is_set("AWS_CONTAINER_CREDENTIALS_FULL_URI")
+        || is_set("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
+    {
+        ECSCredentialProvider::new()
+            .provide_credential(&context)
+            .await
+    } else {
+        Ok(IMDSv2CredentialProvider::new()
+            .provide_credential(&context)
+            .await
+            .ok()
+            .flatten())
+    }
 }
 
 /// Signature Version 4 in the query. The library's signer cannot do it, since MSK wants the hash of an empty body

@@ -28,7 +28,7 @@ pub struct Consumer {
     consumer: BaseConsumer,
     tokens: Option<Arc<TokenSource>>,
     token_expires_ms: i64,
- positions_stored_at: Instant,
+    positions_stored_at: Instant,
 }
 
 pub struct ConsumedRecord<'a> {
@@ -65,7 +65,8 @@ impl Consumer {
         Ok(Self {
             consumer: config.create().map_err(without_values)?,
             tokens: settings.tokens(),
-            token_expires_ms: 0, positions_stored_at: Instant::now(),
+            token_expires_ms: 0,
+            positions_stored_at: Instant::now(),
         })
     }
 
@@ -90,7 +91,8 @@ impl Consumer {
         Ok(Self {
             consumer,
             tokens: settings.tokens(),
-            token_expires_ms: 0, positions_stored_at: Instant::now(),
+            token_expires_ms: 0,
+            positions_stored_at: Instant::now(),
         })
     }
 
@@ -102,7 +104,8 @@ impl Consumer {
         if let Some(Ok(message)) = self.consumer.poll(POLL) {
             process((&message).into());
             // This fails if the partition has just been revoked. Its next reader then repeats the record.
-            self.consumer.store_offset_from_message(&message).ok(); }
+            self.consumer.store_offset_from_message(&message).ok();
+        }
         // A position can be past a marker, which no record shows. Committing it tells a move that the member reads there.
         if self.positions_stored_at.elapsed() >= STORE_POSITIONS_EVERY {
             self.positions_stored_at = Instant::now();

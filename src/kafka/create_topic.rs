@@ -33,6 +33,19 @@ pub enum CreateError {
 impl Client {
     /// It is no error if another replica has just created the topic.
     pub async fn create_topic(&self, new: &NewTopic<'_>) -> Result<(), CreateError> {
+        self.send_creation(new, false).await
+    }
+
+    /// Asks whether the topic could be created, and creates nothing.
+    pub async fn try_creating(&self, new: &NewTopic<'_>) -> Result<(), CreateError> {
+        self.send_creation(new, true).await
+    }
+
+    async fn send_creation(
+        &self,
+        new: &NewTopic<'_>,
+        validate_only: bool,
+    ) -> Result<(), CreateError> {
         let config = |&(name, value): &(&str, &str)| {
             CreatableTopicConfig::default()
                 .with_name(StrBytes::from(name.to_owned()))
@@ -45,8 +58,13 @@ impl Client {
             .with_configs(new.configs.iter().map(config).collect());
         let request = CreateTopicsRequest::default()
             .with_topics(vec![topic])
+            .with_validate_only(validate_only)
             .with_timeout_ms(TIMEOUT_MS);
-        let response = self.send_to_any(&request).await?;
+        // In a cluster with ZooKeeper, every other broker answers NOT_CONTROLLER.
+        let response = match self.metadata(Some(&[])).await?.controller {
+            Some(controller) => self.send(&controller, &request).await?,
+            None => self.send_to_any(&request).await?,
+        };
         let Some(result) = response.topics.first() else {
             return Err(CreateError::Refused("Kafka's answer names no topic".into()));
         };
@@ -60,8 +78,10 @@ impl Client {
                 _,
             ) => Err(CreateError::Denied),
             // It names the setting that the broker does not accept.
-            (Err(_), Some(message)) => Err(CreateError::Refused(message.to_string())),
-            (Err(error), None) => Err(KafkaError::from(error).into()),
+            (Err(error), Some(message)) if !message.is_empty() && !error.is_retriable() => Err(
+                CreateError::Refused(format!("{} ({error})", message.as_str())),
+            ),
+            (Err(error), _) => Err(KafkaError::from(error).into()),
         }
     }
 }

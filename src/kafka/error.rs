@@ -12,7 +12,7 @@ pub enum KafkaError {
     Timeout(Duration),
     #[error("the broker answered {0}")]
     Broker(#[from] ResponseError),
-    #[error("authentication failed; check the user and password or token: {0}")]
+    #[error("authentication failed: {0}")]
     Authentication(String),
     #[error("{0}")]
     Tls(String),

@@ -155,7 +155,7 @@ impl PartitionLog {
     pub async fn topic_id(&self) -> Result<Option<TopicId>, KafkaError> {
         let names = [self.topic.to_string()];
         let mut connection = self.client.check_out(&self.leader).await?;
-        let mut metadata = request_metadata(&mut connection, Some(&names)).await?;
+        let mut metadata = request_metadata(&mut connection, Some(&names), false).await?;
         self.client.check_in(&self.leader, connection);
         let described = metadata.topics.remove(&names[0]);
         Ok(described.ok_or(KafkaError::NoLeader)??.id)

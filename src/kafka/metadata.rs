@@ -83,6 +83,8 @@ impl fmt::Display for TopicId {
 pub struct ClusterMetadata {
     pub cluster_id: Option<String>,
     pub brokers: BTreeMap<i32, Address>,
+    /// Under KRaft it is any broker, which passes requests on.
+    pub controller: Option<Address>,
     pub topics: BTreeMap<String, Result<TopicDescription, TopicError>>,
 }
 
@@ -185,19 +187,21 @@ pub fn topic_name(name: &str) -> TopicName {
     StrBytes::from(name.to_owned()).into()
 }
 
-/// `None` asks for every topic.
+/// `None` asks for every topic. To list rights, a broker tries each, and audit logs record those that it denies.
 pub async fn request_metadata(
     connection: &mut BrokerConnection,
     names: Option<&[String]>,
+    wants_rights: bool,
 ) -> Result<ClusterMetadata, KafkaError> {
     let wanted = |name: &String| MetadataRequestTopic::default().with_name(Some(topic_name(name)));
-    let lists_rights = connection.version_of::<MetadataRequest>()? >= AUTHORIZED_OPERATIONS_VERSION;
+    let lists_rights = wants_rights
+        && connection.version_of::<MetadataRequest>()? >= AUTHORIZED_OPERATIONS_VERSION;
     let request = MetadataRequest::default()
         .with_topics(names.map(|names| names.iter().map(wanted).collect()))
         .with_allow_auto_topic_creation(false)
         .with_include_topic_authorized_operations(lists_rights);
     let response = connection.send(&request).await?;
-    let brokers = response
+    let brokers: BTreeMap<_, _> = response
         .brokers
         .iter()
         .map(|broker| (broker.node_id.0, Address::new(&broker.host, broker.port)))
@@ -213,6 +217,7 @@ pub async fn request_metadata(
     }
     Ok(ClusterMetadata {
         cluster_id: response.cluster_id.map(|id| id.to_string()),
+        controller: brokers.get(&response.controller_id.0).cloned(),
         brokers,
         topics,
     })
@@ -222,9 +227,9 @@ pub async fn request_metadata(
 pub type TopicConfigs = BTreeMap<String, String>;
 
 impl Client {
-    /// `None` asks for every topic.
+    /// `None` asks for every topic, without the rights on them.
     pub async fn metadata(&self, names: Option<&[String]>) -> Result<ClusterMetadata, KafkaError> {
-        self.ask_any(|broker| self.metadata_from(broker, names))
+        self.ask_any(|broker| self.metadata_from(broker, names, names.is_some()))
             .await
     }
 
@@ -232,9 +237,10 @@ impl Client {
         &self,
         broker: Address,
         names: Option<&[String]>,
+        wants_rights: bool,
     ) -> Result<ClusterMetadata, KafkaError> {
         self.with_connection(&broker, async |connection| {
-            request_metadata(connection, names).await
+            request_metadata(connection, names, wants_rights).await
         })
         .await
     }

@@ -31,6 +31,8 @@ const HEALTHY_INTERVAL: Duration = Duration::from_secs(5);
 const TROUBLED_INTERVAL: Duration = Duration::from_millis(500);
 /// However often a refresh is requested, the cluster gets this much rest.
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
+/// Each time, an audit log such as CloudTrail records every right that the gateway lacks and does not need.
+const RIGHTS_INTERVAL: Duration = Duration::from_secs(3600);
 const CONFIGS_INTERVAL: Duration = Duration::from_secs(30);
 /// Brokers learn of a new topic one after another, so for this long one that lacks it is taken to be behind.
 const NEW_TOPIC_GRACE: Duration = Duration::from_secs(3);
@@ -110,6 +112,8 @@ pub struct CachedTopic {
     state: ArcSwap<TopicState>,
     added_at: Instant,
     is_missing: AtomicBool,
+    /// Set where the topic's user says itself what its absence means.
+    is_quiet: AtomicBool,
 }
 
 impl CachedTopic {
@@ -120,7 +124,12 @@ impl CachedTopic {
             state: ArcSwap::from_pointee(state),
             added_at: system::now(),
             is_missing: AtomicBool::new(false),
+            is_quiet: AtomicBool::new(false),
         })
+    }
+
+    pub fn do_not_warn(&self) {
+        self.is_quiet.store(true, Ordering::Relaxed);
     }
 
     /// Whether Kafka last said that there is no such topic.
@@ -181,6 +190,7 @@ struct Cache {
     cluster: ClusterState,
     refreshes_started: u64,
     configs_read_at: Option<Instant>,
+    rights_read_at: Option<Instant>,
 }
 
 pub struct MetadataCache {
@@ -290,9 +300,12 @@ impl MetadataCache {
         self.refresh_requested.notify_one();
     }
 
-    /// After an error that a changed topic configuration would explain.
+    /// After an error that a change of a topic's configuration or rights would explain.
     pub fn request_refresh_with_configs(&self) {
-        self.cache.lock().configs_read_at = None;
+        let mut cache = self.cache.lock();
+        cache.configs_read_at = None;
+        cache.rights_read_at = None;
+        drop(cache);
         self.request_refresh();
     }
 
@@ -347,6 +360,7 @@ impl MetadataCache {
             ));
         }
         cache.configs_read_at = None;
+        cache.rights_read_at = None;
         self.changed.send_replace(());
         self.refresh_requested.notify_one();
     }
@@ -393,6 +407,7 @@ impl MetadataCache {
                 .ask_any(|broker| self.metadata_unless_stale(broker, topics, &names)),
         )
         .await?;
+        self.add_rights(topics, &mut metadata).await?;
         let mut configs = self.configs_if_due(topics, &metadata).await;
 
         let mut cache = self.cache.lock();
@@ -427,6 +442,7 @@ impl MetadataCache {
                 .map_err(|cause| topic.unavailable(cause));
             if let Err(error) = &description
                 && description != old.description
+                && !topic.is_quiet.load(Ordering::Relaxed)
             {
                 tracing::warn!(
                     cause = error.detail,
@@ -449,7 +465,10 @@ impl MetadataCache {
         topics: &[Arc<CachedTopic>],
         names: &[String],
     ) -> Result<ClusterMetadata, KafkaError> {
-        let metadata = self.client.metadata_from(broker, Some(names)).await?;
+        let metadata = self
+            .client
+            .metadata_from(broker, Some(names), false)
+            .await?;
         for topic in topics {
             if let (Some(Ok(new)), Ok(known)) = (
                 metadata.topics.get(&*topic.name),
@@ -460,6 +479,43 @@ impl MetadataCache {
             }
         }
         Ok(metadata)
+    }
+
+    /// Asks for every topic's rights seldom, and at once for those of a topic that is new or unavailable.
+    async fn add_rights(
+        &self,
+        topics: &[Arc<CachedTopic>],
+        metadata: &mut ClusterMetadata,
+    ) -> Result<(), KafkaError> {
+        let read_at = self.cache.lock().rights_read_at;
+        let all_are_due = read_at.is_none_or(|read_at| system::elapsed(read_at) >= RIGHTS_INTERVAL);
+        let mut names = Vec::new();
+        for topic in topics {
+            let Some(Ok(described)) = metadata.topics.get_mut(&*topic.name) else {
+                continue;
+            };
+            match &topic.state().description {
+                Ok(known) if known.id == described.id && !all_are_due => {
+                    described.rights = known.rights
+                }
+                _ => names.push(topic.name.to_string()),
+            }
+        }
+        if names.is_empty() {
+            return Ok(());
+        }
+        for (name, listed) in within(TIMEOUT, self.client.metadata(Some(&names)))
+            .await?
+            .topics
+        {
+            if let (Some(Ok(described)), Ok(listed)) = (metadata.topics.get_mut(&name), listed) {
+                described.rights = listed.rights;
+            }
+        }
+        if all_are_due {
+            self.cache.lock().rights_read_at = Some(system::now());
+        }
+        Ok(())
     }
 
     /// Reads every topic's configuration now and then, and a new topic's at once.

@@ -77,7 +77,7 @@ impl ClusterIdentity {
         connection: &mut BrokerConnection,
         topic: &str,
     ) -> Result<Option<Self>, KafkaError> {
-        let mut metadata = request_metadata(connection, Some(&[topic.to_owned()])).await?;
+        let mut metadata = request_metadata(connection, Some(&[topic.to_owned()]), false).await?;
         let Some(Ok(description)) = metadata.topics.remove(topic) else {
             return Ok(None);
         };

@@ -4,12 +4,8 @@ use rdkafka::{ClientConfig, error::KafkaError};
 
 use crate::config;
 
-const GATHERING: &str =
-    "batches grow with the load by themselves, and a lone caller is never delayed";
-const QUEUE: &str = "use `limits.memory`";
-
 /// Properties that are accepted with this one value, and why with no other.
-const FIXED: [(&str, &str, &str); 12] = [
+const FIXED: [(&str, &str, &str); 7] = [
     (
         "enable.idempotence",
         "true",
@@ -30,16 +26,11 @@ const FIXED: [(&str, &str, &str); 12] = [
         "0",
         "an event that times out alone leaves a gap; use `abandon_after`",
     ),
-    ("linger.ms", "60000", GATHERING),
-    ("batch.size", "1000000000", GATHERING),
-    ("batch.num.messages", "1000000", GATHERING),
     (
         "message.max.bytes",
         "1000000000",
         "the limit is read from the topic, or set under `assume`",
     ),
-    ("queue.buffering.max.messages", "0", QUEUE),
-    ("queue.buffering.max.kbytes", "2147483647", QUEUE),
     (
         "enable.sparse.connections",
         "false",
@@ -52,13 +43,29 @@ const FIXED: [(&str, &str, &str); 12] = [
     ),
 ];
 
-const ALIASES: [(&str, &str); 3] = [
+const ALIASES: [(&str, &str); 2] = [
     ("request.required.acks", "acks"),
     ("delivery.timeout.ms", "message.timeout.ms"),
-    ("queue.buffering.max.ms", "linger.ms"),
 ];
 
-const REFUSED: [(&[&str], &str); 7] = [
+const REFUSED: [(&[&str], &str); 10] = [
+    (
+        &[
+            "linger.ms",
+            "queue.buffering.max.ms",
+            "batch.size",
+            "batch.num.messages",
+        ],
+        "batches grow with the load by themselves, and a lone caller is never delayed; remove it",
+    ),
+    (
+        &["queue.buffering.max.messages", "queue.buffering.max.kbytes"],
+        "remove it, and use `limits.memory`",
+    ),
+    (
+        &["ssl.providers", "ssl.engine.location"],
+        "Keyway's TLS loads no OpenSSL provider or engine, so it would not be used; remove it",
+    ),
     (
         &["retries", "message.send.max.retries"],
         "a retry that gives up early leaves a gap; use `abandon_after`",
@@ -110,8 +117,6 @@ pub enum Checked {
     PassedOn,
     /// It repeats what Keyway always does.
     AlwaysSo,
-    /// It has the one value that the first release accepted, and means nothing to Keyway's producer.
-    WithoutEffect(&'static str),
 }
 
 pub fn check(name: &str, value: &str) -> Result<Checked, String> {
@@ -123,13 +128,9 @@ pub fn check(name: &str, value: &str) -> Result<Checked, String> {
         .map_or(bare, |(_, name)| name);
     if let Some((_, fixed, why)) = FIXED.iter().find(|(name, ..)| *name == canonical) {
         let is_same = value == *fixed || (canonical == "acks" && value == "-1");
-        let is_tuning = [GATHERING, QUEUE].contains(why);
-        return match (is_same, is_tuning) {
-            (true, false) => Ok(Checked::AlwaysSo),
-            (true, true) => Ok(Checked::WithoutEffect(why)),
-            (false, false) => Err(format!("`{name}` cannot be changed: {why}")),
-            (false, true) => Err(format!("`{name}` is refused: {why}")),
-        };
+        return is_same
+            .then_some(Checked::AlwaysSo)
+            .ok_or_else(|| format!("`{name}` cannot be changed: {why}"));
     }
     if let Some((_, why)) = REFUSED.iter().find(|(names, _)| names.contains(&canonical)) {
         return Err(format!("`{name}` is refused: {why}"));

@@ -61,10 +61,6 @@ impl ClientSettings {
         for (name, mut value) in given {
             match errors.ok(&at.to(&name), properties::check(&name, &value)) {
                 Some(Checked::PassedOn) => {}
-                Some(Checked::WithoutEffect(why)) => {
-                    errors.add_ambiguity(&at.to(&name), format!("`{name}` has no effect: {why}"));
-                    continue;
-                }
                 Some(Checked::AlwaysSo) | None => continue,
             }
             if name.starts_with("ssl.") && name.ends_with(".location") && value != "probe" {

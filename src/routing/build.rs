@@ -200,7 +200,7 @@ impl Builder<'_> {
             .ok(at, read.map_err(|why| format!("{file}: {why}")))?;
         if let Some(ambiguity) = &read.ambiguity {
             self.errors
-                .add_ambiguity(at, format!("{file}: {ambiguity}"));
+                .add_unless_in_force(at, format!("{file}: {ambiguity}"));
         }
         if let Some(row) = read
             .rows
@@ -208,15 +208,11 @@ impl Builder<'_> {
             .find(|row| row.key.contains(['\u{a0}', '\u{202f}']))
         {
             let remedy = "replace it with a space, or place that key with a `when` rule";
-            self.errors.add_ambiguity(at, format!("{file}: line {}: the key has a no-break space, as pasted text often does; {remedy}", row.line));
+            self.errors.add_unless_in_force(at, format!("{file}: line {}: the key has a no-break space, as pasted text often does; {remedy}", row.line));
         }
         let mut entries = HashMap::with_capacity(read.rows.len());
         for row in &read.rows {
-            // The first release took `# m-2,5` for the key `# m-2`, and fingerprints hold that. So such a row still
-            // enters the table where it can, under a key that no event has, but nothing in it is an error.
-            if let Err(error) = self.add_lookup_row(row, at, keying, &mut entries)
-                && !row.is_commented_out()
-            {
+            if let Err(error) = self.add_lookup_row(row, at, keying, &mut entries) {
                 self.errors
                     .add(at, format!("{file}: line {}: {error}", row.line));
                 return None;

@@ -103,7 +103,7 @@ impl Builder<'_> {
                 template.depends_on(source) && template.has_adjacent_parts()
             })
         {
-            self.errors.add_ambiguity(at, "two parts of the key have no text between them, so one key could meet this rule in two ways; test the key, or set `allow_split_keys: true`");
+            self.errors.add_unless_in_force(at, "two parts of the key have no text between them, so one key could meet this rule in two ways; test the key, or set `allow_split_keys: true`");
         }
         if !self.allow_split_keys && !template.is_some_and(|template| template.depends_on(source)) {
             let key = template

@@ -21,7 +21,7 @@ pub use self::{
     build::MAX_PARTITIONS,
     fingerprint::Fingerprint,
     key::{Key, Keying},
-    subject::{Named, Subject, TABLE_PARTS, is_attribute_name},
+    subject::{Named, Subject, TABLE_PARTS, is_attribute_name, readable_header},
     template::{KeyKind, KeyText, Template},
 };
 pub use crate::json::Decimal;

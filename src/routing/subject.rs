@@ -45,9 +45,7 @@ impl Source {
     }
 
     pub fn header(name: &str) -> Result<Self, String> {
-        name.parse()
-            .map(Self::Header)
-            .map_err(|_| format!("`{name}` is not a header name"))
+        readable_header(name).map(Self::Header)
     }
 
     pub fn attribute(name: &str) -> Result<Self, String> {
@@ -81,6 +79,19 @@ impl Source {
                 .map(Reading::Text),
         };
         reading.unwrap_or(Reading::Absent)
+    }
+}
+
+/// What is read from a header ends up in records, reports or the fleet topic, so it must be no credential.
+pub fn readable_header(name: &str) -> Result<HeaderName, String> {
+    let header: HeaderName = name
+        .parse()
+        .map_err(|_| format!("`{name}` is not a header name"))?;
+    match header.as_str() {
+        "authorization" | "proxy-authorization" | "cookie" => Err(format!(
+            "`{name}` carries credentials, which do not belong in a record; use another header"
+        )),
+        _ => Ok(header),
     }
 }
 

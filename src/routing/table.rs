@@ -43,11 +43,9 @@ struct Header {
     number: usize,
 }
 
-impl Row {
-    /// `#12` is a likely key, so only `#` with a space after it comments out a whole row.
-    pub fn is_commented_out(&self) -> bool {
-        self.key.starts_with("# ")
-    }
+/// `#12` is a likely key, so only `#` with a space after it comments out a whole row.
+pub fn is_comment(key: &str) -> bool {
+    key.starts_with("# ")
 }
 
 impl Cells {
@@ -57,6 +55,12 @@ impl Cells {
             .map(String::as_str)
             .filter(|cell| !cell.is_empty())
             .collect()
+    }
+
+    fn begins_with_hash(&self) -> bool {
+        self.filled()
+            .first()
+            .is_some_and(|first| first.starts_with('#'))
     }
 
     pub fn get(&self, place: usize) -> &str {
@@ -182,78 +186,88 @@ pub fn read(content: &[u8], column: Column) -> Result<Table, String> {
 }
 
 fn read_rows(rows: &[Cells], column: Column) -> Result<Table, Misfit> {
-    let name = column.name();
-    let mut table = Table::default();
-    let mut header: Option<Header> = None;
-    let mut first_title = None;
-    for row in rows {
-        let line = row.line;
-        let filled = row.filled();
-        let progress =
-            table.rows.len() + usize::from(header.is_some()) + usize::from(filled.len() > 1);
-        let misfit = |message: String| {
-            Err(Misfit {
-                progress,
-                message: format!("line {line}: {message}"),
-            })
-        };
-        let pair = match (header, &filled[..]) {
-            (Some(header), _) => Some((row.get(header.key), row.get(header.number))),
-            (None, &[key, number]) => Some((key, number)),
-            (None, _) => None,
-        };
-        if let Some((key, number)) = pair {
-            if let Err(cause) = check_key(key) {
-                return misfit(cause);
-            }
-            if let Some(number) = column.parse(number) {
-                if key.is_empty() {
-                    return misfit("the key is empty".into());
-                }
-                table.rows.push(Row {
-                    line,
-                    key: key.to_owned(),
-                    number,
+    let rows: Vec<_> = rows.iter().filter(|row| !row.filled().is_empty()).collect();
+    let (header, body) = read_head(&rows, column)?;
+    let mut table = Table {
+        rows: Vec::new(),
+        ambiguity: header.and_then(|(row, header)| ambiguity(row, header, column)),
+    };
+    let header = header.map(|(_, header)| header);
+    for row in body {
+        match read_row(row, header, column) {
+            Ok(read) => table.rows.extend(read),
+            Err(cause) => {
+                let has_two_cells = row.filled().len() > 1;
+                return Err(Misfit {
+                    progress: table.rows.len()
+                        + usize::from(header.is_some())
+                        + usize::from(has_two_cells),
+                    message: format!("line {}: {cause}", row.line),
                 });
-                continue;
             }
         }
-        if filled.first().is_none_or(|first| first.starts_with('#')) {
-            continue;
-        }
-        if table.rows.is_empty() && header.is_none() {
-            if filled.len() == 1 {
-                first_title.get_or_insert(line);
-                continue;
-            }
-            header = find_header(row, column);
-            if let Some(header) = header {
-                table.ambiguity = ambiguity(row, header, column);
-                continue;
-            }
-        }
-        return match pair {
-            Some((_, number)) => misfit(format!(
-                "the {name} {} is not a whole number",
-                quote(number)
-            )),
-            None => misfit(format!(
-                "expected two cells, a key and its {name}, but found {}; with more, add a header",
-                filled.len()
-            )),
-        };
-    }
-    // Without a header below it, a lone cell could as well be a key whose number was forgotten.
-    if let (Some(line), None) = (first_title, header) {
-        let message = format!(
-            "line {line}: expected a key and its {name}; a title needs a `key,{name}` header below it"
-        );
-        return Err(Misfit {
-            progress: table.rows.len(),
-            message,
-        });
     }
     Ok(table)
+}
+
+type Head<'a> = (Option<(&'a Cells, Header)>, &'a [&'a Cells]);
+
+/// Skips titles and comments, and gives the header, if there is one, and the rows after it.
+fn read_head<'a>(rows: &'a [&'a Cells], column: Column) -> Result<Head<'a>, Misfit> {
+    let is_data = |row: &Cells| matches!(read_row(row, None, column), Ok(Some(_)));
+    let is_skipped =
+        |row: &Cells| !is_data(row) && (row.filled().len() == 1 || row.begins_with_hash());
+    let (skipped, rest) = rows.split_at(rows.iter().take_while(|row| is_skipped(row)).count());
+    if let Some((first, body)) = rest.split_first()
+        && !is_data(first)
+        && let Some(header) = find_header(first, column)
+    {
+        return Ok((Some((first, header)), body));
+    }
+    // Without a header below it, a lone cell could as well be a key whose number was forgotten.
+    match skipped.iter().find(|row| !row.begins_with_hash()) {
+        Some(title) => Err(Misfit {
+            progress: rest.iter().take_while(|row| is_data(row)).count(),
+            message: format!(
+                "line {0}: expected a key and its {1}; a title needs a `key,{1}` header below it",
+                title.line,
+                column.name()
+            ),
+        }),
+        None => Ok((None, rest)),
+    }
+}
+
+/// `None` for a comment.
+fn read_row(row: &Cells, header: Option<Header>, column: Column) -> Result<Option<Row>, String> {
+    let name = column.name();
+    let filled = row.filled();
+    let (key, number) = match (header, &filled[..]) {
+        (Some(header), _) => (row.get(header.key), row.get(header.number)),
+        (None, &[key, number]) => (key, number),
+        (None, _) if row.begins_with_hash() => return Ok(None),
+        (None, _) => {
+            return Err(format!(
+                "expected two cells, a key and its {name}, but found {}; with more, add a header",
+                filled.len()
+            ));
+        }
+    };
+    check_key(key)?;
+    match column.parse(number) {
+        Some(_) if key.is_empty() => Err("the key is empty".into()),
+        Some(_) if is_comment(key) => Ok(None),
+        Some(number) => Ok(Some(Row {
+            line: row.line,
+            key: key.to_owned(),
+            number,
+        })),
+        None if row.begins_with_hash() => Ok(None),
+        None => Err(format!(
+            "the {name} {} is not a whole number",
+            quote(number)
+        )),
+    }
 }
 
 /// Where a header row has the key and the number. One of the two may be whichever column is left.
@@ -293,7 +307,7 @@ fn ambiguity(row: &Cells, header: Header, column: Column) -> Option<String> {
             let taken = quote(row.get(taken));
             let other = quote(row.get(other));
             return Some(format!(
-                "line {}: both {taken} and {other} could be the {word}; {taken} is read, so remove or rename one",
+                "line {}: both {taken} and {other} could be the {word}; remove or rename {other} to read {taken}",
                 row.line
             ));
         }
@@ -320,6 +334,7 @@ mod tests {
     fn spreadsheet_forms_read_as_the_clean_one() {
         for form in [
             "007,1\nm-2,3",
+            "# m-1,2\n007,1\n#gone\n# m-3,9\nm-2,3",
             "\u{feff}key;partition\r\n007;1\r\n;\r\nm-2;3\r\n",
             "Big merchants,,\n\nMerchant,Partition,\n\"007\", 1,\nm-2,3.0,\n",
             "partition\tkey\n1\t007\n3\tm-2\n",

@@ -2,6 +2,8 @@
 
 use std::{borrow::Cow, fmt};
 
+use http::HeaderName;
+
 use super::subject::{Reading, Source, Subject, TABLE_PARTS};
 use crate::{
     json::{self, Pointers},
@@ -80,6 +82,17 @@ impl Template {
         self.0
             .iter()
             .any(|part| matches!(part, Part::FirstOf(sources) if sources.iter().any(is_table_part)))
+    }
+
+    pub fn headers(&self) -> impl Iterator<Item = &HeaderName> {
+        let sources = self.0.iter().flat_map(|part| match part {
+            Part::FirstOf(sources) => sources.as_slice(),
+            Part::Text(_) => &[],
+        });
+        sources.filter_map(|source| match source {
+            Source::Header(name) => Some(name),
+            Source::Field(..) | Source::Attribute(_) => None,
+        })
     }
 
     /// The text that stands before the first part, and the text between and after the parts.

@@ -82,7 +82,9 @@ impl Schemas {
 
     /// Keeps what was fetched before a reload, in case the registry is down now.
     pub fn inherit(&mut self, earlier: &Self) {
-        self.slots = earlier.slots.clone();
+        if self.client.ignored_rules() == earlier.client.ignored_rules() {
+            self.slots = earlier.slots.clone();
+        }
     }
 
     /// `is_configured` says that the file names it, and not a caller.
@@ -147,8 +149,14 @@ impl Schemas {
             let schemas = self.clone();
             let question = question.clone();
             tasks::spawn_supervised("schema", async move {
-                if let Err(error) = schemas.ask(&question).await {
-                    tracing::warn!(?question, %error, "the last known version of a schema stays in use");
+                match schemas.ask(&question).await {
+                    Ok(_) => {}
+                    Err(error @ RegistryError::HasRule(_)) => {
+                        tracing::warn!(?question, %error, "a schema's new version is refused")
+                    }
+                    Err(error) => {
+                        tracing::warn!(?question, %error, "the last known version of a schema stays in use")
+                    }
                 }
             });
         }
@@ -167,7 +175,9 @@ impl Schemas {
             .map(Arc::new);
         if let Some(slot) = self.slots.lock().get_mut(question) {
             slot.asked_at = Instant::now();
-            if answer.is_ok() || !matches!(slot.answer, Some(Ok(_))) {
+            // Going on with the last version would go on storing in clear what is now to be encrypted.
+            let has_rule = matches!(answer, Err(RegistryError::HasRule(_)));
+            if answer.is_ok() || has_rule || !matches!(slot.answer, Some(Ok(_))) {
                 slot.answer = Some(answer.clone());
             }
         }

@@ -10,6 +10,7 @@ use super::MAX_SCHEMA_BYTES;
 use crate::{
     config::{self, At, ConfigErrors, RegisteredSchema, SchemaType, Version},
     fetch,
+    model::quote,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -30,6 +31,24 @@ pub enum RegistryError {
     Refused(String),
     #[error("what the schema registry has cannot be used: {0}")]
     Unusable(String),
+    #[error(
+        "it has the write rule {0}, which Keyway does not run; if events may be stored without it, add it to `schema_registry.ignore_rules`"
+    )]
+    HasRule(String),
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct RuleSet {
+    domain_rules: Option<Vec<Rule>>,
+    encoding_rules: Option<Vec<Rule>>,
+}
+
+#[derive(Deserialize)]
+struct Rule {
+    name: Option<String>,
+    mode: Option<String>,
+    disabled: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -47,6 +66,7 @@ struct Answer {
     schema: Option<String>,
     schema_type: Option<SchemaType>,
     references: Option<Vec<Reference>>,
+    rule_set: Option<RuleSet>,
 }
 
 pub struct RegistryClient {
@@ -205,8 +225,29 @@ impl RegistryClient {
         .await
     }
 
+    /// Confluent's serializers run these. Without them, a field that is to be encrypted would be stored in clear.
+    fn refuse_write_rules(&self, rules: RuleSet) -> Result<(), RegistryError> {
+        for rule in [rules.domain_rules, rules.encoding_rules]
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
+            let name = rule.name.unwrap_or_default();
+            let runs_on_write = rule.disabled != Some(true) && rule.mode.as_deref() != Some("READ");
+            if runs_on_write && !self.ignored_rules().contains(&name) {
+                return Err(RegistryError::HasRule(quote(name).to_string()));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn ignored_rules(&self) -> &[String] {
+        &self.settings.ignore_rules
+    }
+
     /// References are subjects of this registry, whatever their names look like.
     async fn with_references(&self, answer: Answer) -> Result<RegisteredSchema, RegistryError> {
+        self.refuse_write_rules(answer.rule_set.unwrap_or_default())?;
         let text = answer.schema.ok_or_else(incomplete)?;
         let mut size = text.len();
         let mut references = Vec::new();

@@ -56,7 +56,6 @@ metrics! {
     IntCounterVec partition_events "keyway_partition_events_total" [topic, partition] "Events written to a partition.";
     IntCounterVec partition_bytes "keyway_partition_bytes_total" [topic, partition] "Bytes of key, value and headers written to a partition.";
     IntCounterVec batches "keyway_waves_total" [topic] "Record batches sent to Kafka, not counting retries.";
-    IntCounterVec expired "keyway_expired_events_total" [topic] "Admitted events whose timestamp was already past the topic's retention, so that Kafka may delete them at once.";
     IntCounterVec rule_matches "keyway_rule_matches_total" [topic, rule] "Admitted events that a rule, or otherwise, placed.";
     IntCounterVec split_keys "keyway_split_keys_total" [topic] "Events that went to another partition than their key's previous one.";
     GaugeVec skew_ratio "keyway_partition_skew_ratio" [topic] "Events of the busiest partition over the mean of those the policy can reach, last 60 s; 0 when idle.";

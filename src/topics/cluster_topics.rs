@@ -14,7 +14,7 @@ use tokio::{sync::Semaphore, time::timeout};
 
 use crate::{
     config::Config,
-    kafka::{Client, KafkaError, NewTopic, TopicDescription, TopicError, TopicId, TopicState},
+    kafka::{Client, KafkaError, NewTopic, TopicDescription, TopicError, TopicState},
     model::{ErrorCode, RequestError, reject},
     system,
     topics::TopicEntry,
@@ -48,7 +48,6 @@ pub struct ClusterTopics {
     listing: Mutex<Listing>,
     reading: tokio::sync::Mutex<()>,
     pub questions: Semaphore,
-    first_counts: Mutex<BTreeMap<String, (Option<TopicId>, u32)>>,
 }
 
 fn unreachable(cause: impl std::fmt::Display) -> RequestError {
@@ -75,7 +74,6 @@ impl ClusterTopics {
             listing: Mutex::default(),
             reading: tokio::sync::Mutex::default(),
             questions: Semaphore::new(MAX_QUESTIONS_AT_ONCE),
-            first_counts: Mutex::default(),
         }
     }
 
@@ -133,7 +131,6 @@ impl ClusterTopics {
 
     pub fn forget(&self, name: &str) {
         self.listing.lock().names.remove(name);
-        self.first_counts.lock().remove(name);
     }
 
     /// `None` if Kafka lacks the topic.
@@ -246,19 +243,6 @@ impl ClusterTopics {
             Ok(result) => result.map_err(|error| error.to_string()),
             Err(_) => Err("it does not answer".into()),
         }
-    }
-
-    /// The count that this process first saw the topic have. It outlives an idle stop, or a topic that had grown
-    /// would start again with its keys elsewhere.
-    pub fn first_count(&self, name: &str, description: &TopicDescription) -> u32 {
-        let now = (description.id, description.partitions.len() as u32);
-        let mut counts = self.first_counts.lock();
-        let first = counts.entry(name.to_owned()).or_insert(now);
-        let was_made_again = first.0 != now.0 || first.1 > now.1;
-        if was_made_again {
-            *first = now;
-        }
-        first.1
     }
 }
 

@@ -63,7 +63,7 @@ pub struct ServedTopic {
     split_keys: IntCounter,
     outcomes: [IntCounter; 3],
     publish_seconds: Histogram,
-    expired: IntCounter,
+
     held_requests: IntCounter,
     forwarded: Option<IntCounter>,
 }
@@ -91,7 +91,7 @@ impl ServedTopic {
             outcomes: Outcome::STATUSES
                 .map(|status| metrics.events.with_label_values(&[label, status])),
             publish_seconds: metrics.publish_seconds.with_label_values(&[label]),
-            expired: metrics.expired.with_label_values(&[label]),
+
             held_requests: metrics.held_requests.with_label_values(&[label]),
             forwarded: ownership
                 .is_some()
@@ -187,10 +187,6 @@ impl ServedTopic {
             .list
             .iter()
             .filter(|event| event.target == Target::Own);
-        let expired = self.topic().count_expired(own.clone());
-        if expired > 0 {
-            self.expired.inc_by(expired);
-        }
         let samples = own.map(|event| Sample {
             key: events.key(event),
             partition: event.partition,

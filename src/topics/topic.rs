@@ -16,14 +16,12 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::{
     kafka::{CachedTopic, TopicState},
-    model::{Event, RequestError},
+    model::RequestError,
     producer::core::TopicKey,
     system,
     topics::skew,
     write::budget::{Account, Budget, Permit},
 };
-
-const WARN_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Topic {
     cached: Arc<CachedTopic>,
@@ -36,7 +34,6 @@ pub struct Topic {
     used_after_ms: AtomicU64,
     /// Rejected requests by their code, and failed events by their status. Metrics have these only by pattern.
     errors: Mutex<BTreeMap<&'static str, u64>>,
-    warned_of_expired_at: Mutex<Option<Instant>>,
 }
 
 impl Topic {
@@ -45,7 +42,7 @@ impl Topic {
             started: system::now(),
             used_after_ms: AtomicU64::new(0),
             errors: Mutex::default(),
-            warned_of_expired_at: Mutex::default(),
+
             cached,
             key,
             account: Account::new(budget),
@@ -110,40 +107,6 @@ impl Topic {
     /// A request looks at the pause only once it holds memory, so none can slip in after this has said yes.
     pub fn is_paused_and_drained(&self) -> bool {
         self.is_paused() && self.queued_bytes() == 0
-    }
-
-    /// A backfill may mean to write old events. Kafka deletes a segment by its newest timestamp, though.
-    pub fn count_expired<'a>(&self, events: impl Iterator<Item = &'a Event>) -> u64 {
-        let mut timestamps = events
-            .map(|event| event.timestamp)
-            .filter(|&timestamp| timestamp != 0)
-            .peekable();
-        if timestamps.peek().is_none() {
-            return 0;
-        }
-        let limits = self.state().limits;
-        let Some(retention_ms) = limits.retention_ms.filter(|_| !limits.uses_log_append_time)
-        else {
-            return 0;
-        };
-        let oldest_kept = system::epoch_ms().saturating_sub(retention_ms);
-        let count = timestamps
-            .filter(|&timestamp| timestamp < oldest_kept)
-            .count();
-        if count == 0 {
-            return 0;
-        }
-
-        let mut warned_at = self.warned_of_expired_at.lock();
-        if warned_at.is_none_or(|last| system::elapsed(last) >= WARN_EVERY) {
-            *warned_at = Some(system::now());
-            tracing::warn!(
-                topic = self.name(),
-                retention_ms,
-                "events are older than the topic's retention.ms, so Kafka may delete them at once"
-            );
-        }
-        count as u64
     }
 
     pub fn count_error(&self, name: &'static str, count: u64) {

@@ -137,6 +137,16 @@ impl<'a> Check<'a> {
                 );
             }
         }
+        // Kafka deletes a segment by its newest timestamp, so it would acknowledge this event and could drop it at once.
+        if let Some(retention_ms) = limits.retention_ms
+            && !limits.uses_log_append_time
+            && age > retention_ms
+        {
+            reject!(
+                InvalidTimestamp,
+                "`timestamp` is {age} ms old, over the topic's retention.ms of {retention_ms}, so Kafka could delete it at once; raise that, or leave the timestamp out"
+            );
+        }
         if let Some(spare_ms) = self.spare_retention_ms.filter(|&spare_ms| age > spare_ms) {
             reject!(
                 InvalidTimestamp,

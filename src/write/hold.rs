@@ -66,11 +66,14 @@ fn narrow(lease: RoutingLease, events: &Events) -> RoutingLease {
 }
 
 /// A dry run is never held. It goes by the last routing that was in force, or else by the file's.
-pub fn place_dry(
+pub async fn place_dry(
     served: Arc<ServedTopic>,
     gate: Option<&Gate>,
     decode: impl FnOnce(&ServedTopic, Option<&NextRouting>) -> Result<Events, RequestError>,
 ) -> Result<Placed, RequestError> {
+    if let Some(gate) = gate {
+        gate.wait_for_first_routing().await;
+    }
     let lease = gate.and_then(Gate::peek);
     let served = match &lease {
         Some(lease) => lease.served().clone(),

@@ -115,7 +115,7 @@ impl Preparation<'_> {
             Ok(events)
         };
         let placed = if self.options.is_dry_run {
-            hold::place_dry(served, gate.as_deref(), decode)?
+            hold::place_dry(served, gate.as_deref(), decode).await?
         } else {
             hold::place(served, gate.as_deref(), self.hold_until, decode).await?
         };

@@ -226,17 +226,20 @@ def test_package_workflows_and_compose_file():
     run("docker-compose", "-f", ROOT / "examples/compose/compose.yaml", "config")
 
 
-def test_chart_sets_up_the_fleet_for_a_topic_with_moves(tmp_path):
-    topics = {"t": {"partitions": 2, "moves": {"groups": []}}}
-    (tmp_path / "values.yaml").write_text(yaml.safe_dump({"config": {"topics": topics}}))
-
+def test_chart_gives_each_release_a_fleet_topic():
     def fleet(*options):
         objects = yaml.safe_load_all(run("helm", "template", "shop", ROOT / "helm/keyway", "-n", "live", *options))
         settings = next(item["data"]["keyway.yaml"] for item in objects if item and item["kind"] == "ConfigMap")
         return yaml.safe_load(settings).get("fleet")
 
-    assert fleet() is None
-    assert fleet("-f", tmp_path / "values.yaml") == {"topic": "keyway.fleet.live.shop-keyway"}
+    assert fleet() == {"topic": "keyway.fleet.live.shop-keyway"}
+    assert fleet("--set", "config.fleet=none") == "none"
+
+
+def test_chart_keeps_the_order_of_patterns_that_it_is_given(tmp_path):
+    values = "{patternOrder: ['t-pay-*'], config: {topics: {'t-*': {partitions: 1}, 't-pay-*': {partitions: 2}}}}"
+    settings = render(tmp_path, values)["ConfigMap"]["data"]["keyway.yaml"]
+    assert list(yaml.safe_load(settings)["topics"]) == ["t-pay-*", "t-*"]
 
 
 def render(folder, values, *options):
@@ -272,9 +275,8 @@ def test_chart_refuses_operands_that_helm_may_have_changed(tmp_path, test):
     values = (
         "config: {topics: {t: {partitions: 2, routing: {policy: rules, rules: [{when: {key: {TEST}}, partition: 1}]}}}}"
     )
-    with pytest.raises(AssertionError, match=r"Put these in quotes:\s+config.topics.t.routing.rules.0.when.key"):
-        render(tmp_path, values.replace("TEST", test))
-    render(tmp_path, values.replace("TEST", test), "--is-upgrade")
-    render(tmp_path, values.replace("TEST", test), "--set", "allowUnquotedOperands=true")
+    for options in [[], ["--is-upgrade"]]:
+        with pytest.raises(AssertionError, match=r"Put these in quotes.*\s+config.topics.t.routing.rules.0.when.key"):
+            render(tmp_path, values.replace("TEST", test), *options)
     quoted = render(tmp_path, values.replace("TEST", 'in: ["9007199254740993", "007", "no"], range: {min: 5}'))
     assert all(text in quoted["ConfigMap"]["data"]["keyway.yaml"] for text in ['"9007199254740993"', '"007"', '"no"'])

@@ -23,7 +23,7 @@ TABLES = """
 """
 KEYS = {
     "postgres.public.orders": {"columns": ["id"]},
-    "postgres.public.lines": {"key": "{/order_id}"},
+    "postgres.public.lines": {"key": "{/order_id}", "identity_covers_key": True},
     "postgres.public.accounts": {"columns": ["id"]},
     "postgres.public.pay_*": {"columns": ["id"]},
     "postgres.public.thin": {"key": "{/order_id}"},

@@ -5,6 +5,7 @@ mod api;
 mod auth;
 mod cluster;
 mod config;
+mod defaults;
 mod docs;
 mod faults;
 mod find;

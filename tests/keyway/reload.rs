@@ -149,7 +149,10 @@ async fn a_new_routing_waits_for_requests_that_began_under_the_old_one() {
         gateway.metric(done).await == 1.0
     })
     .await;
-    assert_eq!(partition(&gateway).await, 0);
+    eventually("the routing is in force", async || {
+        partition(&gateway).await == 0
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -178,13 +181,11 @@ async fn a_secret_or_lookup_table_swapped_as_kubernetes_does_is_picked_up() {
     gateway
         .reloads("success", || swap(&gateway, "..2", "second\n", "k,2"))
         .await;
-    assert_eq!(
-        (
-            route("first").await.status,
-            route("second").await.each("partition")
-        ),
-        (401, json!([2]))
-    );
+    assert_eq!(route("first").await.status, 401);
+    eventually("the table is in force", async || {
+        route("second").await.each("partition") == json!([2])
+    })
+    .await;
 }
 
 fn swap(gateway: &Gateway, version: &str, token: &str, table: &str) {

@@ -114,13 +114,6 @@ groups:
         annotations:
           summary: The brokers do not fence former owners.
           runbook_url: docs/runbook.md#owners-unfenced
-      - alert: KeywayExpiredEvents
-        expr: sum by (namespace, job, topic) (rate(keyway_expired_events_total[5m])) > 0
-        for: 2m
-        labels: {severity: warning}
-        annotations:
-          summary: Events of {{ $labels.topic }} are older than its retention.
-          runbook_url: docs/runbook.md#expired-events
       - alert: KeywayThrottled
         expr: max by (namespace, job) (rate(keyway_kafka_throttled_seconds_total[5m])) > 0.1
         for: 5m

@@ -41,15 +41,18 @@ labels: {{- mustMerge (include "keyway.labels" $root | fromYaml) (index . 2) | t
 {{- if not $config.topics -}}
 {{- $_ := set $config "topics" (dict "events" (dict "partitions" 12)) -}}
 {{- end -}}
-{{- $hasFleet := hasKey $config "fleet" -}}
-{{- range $config.topics -}}
-{{- $hasFleet = or $hasFleet (hasKey (. | default dict) "moves") -}}
-{{- end -}}
-{{- if $hasFleet -}}
+{{- if not (kindIs "string" $config.fleet) -}}
 {{- $topic := printf "keyway.fleet.%s.%s" .Release.Namespace (include "keyway.name" .) -}}
 {{- $_ := set $config "fleet" (mustMerge ($config.fleet | default dict) (dict "topic" $topic)) -}}
 {{- end -}}
-{{- toYaml $config -}}
+{{- omit $config "topics" | toYaml }}
+topics:
+{{- range $name := concat (.Values.patternOrder | default list) (keys $config.topics | sortAlpha) | uniq -}}
+{{- if not (hasKey $config.topics $name) -}}
+{{- fail (printf "patternOrder names %s, which is not under config.topics" $name) -}}
+{{- end -}}
+{{- pick $config.topics $name | toYaml | nindent 2 -}}
+{{- end -}}
 {{- end }}
 
 {{/* The operands under a part of the configuration that Helm may have changed, one path on each line. Takes the part and its path. */}}
@@ -74,8 +77,8 @@ labels: {{- mustMerge (include "keyway.labels" $root | fromYaml) (index . 2) | t
 {{- range $name, $topic := .Values.config.topics -}}
 {{- $paths = print $paths (include "keyway.unquotedIn" (list ($topic | default dict).routing (printf "config.topics.%s.routing" $name))) -}}
 {{- end -}}
-{{- if and $paths (not .Values.allowUnquotedOperands) -}}
-Helm reads 007 as 7 and no as false, and rounds long numbers, which would send keys to other partitions. Put these in quotes:{{ $paths }}
+{{- if $paths -}}
+Helm reads 007 as 7 and no as false, and rounds long numbers, which would send keys to other partitions. Put these in quotes. For a running release, quote the value that its ConfigMap shows:{{ $paths }}
 {{- end -}}
 {{- end }}
 
@@ -88,7 +91,7 @@ Helm reads 007 as 7 and no as false, and rounds long numbers, which would send k
 {{- div (add 999 (mul (regexFind "^[0-9]+" . | int64) (get (dict "ms" 1 "s" 1000 "m" 60000) (regexFind "[a-z]+$" .)))) 1000 -}}
 {{- end }}
 
-{{/* The budget and 128 MiB for the program. A window counts twice, since taking over a peer's partitions can take it past `window_memory`. */}}
+{{/* The budget and 128 MiB for the program. A window counts twice, since the ids of moved keys can take a further `window_memory`. */}}
 {{- define "keyway.memory" -}}
 {{- $bytes := add (include "keyway.bytes" .Values.config.limits.memory) 134217728 -}}
 {{- range .Values.config.topics -}}

@@ -1,8 +1,6 @@
 {{- if not .Values.existingConfigMap }}
-{{- /* A running release keeps its values as Helm has read them so far, or its keys would move. */}}
-{{- $unquoted := include "keyway.unquoted" . }}
-{{- if and $unquoted (not .Release.IsUpgrade) }}
-{{- fail $unquoted }}
+{{- with include "keyway.unquoted" . }}
+{{- fail . }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap

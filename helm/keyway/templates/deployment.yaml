@@ -16,7 +16,7 @@ spec:
     metadata:
       labels: {{- mustMerge (include "keyway.labels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
-        # A rolling restart would bypass the guard on routing changes, so only what cannot be reloaded causes one.
+        # Only what cannot be reloaded causes a restart.
         checksum/restart: {{ concat (list $config.log $config.cors_origins $config.kafka.producers) (compact (list $config.fleet $config.kafka.owner_group)) | toJson | sha256sum }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:

@@ -246,21 +246,6 @@ tests:
               summary: The brokers do not fence former owners.
               runbook_url: docs/runbook.md#owners-unfenced
       - {alertname: KeywayOwnersUnfenced, eval_time: 70m}
-  - name: KeywayExpiredEvents
-    interval: 1m
-    input_series:
-      - series: keyway_expired_events_total{topic="t"}
-        values: 0+0x20 5+5x29 150+0x29
-    alert_rule_test:
-      - {alertname: KeywayExpiredEvents, eval_time: 19m}
-      - alertname: KeywayExpiredEvents
-        eval_time: 45m
-        exp_alerts:
-          - exp_labels: {severity: warning, topic: t}
-            exp_annotations:
-              summary: Events of t are older than its retention.
-              runbook_url: docs/runbook.md#expired-events
-      - {alertname: KeywayExpiredEvents, eval_time: 70m}
   - name: KeywayThrottled
     interval: 1m
     input_series:

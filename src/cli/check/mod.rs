@@ -1,5 +1,7 @@
 //! `keyway check`
 
+mod fleet;
+mod owners;
 mod schemas;
 
 use std::{
@@ -14,16 +16,11 @@ use super::{load, print};
 use crate::{
     config::{self, At, ConfigErrors, Delivery},
     kafka::{
-        Address, BrokerConnection, Client, GroupOffsets, KafkaError, PartitionLog, ResponseError,
-        TopicConfigs, TopicDescription, TopicError, TopicLimits,
-        fencing::{self, Fence, FenceSupport},
+        Address, BrokerConnection, Client, KafkaError, TopicConfigs, TopicDescription, TopicLimits,
         init_producer_id,
     },
-    replicas::{
-        owners::{self, FENCE_WARNING, OwnerSettings},
-        peers::Peers,
-    },
-    server::gateway::{LoadedConfig, long_fingerprint},
+    replicas::owners::OwnerSettings,
+    server::gateway::LoadedConfig,
 };
 
 /// From this many topics with owners, one group for all saves enough heartbeats to be worth the setting.
@@ -49,7 +46,7 @@ impl Check {
             print(format!("{:#}\n", loaded.shown));
         }
         describe(&loaded);
-        let mut errors = loaded.errors.strict();
+        let mut errors = loaded.errors.clone();
         if !self.offline {
             let mut check = ClusterCheck {
                 client: Client::new(&loaded.kafka)?,
@@ -94,14 +91,11 @@ fn describe(loaded: &LoadedConfig) {
         if entry.settings.follows_kafka() {
             note(
                 name,
-                match (&config.fleet, &entry.settings.moves) {
-                    (None, _) => {
-                        "with `partitions: follow` and no `fleet`, a restart after the topic has grown moves its keys, which can reorder them"
-                    }
-                    (Some(_), None) => {
+                match entry.settings.moves {
+                    None => {
                         "with `partitions: follow` and no `moves`, keys stay where they are when the topic grows, until it is paused"
                     }
-                    (Some(_), Some(_)) => {
+                    Some(_) => {
                         "with `partitions: follow`, keys are moved live when the topic grows"
                     }
                 },
@@ -128,19 +122,6 @@ fn describe(loaded: &LoadedConfig) {
             continue;
         };
         owned_topics += 1;
-        let long = long_fingerprint(topic, &loaded.entries[name].pipeline);
-        if topic
-            .fingerprint
-            .as_ref()
-            .is_none_or(|pinned| pinned.0 != long)
-        {
-            note(
-                name,
-                format_args!(
-                    "to guard its delivery through a restart too, pin `fingerprint: {long}`"
-                ),
-            );
-        }
         if settings.delivery == Delivery::ExactlyOnce {
             note(
                 name,
@@ -167,6 +148,22 @@ fn describe(loaded: &LoadedConfig) {
     }
 }
 
+/// Notes a topic that one broker's loss would take with it.
+fn fewest_replicas(name: &str, description: &TopicDescription) -> usize {
+    let counts = description
+        .partitions
+        .iter()
+        .map(|partition| partition.replicas.len());
+    let fewest = counts.min().unwrap_or(0);
+    if fewest == 1 {
+        note(
+            name,
+            "it has one replica, so what it holds is lost with that broker's disk",
+        );
+    }
+    fewest
+}
+
 struct ClusterCheck<'a> {
     loaded: &'a LoadedConfig,
     client: Arc<Client>,
@@ -181,7 +178,7 @@ impl ClusterCheck<'_> {
         let metadata = self.client.metadata(Some(&names)).await?;
         let configs = self.client.topic_configs(&names).await.unwrap_or_default();
         let mut leaders = BTreeMap::new();
-        let mut owned_entries = BTreeSet::new();
+        let mut tried_entries = BTreeSet::new();
         for (name, description) in metadata.topics {
             let Some(description) = self.errors.ok(
                 &At::topic(&name),
@@ -196,12 +193,16 @@ impl ClusterCheck<'_> {
                     .filter_map(|partition| partition.leader.clone()),
             );
             self.check_topic(&name, &description, configs.get(&name));
-            // Trying an owner's rights takes a while, so one topic stands for its pattern.
+            // Trying rights takes a while, so one topic stands for its pattern.
             if let Some(entry) = self.loaded.entry_for(&name)
-                && entry.settings.needs_owner()
-                && owned_entries.insert(&entry.name)
+                && tried_entries.insert(&entry.name)
             {
-                self.check_ownership(&name, &description).await;
+                if entry.settings.needs_owner() {
+                    self.check_ownership(&name, &description).await;
+                }
+                if let Some(moves) = &entry.settings.moves {
+                    self.check_moves(&name, &description, moves).await?;
+                }
             }
         }
         self.check_fleet_topic().await?;
@@ -257,46 +258,6 @@ impl ClusterCheck<'_> {
         Ok(names)
     }
 
-    async fn check_fleet_topic(&mut self) -> Result<(), KafkaError> {
-        let Some(fleet) = &self.loaded.config.fleet else {
-            return Ok(());
-        };
-        let at = At::top("fleet").to("topic");
-        let names = [fleet.topic.clone()];
-        match self
-            .client
-            .metadata(Some(&names))
-            .await?
-            .topics
-            .remove(&fleet.topic)
-        {
-            None | Some(Err(TopicError::Missing)) => note(
-                &fleet.topic,
-                "it does not exist yet, so the gateway needs the right to create it",
-            ),
-            Some(description) => {
-                let description = self
-                    .errors
-                    .ok(&at, description.and_then(TopicDescription::require_write));
-                if description.is_some_and(|description| !description.may_read()) {
-                    self.errors
-                        .add(&at, "the gateway's Kafka user lacks the Read right on it");
-                }
-                for configs in self
-                    .client
-                    .topic_configs(&names)
-                    .await
-                    .unwrap_or_default()
-                    .values()
-                {
-                    self.errors
-                        .ok(&at, crate::replicas::fleet::check_configs(configs));
-                }
-            }
-        }
-        Ok(())
-    }
-
     async fn connect_as_writer(
         &self,
         broker: &Address,
@@ -344,6 +305,7 @@ impl ClusterCheck<'_> {
                 format!("partitions {stalled:?} have no leader, or too few in-sync replicas"),
             );
         }
+        let replicas = fewest_replicas(name, description);
         let Some(configs) = configs else {
             note(
                 name,
@@ -355,12 +317,6 @@ impl ClusterCheck<'_> {
             }
             return;
         };
-        let replicas = description
-            .partitions
-            .iter()
-            .map(|partition| partition.replicas.len())
-            .min()
-            .unwrap_or(0);
         if limits.min_in_sync < 2 && replicas > 1 {
             note(
                 name,
@@ -381,75 +337,6 @@ impl ClusterCheck<'_> {
             } else {
                 note(name, finding);
             }
-        }
-    }
-
-    /// Tries what an owner does, under a transactional id that no owner uses.
-    async fn check_ownership(&mut self, name: &str, description: &TopicDescription) {
-        let at = At::topic(name);
-        let lacks = |right: String| {
-            format!(
-                "the gateway's Kafka user lacks the {right}, which `exactly_once` and `order_by` need"
-            )
-        };
-        if !description.may_read() {
-            self.errors.add(&at, lacks("Read right on it".into()));
-        }
-        let group = owners::group_name(self.loaded.config.kafka.owner_group.as_deref(), name);
-        if !GroupOffsets::new(self.client.clone(), &group)
-            .may_join()
-            .await
-            .unwrap_or(true)
-        {
-            self.errors
-                .add(&at, lacks(format!("Read right on the group `{group}`")));
-        }
-        let replica = format!("check.{}", Peers::new(&self.loaded.config).replica_name());
-        let transactional_id = owners::probe_transactional_id(name, &replica);
-        match Fence::new(self.client.clone(), &transactional_id)
-            .next_epoch()
-            .await
-        {
-            Ok(_) => self.probe_fence(name, description, &transactional_id).await,
-            Err(KafkaError::Broker(ResponseError::TransactionalIdAuthorizationFailed)) => {
-                self.errors.add(
-                    &at,
-                    lacks(format!(
-                        "Write right on the transactional ids that begin with `keyway.{name}.`"
-                    )),
-                );
-            }
-            Err(error) => self.errors.add(
-                &at,
-                format!("an owner could not fence its predecessor: {error}"),
-            ),
-        }
-    }
-
-    async fn probe_fence(
-        &mut self,
-        name: &str,
-        description: &TopicDescription,
-        transactional_id: &str,
-    ) {
-        let Some((_, leader)) = description
-            .partitions
-            .first()
-            .and_then(|partition| partition.leader.clone())
-        else {
-            return;
-        };
-        if std::mem::replace(&mut self.has_probed, true) {
-            return;
-        }
-        let log = PartitionLog {
-            client: self.client.clone(),
-            leader,
-            topic: name.into(),
-            partition: 0,
-        };
-        if let Ok(FenceSupport::NotEnforced) = fencing::probe(&log, transactional_id).await {
-            note("kafka", FENCE_WARNING);
         }
     }
 }

@@ -73,6 +73,7 @@ impl Dev {
                     ca: None,
                     identity: None,
                     refresh: Time::seconds(1),
+                    ignore_rules: Vec::new(),
                 });
         });
         let loaded = match &self.config {
@@ -131,6 +132,14 @@ fn adapt(config: &mut Config, broker: &mut MockBroker, ports: [Option<u16>; 2]) 
         ..Kafka::default()
     };
     config.peers = None;
+    // The in-memory broker lists no groups, so a move waits only for those that the file names.
+    for moves in config
+        .topics
+        .values_mut()
+        .filter_map(|topic| topic.moves.as_mut())
+    {
+        moves.groups.get_or_insert_default();
+    }
     config.shutdown_delay = Time::seconds(0);
     for (name, topic) in &config.topics {
         if config::is_pattern(name) || topic.is_entrance() || topic.create.is_some() {

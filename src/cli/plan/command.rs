@@ -97,10 +97,6 @@ impl Command {
                 .values_mut()
                 .for_each(|topic| topic.fingerprint = None)
         })?;
-        let ambiguities = loaded.errors.strict();
-        if !ambiguities.is_empty() {
-            eprintln!("{ambiguities}");
-        }
         let entry = loaded.entry_for(&self.topic);
         if entry.is_some_and(|entry| entry.settings.follows_kafka() || entry.settings.is_entrance())
         {

@@ -18,7 +18,7 @@ pub fn read(content: &[u8], is_csv: bool) -> Result<Vec<Row>, String> {
     } else {
         read_lines(&text)
     };
-    rows.retain(|row| !row.is_commented_out());
+    rows.retain(|row| !table::is_comment(&row.key));
     if rows.is_empty() {
         return Err("the file has no keys".into());
     }

@@ -12,8 +12,9 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
         reject!(InvalidEvent, "a Canal message has a `type`")
     };
     let operation = match &*kind {
+        b"TRUNCATE" => return Ok(Change::Truncate(table)),
         _ if message.get("isDdl") == Some(b"true") => return Ok(Change::Schema(table)),
-        b"CREATE" | b"ALTER" | b"ERASE" | b"TRUNCATE" | b"RENAME" | b"CINDEX" | b"DINDEX" => {
+        b"CREATE" | b"ALTER" | b"ERASE" | b"RENAME" | b"CINDEX" | b"DINDEX" => {
             return Ok(Change::Schema(table));
         }
         b"QUERY" | b"GTID" | b"XACOMMIT" | b"XAROLLBACK" | b"MHEARTBEAT" => {
@@ -57,6 +58,15 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
         raw => raw.and_then(column_names),
     };
 
+    let is_keyless_update =
+        operation == Operation::Update && key_columns.as_ref().is_some_and(Vec::is_empty);
+    let old_image =
+        if is_keyless_update && !shows_whole_row(data.clone().next(), old.clone().next()) {
+            OldImage::MaybeMinimal
+        } else {
+            OldImage::Whole
+        };
+
     let rows = Box::new(data.map(move |image| Row {
         image,
         old: old.next().filter(|raw| !json::is_null(raw)),
@@ -67,9 +77,18 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
         key_columns,
         rows,
         is_single,
-        old_image: OldImage::Whole,
+        old_image,
         rewrite,
     }))
+}
+
+/// Under a minimal image, an update of a table with a key has only its changed columns, and no earlier value.
+fn shows_whole_row(new: Option<&[u8]>, old: Option<&[u8]>) -> bool {
+    let [Some(new), Some(old)] = [new, old].map(|image| image.and_then(Object::parse)) else {
+        return false;
+    };
+    let has_earlier_value = old.0.iter().any(|(_, value)| !json::is_null(value));
+    has_earlier_value || (1..new.0.len()).contains(&old.0.len())
 }
 
 fn rewrite(message: &Object, operation: Operation, row: Row) -> Vec<u8> {

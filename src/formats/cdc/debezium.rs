@@ -51,13 +51,16 @@ pub fn read<'t>(message: &Object<'t>, attributes: &'t [Named]) -> Result<Change<
         Some(b"c" | b"r") => (Operation::Insert, "after"),
         Some(b"u") => (Operation::Update, "after"),
         Some(b"d") => (Operation::Delete, "before"),
-        Some(b"t") => return Ok(Change::Schema(table)),
+        Some(b"t") => return Ok(Change::Truncate(table)),
         Some(b"m") => return Ok(Change::Nothing),
         Some(other) => reject!(
             InvalidEvent,
             "{} is not an `op` of Debezium's",
             quote(other)
         ),
+        None if envelope.text("ddl").is_some_and(|ddl| is_truncate(&ddl)) => {
+            return Ok(Change::Truncate(table));
+        }
         None if has("ddl") || has("tableChanges") => return Ok(Change::Schema(table)),
         None if is_transaction_marker(envelope) || is_heartbeat(envelope) => {
             return Ok(Change::Nothing);
@@ -87,6 +90,11 @@ pub fn read<'t>(message: &Object<'t>, attributes: &'t [Named]) -> Result<Change<
         old_image,
         rewrite,
     }))
+}
+
+fn is_truncate(statement: &[u8]) -> bool {
+    let verb = statement.trim_ascii_start().get(..8);
+    verb.is_some_and(|verb| verb.eq_ignore_ascii_case(b"truncate"))
 }
 
 fn is_transaction_marker(envelope: &Object) -> bool {

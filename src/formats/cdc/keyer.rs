@@ -18,7 +18,6 @@ const IDENTITY_REMEDY: &str =
 pub struct RowTemplate {
     pub template: Template,
     pub pointers: Pointers,
-    pub identity_covers_key: bool,
 }
 
 pub enum Keyer<'k> {
@@ -67,6 +66,17 @@ impl Keyer<'_> {
         }
     }
 
+    /// Each part of the key, with the columns that it can be read from.
+    fn columns(&self) -> Vec<Vec<String>> {
+        match self {
+            Keyer::Columns { columns, .. } => columns
+                .iter()
+                .map(|column| vec![String::from_utf8_lossy(column).into_owned()])
+                .collect(),
+            Keyer::Template(row) => row.template.top_level_fields().collect(),
+        }
+    }
+
     /// Refuses an old image of PostgreSQL's whose key may be made of Debezium's fillers. The delete would go to
     /// another partition than its row. `new` is the image after an update, which vouches for what it shares.
     pub fn check_old_image(
@@ -75,13 +85,8 @@ impl Keyer<'_> {
         new: Option<&Object>,
         schema: Option<&[u8]>,
     ) -> Result<(), RequestError> {
-        let Keyer::Template(template) = self else {
-            return Ok(());
-        };
-        if template.identity_covers_key {
-            return Ok(());
-        }
-        for alternatives in template.template.top_level_fields() {
+        let key_columns = self.columns();
+        for alternatives in &key_columns {
             let present = alternatives
                 .iter()
                 .find_map(|column| Some((column, old.get(column)?)));
@@ -95,16 +100,24 @@ impl Keyer<'_> {
                     "the old row lacks the key column {column}, as PostgreSQL's do outside the replica identity; {IDENTITY_REMEDY}"
                 );
             };
-            let is_default = schema
-                .and_then(|schema| postgres::column_default(schema, column.as_bytes()))
-                == Some(value);
-            if (postgres::is_zero(value) || is_default)
+            let may_be_default = match schema {
+                Some(schema) => postgres::column_default(schema, column.as_bytes()) == Some(value),
+                // Only the schema tells a default from a value. But some column is real, so a lone value must be.
+                None => {
+                    old.0
+                        .iter()
+                        .filter(|(_, value)| !json::is_null(value) && !postgres::is_zero(value))
+                        .count()
+                        > 1
+                }
+            };
+            if (postgres::is_zero(value) || may_be_default)
                 && new.and_then(|new| new.get(column)) != Some(value)
             {
                 reject!(
                     InvalidKey,
-                    "the old row has {} in the key column {}, which Debezium also sends for a column outside PostgreSQL's replica identity; \
-                     {IDENTITY_REMEDY}, and then say `identity_covers_key: true` in the table's entry",
+                    "the old row has {} in the key column {}, which may be what Debezium fills in outside PostgreSQL's replica identity; \
+                     if the column is in the primary key, say `identity_covers_key: true` in the table's entry, and otherwise first {IDENTITY_REMEDY}",
                     quote(value),
                     quote(column)
                 );

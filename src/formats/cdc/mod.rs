@@ -12,9 +12,9 @@ use std::borrow::Cow;
 use self::row_key::{RowKeys, TableName};
 use super::reader::{Destination, Draft, Reader};
 use crate::{
-    config::{self, At, ConfigErrors, Ddl, Format},
+    config::{self, At, ConfigErrors, Ddl, Format, Policy},
     json::{self, Found, Object},
-    model::{RequestError, Skip, reject},
+    model::{RequestError, Skip, quote, reject},
     routing::{Fingerprint, KeyText},
 };
 
@@ -22,7 +22,8 @@ use crate::{
 pub struct Changes {
     pub format: Format,
     keys: RowKeys,
-    ddl: Ddl,
+    ddl: Option<Ddl>,
+    has_one_partition: bool,
     tombstones: bool,
 }
 
@@ -37,6 +38,7 @@ enum Change<'t> {
     /// A heartbeat, a transaction marker or the like.
     Nothing,
     Schema(TableName<'t>),
+    Truncate(TableName<'t>),
     Rows(Rows<'t>),
 }
 
@@ -56,6 +58,9 @@ struct Rows<'t> {
 #[derive(Clone, Copy)]
 enum OldImage<'t> {
     Whole,
+    /// Nothing shows that MySQL has logged more than the changed columns, as with `binlog_row_image=MINIMAL`.
+    MaybeMinimal,
+
     /// Only the columns of PostgreSQL's replica identity are real. `schema` is Debezium's, where it sends one.
     ReplicaIdentity {
         schema: Option<&'t [u8]>,
@@ -88,11 +93,18 @@ impl Changes {
             );
         }
         let cdc = topic.cdc.clone().unwrap_or_default();
-        let keys = RowKeys::build(&cdc, topic.format, &at.to("cdc"), errors);
+        let keys = RowKeys::build(
+            &cdc,
+            topic.outranking_table_pattern().is_some(),
+            &at.to("cdc"),
+            errors,
+        );
         Some(Self {
             format: topic.format,
             keys,
             ddl: cdc.ddl,
+            has_one_partition: topic.routing.policy == Policy::Pinned
+                || topic.partition_count() == Some(1),
             tombstones: cdc.tombstones,
         })
     }
@@ -132,28 +144,53 @@ impl Changes {
         match change? {
             Change::Nothing => writer.out.skip(Skip::NoRows),
             Change::Rows(rows) => self.split_rows(&message, rows, &mut writer),
-            Change::Schema(table) => {
-                let destination = match self.ddl {
-                    Ddl::Skip => return writer.out.skip(Skip::SchemaChange),
-                    Ddl::Table => Destination::Routed,
-                    Ddl::Broadcast => Destination::EveryPartition,
-                    Ddl::Topic(_) => Destination::SchemaChanges,
-                };
-                let follows_table = writer.out.format.is_sorted_by_table;
-                if !follows_table || matches!(destination, Destination::SchemaChanges) {
-                    return writer.write(&table, &table.key(), Some(text), destination);
-                }
-                let tables = table.each_table();
-                // A statement such as `CREATE DATABASE` has no table whose topic could take it.
-                if tables.is_empty() {
-                    return writer.out.skip(Skip::SchemaChange);
-                }
-                for table in &tables {
-                    writer.write(table, &table.key(), Some(text), destination)?;
-                }
-                Ok(())
+            Change::Schema(table) => self.write_schema_change(&table, &mut writer),
+            Change::Truncate(table) => {
+                self.check_truncate(&table)?;
+                self.write_schema_change(&table, &mut writer)
             }
         }
+    }
+
+    /// In another partition than the rows, a truncate could be applied after a later insert, and erase it.
+    fn check_truncate(&self, table: &TableName) -> Result<(), RequestError> {
+        let is_with_rows =
+            self.has_one_partition || self.keys.is_by_table(table, self.format == Format::Canal);
+        if self.ddl.is_none() && !is_with_rows {
+            reject!(
+                InvalidEvent,
+                "a truncate of {} cannot be in order with rows in other partitions; set `cdc.ddl` to `broadcast`, `skip`, `table` or a topic",
+                quote(table.text())
+            );
+        }
+        Ok(())
+    }
+
+    fn write_schema_change(
+        &self,
+        table: &TableName,
+        writer: &mut Writer,
+    ) -> Result<(), RequestError> {
+        let destination = match self.ddl {
+            Some(Ddl::Skip) => return writer.out.skip(Skip::SchemaChange),
+            Some(Ddl::Table) | None => Destination::Routed,
+            Some(Ddl::Broadcast) => Destination::EveryPartition,
+            Some(Ddl::Topic(_)) => Destination::SchemaChanges,
+        };
+        let text = Some(writer.original);
+        let follows_table = writer.out.format.is_sorted_by_table;
+        if !follows_table || matches!(destination, Destination::SchemaChanges) {
+            return writer.write(table, &table.key(), text, destination);
+        }
+        let tables = table.each_table();
+        // A statement such as `CREATE DATABASE` has no table whose topic could take it.
+        if tables.is_empty() {
+            return writer.out.skip(Skip::SchemaChange);
+        }
+        for table in &tables {
+            writer.write(table, &table.key(), text, destination)?;
+        }
+        Ok(())
     }
 
     fn split_rows(
@@ -165,6 +202,14 @@ impl Changes {
         let keyer = self
             .keys
             .for_table(&change.table, change.key_columns.take())?;
+        if matches!(change.old_image, OldImage::MaybeMinimal) && !self.keys.is_stated(&change.table)
+        {
+            reject!(
+                MissingKey,
+                "the update names no key column of {0}, which is what a minimal row image gives; set `binlog_row_image=FULL`, or if the table has no key, add `{0}: {{columns: []}}` under `cdc.tables`",
+                quote(change.table.text())
+            );
+        }
         let operation = change.operation;
         let rewrite = change.rewrite;
         let headers = writer.out.headers;
@@ -187,13 +232,13 @@ impl Changes {
                 .filter(|_| operation == Operation::Update)
                 .map(|old| object(old, "an old image"))
                 .transpose()?;
-            if let OldImage::ReplicaIdentity { schema } = change.old_image {
+            if let OldImage::ReplicaIdentity { schema } = change.old_image
+                && (old.is_some() || operation == Operation::Delete)
+                && !self.keys.identity_covers_key(&change.table)
+            {
                 match &old {
                     Some(old) => keyer.check_old_image(old, Some(&image), schema)?,
-                    None if operation == Operation::Delete => {
-                        keyer.check_old_image(&image, None, schema)?
-                    }
-                    None => {}
+                    None => keyer.check_old_image(&image, None, schema)?,
                 }
             }
             let key = keyer.key(&image, row.image, headers)?;

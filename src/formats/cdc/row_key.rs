@@ -4,7 +4,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use super::keyer::{Keyer, RowTemplate};
 use crate::{
-    config::{self, At, CdcKey, ConfigErrors, Format, UnknownTable},
+    config::{self, At, CdcKey, ConfigErrors, UnknownTable},
     json::Pointers,
     model::{RequestError, quote, reject},
     routing::{Fingerprint, Template},
@@ -63,7 +63,7 @@ impl<'t> TableName<'t> {
         if key.is_empty() { b".".to_vec() } else { key }
     }
 
-    fn text(&self) -> String {
+    pub fn text(&self) -> String {
         let parts: Vec<_> = self.parts().into_iter().flatten().collect();
         String::from_utf8_lossy(&parts.join(&b'.')).into_owned()
     }
@@ -84,52 +84,61 @@ enum TableKey {
 }
 
 #[derive(Debug)]
+struct TableEntry {
+    key: TableKey,
+    identity_covers_key: bool,
+}
+
+#[derive(Debug)]
 pub struct RowKeys {
     by: CdcKey,
     unknown_table: UnknownTable,
-    tables: BTreeMap<String, TableKey>,
+    tables: BTreeMap<String, TableEntry>,
     patterns_come_first: bool,
 }
 
 impl RowKeys {
-    pub fn build(cdc: &config::Cdc, format: Format, at: &At, errors: &mut ConfigErrors) -> Self {
+    pub fn build(
+        cdc: &config::Cdc,
+        patterns_come_first: bool,
+        at: &At,
+        errors: &mut ConfigErrors,
+    ) -> Self {
         if cdc.tombstones && cdc.key == CdcKey::Table {
             errors.add(
                 &at.to("tombstones"),
                 "with `key: table`, a tombstone would delete the whole table; use `key: row`",
             );
         }
-        let keys_unlisted_tables = format != Format::Debezium
-            || cdc.key == CdcKey::Table
-            || cdc.unknown_table == UnknownTable::Table;
         let mut tables = BTreeMap::new();
         for (name, table) in &cdc.tables {
             let at = at.to("tables").to(name);
-            if name.contains('*') && keys_unlisted_tables && !cdc.table_patterns {
-                let remedy =
-                    "set `cdc.table_patterns: true`, which moves their keys, or remove the entry";
-                errors.add_ambiguity(&at, format!("this pattern has no effect on rows that are already keyed in another way; {remedy}"));
-            }
             if !errors.is_incomplete(&at)
                 && let Some(key) = errors.ok(&at, TableKey::build(name, table))
             {
-                tables.insert(name.clone(), key);
+                tables.insert(
+                    name.clone(),
+                    TableEntry {
+                        key,
+                        identity_covers_key: table.identity_covers_key,
+                    },
+                );
             }
         }
         Self {
             by: cdc.key,
             unknown_table: cdc.unknown_table,
             tables,
-            patterns_come_first: cdc.table_patterns,
+            patterns_come_first,
         }
     }
 
     pub fn describe(&self, print: &mut Fingerprint) {
         print.add("by", config::word(self.by));
         print.add("unknown_table", config::word(self.unknown_table));
-        for (name, key) in &self.tables {
+        for (name, entry) in &self.tables {
             print.add("table", name);
-            match key {
+            match &entry.key {
                 TableKey::Columns(columns) => {
                     for column in columns {
                         print.add("column", column);
@@ -149,14 +158,8 @@ impl RowKeys {
         table: &TableName,
         named: Option<Vec<Cow<'k, [u8]>>>,
     ) -> Result<Keyer<'k>, RequestError> {
-        let has_other_key = named.is_some()
-            || self.by == CdcKey::Table
-            || self.unknown_table == UnknownTable::Table;
-        // The first release ignored patterns. Letting one outrank the key that such rows have had would move them.
-        let columns = match (
-            self.entry(table, self.patterns_come_first || !has_other_key),
-            named,
-        ) {
+        let entry = self.entry(table, named.is_some());
+        let columns = match (entry.map(|entry| &entry.key), named) {
             (Some(TableKey::Template(template)), _) => return Ok(Keyer::Template(template)),
             (Some(TableKey::Columns(columns)), _) => columns
                 .iter()
@@ -185,14 +188,38 @@ impl RowKeys {
         })
     }
 
+    /// Whether the file says that the table's old rows have all of their key.
+    pub fn identity_covers_key(&self, table: &TableName) -> bool {
+        self.entry(table, false)
+            .is_some_and(|entry| entry.identity_covers_key)
+    }
+
+    /// Whether the file gives the table's key, so that it does not matter which columns a message names.
+    pub fn is_stated(&self, table: &TableName) -> bool {
+        self.by == CdcKey::Table || self.entry(table, true).is_some()
+    }
+
+    /// Whether all the table's rows are certain to share one key. `may_be_named` says that messages name key columns.
+    pub fn is_by_table(&self, table: &TableName, may_be_named: bool) -> bool {
+        match self.entry(table, may_be_named).map(|entry| &entry.key) {
+            Some(key) => matches!(key, TableKey::Columns(columns) if columns.is_empty()),
+            None => {
+                self.by == CdcKey::Table
+                    || (self.unknown_table == UnknownTable::Table && !may_be_named)
+            }
+        }
+    }
+
     /// An exact name wins, and then the longest pattern.
-    fn entry(&self, table: &TableName, with_patterns: bool) -> Option<&TableKey> {
+    fn entry(&self, table: &TableName, is_named: bool) -> Option<&TableEntry> {
         if self.tables.is_empty() {
             return None;
         }
         let name = table.text();
         let exact = self.tables.get(&name);
-        if exact.is_some() || !with_patterns {
+        let has_other_key =
+            is_named || self.by == CdcKey::Table || self.unknown_table == UnknownTable::Table;
+        if exact.is_some() || (has_other_key && !self.patterns_come_first) {
             return exact;
         }
         let matching = self
@@ -211,18 +238,11 @@ impl TableKey {
             return Err("name the table with its database, as in `shop.products`".into());
         }
         match (&table.columns, &table.key) {
-            (Some(_), None) if table.identity_covers_key => {
-                Err("`identity_covers_key` has no effect without a `key` template".into())
-            }
             (Some(columns), None) => Ok(Self::Columns(columns.clone())),
             (None, Some(text)) => {
                 let mut pointers = Pointers::default();
                 let template = Template::parse(text, &mut pointers)?;
-                Ok(Self::Template(RowTemplate {
-                    template,
-                    pointers,
-                    identity_covers_key: table.identity_covers_key,
-                }))
+                Ok(Self::Template(RowTemplate { template, pointers }))
             }
             _ => Err("give exactly one of `columns` and `key`".into()),
         }

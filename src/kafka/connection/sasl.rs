@@ -84,7 +84,15 @@ impl Login {
         connection: &mut BrokerConnection,
     ) -> Result<Option<Duration>, KafkaError> {
         let handshake = SaslHandshakeRequest::default().with_mechanism(self.name.clone().into());
-        check(connection.send(&handshake).await?.error_code).map_err(refused)?;
+        let offer = connection.send(&handshake).await?;
+        if let Err(error) = check(offer.error_code) {
+            let offered =
+                Vec::from_iter(offer.mechanisms.iter().map(|name| name.as_str())).join(", ");
+            return Err(refused(format!(
+                "the listener does not take {}, and offers [{offered}]; check `sasl.mechanism` ({error})",
+                self.name
+            )));
+        }
         let last = match &self.mechanism {
             Mechanism::Plain { user, password } => {
                 authenticate(connection, format!("\0{user}\0{password}")).await?
@@ -111,7 +119,19 @@ async fn authenticate(
     let response = connection
         .send(&SaslAuthenticateRequest::default().with_auth_bytes(message.into()))
         .await?;
-    check(response.error_code).map_err(refused)?;
+    if let Err(error) = check(response.error_code) {
+        let message = response
+            .error_message
+            .as_deref()
+            .filter(|message| !message.is_empty());
+        let cause = message.map_or_else(
+            || error.to_string(),
+            |message| format!("the broker says {message:?}"),
+        );
+        return Err(refused(format!(
+            "check the user and password or token; {cause}"
+        )));
+    }
     Ok(response)
 }
 

@@ -23,8 +23,8 @@ use super::{
     error::check,
 };
 
-/// The lowest that brokers allow by default.
-const SESSION_TIMEOUT: Duration = Duration::from_secs(6);
+/// The first is the lowest that brokers allow by default. They do not say what they allow, so each is tried in turn.
+const SESSION_TIMEOUTS_S: [i32; 9] = [6, 10, 15, 20, 30, 45, 60, 120, 300];
 /// How long the coordinator waits for a live member to join again.
 const REBALANCE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A join is answered once every member has joined or been given up, and a new group waits 3 s more by default.
@@ -61,6 +61,8 @@ pub struct GroupMember {
     name: String,
     /// Empty until the coordinator has given one.
     member_id: String,
+    /// How many of the session timeouts the coordinator has refused.
+    refused_timeouts: usize,
 }
 
 impl GroupMember {
@@ -68,6 +70,7 @@ impl GroupMember {
         Self {
             coordinator: Coordinator::new(client, CoordinatorType::Group, group),
             name: name.to_owned(),
+            refused_timeouts: 0,
             member_id: String::new(),
         }
     }
@@ -82,6 +85,12 @@ impl GroupMember {
             client_id: Some(self.name.clone().into()),
         };
         let mut joined = self.send_join(subscription, &options).await?;
+        while joined.error_code == ResponseError::InvalidSessionTimeout.code()
+            && self.refused_timeouts + 1 < SESSION_TIMEOUTS_S.len()
+        {
+            self.refused_timeouts += 1;
+            joined = self.send_join(subscription, &options).await?;
+        }
         if joined.error_code == ResponseError::MemberIdRequired.code() {
             self.member_id = joined.member_id.to_string();
             joined = self.send_join(subscription, &options).await?;
@@ -119,14 +128,18 @@ impl GroupMember {
             .with_metadata(assignor::encode_subscription(subscription)?);
         let request = JoinGroupRequest::default()
             .with_group_id(self.coordinator.key().into())
-            .with_session_timeout_ms(SESSION_TIMEOUT.as_millis() as i32)
+            .with_session_timeout_ms(1000 * SESSION_TIMEOUTS_S[self.refused_timeouts])
             .with_rebalance_timeout_ms(REBALANCE_TIMEOUT.as_millis() as i32)
             .with_member_id(self.member_id.clone().into())
             .with_protocol_type("consumer".into())
             .with_protocols(vec![protocol]);
-        // The caller acts on the two errors about the member id.
+        // The caller acts on these.
         let other_error = |response: &JoinGroupResponse| match check(response.error_code) {
-            Err(ResponseError::MemberIdRequired | ResponseError::UnknownMemberId) => 0,
+            Err(
+                ResponseError::MemberIdRequired
+                | ResponseError::UnknownMemberId
+                | ResponseError::InvalidSessionTimeout,
+            ) => 0,
             _ => response.error_code,
         };
         self.coordinator

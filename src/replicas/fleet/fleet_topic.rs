@@ -7,7 +7,7 @@ use std::{
 
 use crate::{
     kafka::{CachedTopic, CreateError, Fetched, KafkaError, NewTopic, ResponseError, TopicId},
-    model::{Attempt, Event, Events, Outcome},
+    model::{Attempt, ErrorCode, Event, Events, Outcome},
     producer::{Admitted, Submission, core::TopicKey},
     system,
     topics::Registry,
@@ -25,6 +25,8 @@ const CONFIGS: [(&str, &str); 4] = [
     ("min.compaction.lag.ms", "600000"),
     ("delete.retention.ms", "3600000"),
 ];
+
+pub const RIGHTS_REMEDY: &str = "grant Create, Write and Read on it, or opt out with `fleet: none` and a `fingerprint` on every entry";
 
 pub struct FleetTopic {
     registry: Arc<Registry>,
@@ -51,13 +53,19 @@ pub enum ReadError {
 
 impl From<KafkaError> for ReadError {
     fn from(error: KafkaError) -> Self {
-        Self::Unavailable(error.to_string())
+        Self::Unavailable(match error.response_error() {
+            Some(ResponseError::TopicAuthorizationFailed) => {
+                format!("the gateway's Kafka user lacks the Read right on it; {RIGHTS_REMEDY}")
+            }
+            _ => error.to_string(),
+        })
     }
 }
 
 impl FleetTopic {
     pub async fn start(registry: Arc<Registry>, name: &str) -> Self {
         let cached = registry.metadata.add_topic(name);
+        cached.do_not_warn();
         let key = registry.producer.add_topic(cached.clone(), name).await;
         let budget = Arc::<Budget>::default();
         budget.set_limit(MEMORY);
@@ -76,11 +84,11 @@ impl FleetTopic {
     /// Why Kafka's topic cannot serve as the fleet's.
     pub fn check(&self) -> Result<(), String> {
         let state = self.cached.state();
-        state
-            .description
-            .as_ref()
-            .map_err(|error| error.detail.clone())?;
-        check_configs(&state.configs)
+        match &state.description {
+            Ok(_) => check_configs(&state.configs),
+            Err(error) if error.code == ErrorCode::KafkaUnavailable => Err(error.detail.clone()),
+            Err(error) => Err(format!("{}; {RIGHTS_REMEDY}", error.detail)),
+        }
     }
 
     /// When Kafka was last asked, if it answered that nobody can write to the topic.
@@ -109,6 +117,9 @@ impl FleetTopic {
         match (created, self.cached.state().description.as_ref()) {
             (_, Ok(_)) => Ok(()),
             (Ok(()), Err(error)) => Err(error.detail.clone()),
+            (Err(cause @ CreateError::Denied), _) => {
+                Err(format!("it does not exist, and {cause}; {RIGHTS_REMEDY}"))
+            }
             (Err(cause), Err(error)) => Err(format!(
                 "{}, and it cannot be created: {cause}",
                 error.detail

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, Weak},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use arc_swap::{ArcSwap, ArcSwapOption};
@@ -21,6 +21,8 @@ use crate::{
     topics::ServedTopic,
     write::pipeline::Routings,
 };
+
+const FIRST_ROUTING_WAIT: Duration = Duration::from_secs(1);
 
 /// Wakes the fleet's task when the last request lets go of it.
 struct Signal(Arc<Notify>);
@@ -164,6 +166,15 @@ impl Gate {
             changed: watch::Sender::new(()),
             requests_ended,
         })
+    }
+
+    /// For a topic that has only just started. Until its routing in force is known, it could be described only by the file's.
+    pub async fn wait_for_first_routing(&self) {
+        if self.served().is_none() {
+            self.enter(None, system::now() + FIRST_ROUTING_WAIT)
+                .await
+                .ok();
+        }
     }
 
     /// `served_by` gives the topic under an opening's routing in force.

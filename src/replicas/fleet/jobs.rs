@@ -17,13 +17,24 @@ use crate::{
 };
 
 /// It is dropped when the core no longer asks.
-pub async fn run(fleet: Arc<Fleet>, served: Arc<ServedTopic>, number: u64, job: Job) {
+pub async fn run(
+    fleet: Arc<Fleet>,
+    served: Arc<ServedTopic>,
+    name_in_fleet: String,
+    number: u64,
+    job: Job,
+) {
     let registry = &fleet.registry;
     let metadata = &registry.metadata;
     let name = served.topic().name();
     let topic = served.topic().cached();
-    let answer =
-        |answer| fleet.update(|state| state.replica.on_answer(name, number, answer, system::now()));
+    let answer = |answer| {
+        fleet.update(|state| {
+            state
+                .replica
+                .on_answer(&name_in_fleet, number, answer, system::now())
+        })
+    };
     match job.question {
         Question::LastRouting => answer(Answer::LastRouting(
             routing_note::read(metadata, name).await,

@@ -8,21 +8,24 @@ mod fleet_topic;
 mod gate;
 mod history;
 mod jobs;
+mod loads;
 mod routing_note;
 mod status;
 mod task;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use aws_lc_rs::hmac;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use xxhash_rust::xxh3::xxh3_64;
 
 use self::{
     core::{Action, Admission, Kind, Observed, Opening, Replica, TopicAction},
     fleet_topic::FleetTopic,
 };
 pub use self::{
-    fleet_topic::check_configs,
+    fleet_topic::{RIGHTS_REMEDY, check_configs},
     gate::{Gate, RoutingLease},
     history::{Period, remembered_routings},
     routing_note::{ROUTING_GROUP, note_without_fleet},
@@ -45,7 +48,18 @@ pub struct Fleet {
 
 struct State {
     replica: Replica,
+    /// By their names in the fleet topic.
     running: BTreeMap<String, Running>,
+    /// That name, for each entrance whose own is another.
+    entrance_names: BTreeMap<String, String>,
+    /// `peers.secret`, where the file has one.
+    secret: Option<hmac::Key>,
+}
+
+impl State {
+    fn name_in_fleet<'a>(&'a self, name: &'a str) -> &'a str {
+        self.entrance_names.get(name).map_or(name, String::as_str)
+    }
 }
 
 /// What the actions about one topic are carried out on.
@@ -77,6 +91,8 @@ impl Fleet {
             state: Mutex::new(State {
                 replica,
                 running: BTreeMap::new(),
+                entrance_names: BTreeMap::new(),
+                secret: None,
             }),
         });
         fleet.start_tasks();
@@ -98,7 +114,13 @@ impl Fleet {
             .iter()
             .map(|pattern| entries[pattern].clone());
         state.replica.set_patterns(patterns.collect());
+        state.entrance_names.clear();
+        state.secret = config
+            .peers
+            .as_ref()
+            .map(|peers| hmac::Key::new(hmac::HMAC_SHA256, peers.secret.expose().as_bytes()));
         let file = &mut state.replica.file;
+        file.is_fleet_implied = config.fleet.as_ref().is_some_and(|fleet| fleet.is_implied);
         file.tables = tables.clone();
         file.own_groups = own_groups(config);
         file.forward_lasts = config.request_timeout.0 + CLOCK_SKEW;
@@ -122,7 +144,16 @@ impl Fleet {
     }
 
     fn set_topic(&self, state: &mut State, served: &Arc<ServedTopic>) -> Arc<Gate> {
-        let name = served.topic().name();
+        let own_name = served.topic().name();
+        // An entrance is no topic in Kafka, so two deployments may well have given theirs the same name.
+        if let Some(destination) = served.pipeline.destination()
+            && state.replica.file.is_fleet_implied
+        {
+            let fixed = Vec::from_iter(destination.fixed_texts().1).join("*");
+            let name = format!("{own_name}@{:016x}", xxh3_64(fixed.as_bytes()));
+            state.entrance_names.insert(own_name.to_owned(), name);
+        }
+        let name = &state.name_in_fleet(own_name).to_owned();
         let running = state
             .running
             .entry(name.to_owned())
@@ -194,7 +225,7 @@ impl Fleet {
             }
             TopicAction::Ask { number, job } => {
                 let kind = job.question.kind();
-                let work = jobs::run(self.clone(), running.served.clone(), number, job);
+                let work = jobs::run(self.clone(), running.served.clone(), name, number, job);
                 running
                     .jobs
                     .insert(kind, tasks::spawn_scoped("fleet job", work));
@@ -221,6 +252,10 @@ impl Fleet {
         gate.set(version, admission, |opening: &Opening| {
             let pipeline = opening.routings.in_force.clone();
             let fingerprint = &pipeline.fingerprint;
+            if *fingerprint != served.pipeline.fingerprint && served.entry.settings.moves.is_none() {
+                tracing::warn!(topic = served.topic().name(), in_force = fingerprint, file = served.pipeline.fingerprint,
+                    "keys are placed by the routing in force, and not by this replica's file; add `moves: {{}}`, or pause the topic on every replica");
+            }
             if gate
                 .served()
                 .is_some_and(|last| last.pipeline.fingerprint != *fingerprint)

@@ -8,7 +8,6 @@ use super::Fleet;
 use crate::{
     replicas::moves::{GroupWatcher, core::GroupQuestion},
     system,
-    topics::skew::Summary,
 };
 
 const LAG_TIMEOUT: Duration = Duration::from_secs(3);
@@ -96,7 +95,9 @@ impl Fleet {
     }
 
     pub fn move_status(&self, topic: &str) -> Option<MoveStatus> {
-        let state = &self.state.lock().replica;
+        let state = self.state.lock();
+        let topic = state.name_in_fleet(topic);
+        let state = &state.replica;
         let error = state.error();
         let followed = state.topics.get(topic)?;
         let decision = state.log.decision(topic).filter(|_| state.has_caught_up());
@@ -142,11 +143,6 @@ impl Fleet {
             });
         }
         Some(status)
-    }
-
-    pub fn other_replicas_loads(&self, topic: &str) -> Vec<Summary> {
-        let replica = &self.state.lock().replica;
-        replica.log.loads(topic, &replica.id, system::now())
     }
 
     /// For each partition of a topic with `moves`, how far each group that a move would wait for is from its end.

@@ -1,19 +1,16 @@
 //! The fleet's tasks: one lets the core act on every change, one reads the fleet topic, and one reports the load.
 
-use std::{cmp::Reverse, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use super::{
     Fleet,
-    core::{Purpose, Record},
+    core::Purpose,
     fleet_topic::{Position, ReadError},
 };
 use crate::{kafka::Fetched, system, tasks};
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
 const PAUSE_BEFORE_CREATING_AGAIN: Duration = Duration::from_secs(1);
-/// Of the topics that patterns serve, only the busiest are reported, or the reports would outweigh their events.
-const MAX_REPORTED_PATTERN_TOPICS: usize = 50;
-const REPORT_LOAD_EVERY: Duration = Duration::from_secs(5);
 
 impl Fleet {
     pub(super) fn start_tasks(self: &Arc<Self>) {
@@ -114,44 +111,5 @@ impl Fleet {
             }
             state.replica.on_read(now);
         });
-    }
-
-    async fn keep_reporting(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(REPORT_LOAD_EVERY).await;
-            if self.has_lease() {
-                self.topic
-                    .write(self.loads().iter().map(Record::pair))
-                    .await;
-            }
-        }
-    }
-
-    fn loads(&self) -> Vec<Record> {
-        let state = self.state.lock();
-        let replica = state.replica.id.clone();
-        let served = state
-            .running
-            .values()
-            .filter_map(|running| running.gate.served());
-        let (mut of_patterns, listed): (Vec<_>, Vec<_>) =
-            served.partition(|served| served.entry.is_pattern());
-        drop(state);
-        let second = self.registry.second();
-        of_patterns
-            .sort_by_cached_key(|served| Reverse(served.topic().skew().busiest_load(second)));
-        of_patterns.truncate(MAX_REPORTED_PATTERN_TOPICS);
-        let mut records = Vec::new();
-        for served in listed.into_iter().chain(of_patterns) {
-            let summary = served.load_summary(second);
-            if !summary.is_empty() {
-                records.push(Record::Load {
-                    replica: replica.clone(),
-                    topic: served.topic().name().to_owned(),
-                    summary,
-                });
-            }
-        }
-        records
     }
 }

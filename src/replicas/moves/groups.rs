@@ -258,7 +258,7 @@ pub async fn prompt_commits(
 ) {
     let fence = Fence::new(metadata.client().clone(), transactional_id);
     for _ in 0..MAX_PROMPTS {
- tokio::time::sleep(PROMPT_EVERY).await;
+        tokio::time::sleep(PROMPT_EVERY).await;
         let prompt = async {
             let producer = fence.next_epoch().await?;
             fence.write_markers(producer, topic, partitions).await
@@ -269,6 +269,5 @@ pub async fn prompt_commits(
             tracing::info!(topic, %error, "no marker can be written, so a group without an offset is waited for longer");
             return;
         }
-        
     }
 }

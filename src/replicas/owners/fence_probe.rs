@@ -14,6 +14,7 @@ use crate::{
 };
 
 pub const FENCE_WARNING: &str = "these brokers do not refuse a batch of an older producer epoch, so an owner that stalls is not fenced and could write a duplicate";
+pub const FENCE_UNKNOWN: &str = "these brokers do not show their producers through DescribeProducers, so it cannot be tried whether they fence an owner that stalls";
 const ATTEMPTS: u32 = 3;
 const PAUSE: Duration = Duration::from_secs(2);
 
@@ -52,8 +53,10 @@ async fn probe(shared: Arc<Shared>, log: PartitionLog, settings_hash: u64) {
     let transactional_id = probe_transactional_id(&log.topic, shared.peers.replica_name());
     for _ in 0..ATTEMPTS {
         if let Ok(support) = fencing::probe(&log, &transactional_id).await {
-            if support == FenceSupport::NotEnforced {
-                tracing::warn!("{FENCE_WARNING}");
+            match support {
+                FenceSupport::Enforced => {}
+                FenceSupport::NotEnforced => tracing::warn!("{FENCE_WARNING}"),
+                FenceSupport::Unknown => tracing::warn!("{FENCE_UNKNOWN}"),
             }
             *shared.fence_probe.probed.lock() = Some((settings_hash, support));
             return;

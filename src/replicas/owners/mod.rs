@@ -24,7 +24,7 @@ use tokio::sync::Semaphore;
 
 use self::{fence_probe::FenceProbe, owner_group::OwnerGroup};
 pub use self::{
-    fence_probe::{FENCE_WARNING, probe_transactional_id},
+    fence_probe::{FENCE_UNKNOWN, FENCE_WARNING, probe_transactional_id},
     inheritance::InheritError,
     owned_topic::{Destination, OwnedTopic},
     settings::{OwnerSettings, delivery_fingerprint, group_name, transactional_id, validate},

@@ -3,7 +3,7 @@
 //! A replica only ever submits what it receives to its own producer, so nothing can loop.
 
 mod receive;
-mod seal;
+pub mod seal;
 #[cfg(test)]
 mod tests;
 mod wire;

@@ -70,6 +70,7 @@ impl LoadedConfig {
                     );
                 }
                 check_destination(&config, &entries[name], &mut errors);
+                require_fingerprint(&config, &entries[name], &mut errors);
             }
         }
         let auth = match &config.auth {
@@ -145,16 +146,6 @@ impl LoadedConfig {
         listed
     }
 
-    pub fn warn_of_ambiguities(&self) {
-        let ambiguities = self.errors.strict();
-        if !ambiguities.is_empty() {
-            tracing::warn!(
-                warning = ambiguities.to_string(),
-                "the file is served as before, but `keyway check` fails on it"
-            );
-        }
-    }
-
     /// Says whether the topic fits. It does not if it needs a partition that Kafka lacks, or records that Kafka may erase.
     pub fn compare(
         &self,
@@ -221,12 +212,42 @@ fn check_destination(config: &Config, entry: &TopicEntry, errors: &mut ConfigErr
 }
 
 /// The routing's fingerprint, a hyphen, and one of how the topic is delivered.
-pub fn long_fingerprint(topic: &config::Topic, pipeline: &Pipeline) -> String {
+fn long_fingerprint(topic: &config::Topic, pipeline: &Pipeline) -> String {
     format!(
         "{}-{}",
         pipeline.fingerprint,
         owners::delivery_fingerprint(topic)
     )
+}
+
+/// Where nothing else would notice that keys have moved, the file must say which routing it means.
+fn require_fingerprint(config: &Config, entry: &TopicEntry, errors: &mut ConfigErrors) {
+    let topic = &entry.settings;
+    let at = At::topic(&entry.name);
+    let needs_long = config.fleet.is_none() && topic.needs_owner();
+    let is_pinned = |pinned: &config::Literal| !needs_long || pinned.0.contains('-');
+    if topic.fingerprint.as_ref().is_some_and(is_pinned) {
+        return;
+    }
+    let pin = match (&topic.schema.key, needs_long) {
+        (Some(_), _) => {
+            "pin a `fingerprint`; given any other, `keyway check` names the right one".to_owned()
+        }
+        (None, true) => format!(
+            "pin `fingerprint: \"{}\"`",
+            long_fingerprint(topic, &entry.pipeline)
+        ),
+        (None, false) => format!("pin `fingerprint: \"{}\"`", entry.pipeline.fingerprint),
+    };
+    if config.fleet.is_none() {
+        errors.add(
+            &at,
+            format!("with `fleet: none`, nothing else guards its keys through a restart; {pin}"),
+        );
+    } else if let Some(pattern) = topic.outranking_table_pattern() {
+        let at = at.to("cdc").to("tables").to(pattern);
+        errors.add(&at, format!("this pattern moves rows that have a key without it; remove it to keep them where they are, or {pin}"));
+    }
 }
 
 fn check_fingerprint(

@@ -23,7 +23,7 @@ use tokio::sync::Notify;
 
 use self::guard::Guarded;
 pub use self::{
-    loaded::{Adjust, LoadedConfig, long_fingerprint},
+    loaded::{Adjust, LoadedConfig},
     on_demand::{Start, WhenMissing},
     reload::ReloadError,
 };
@@ -170,7 +170,7 @@ impl Gateway {
     /// Resuming comes after the new snapshot is in place, so that no request pairs it with the old routing.
     fn on_new_snapshot(&self) {
         let snapshot = self.snapshot();
-        snapshot.loaded.warn_of_ambiguities();
+
         let mut guarded = self.guarded.lock();
         for (name, entry) in &snapshot.loaded.entries {
             self.metrics.start_rejections(name);

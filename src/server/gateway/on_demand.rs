@@ -152,11 +152,8 @@ impl Gateway {
             return Ok(entry);
         }
         let description = state.description.as_ref().map_err(RequestError::clone)?;
-        // In a fleet this is only the count that is wanted. Keys stay where they are until a move takes them on.
-        let count = match self.fleet {
-            Some(_) => description.partitions.len() as u32,
-            None => self.cluster_topics.first_count(name, description),
-        };
+        // This is only the count that is wanted. Keys stay where they are until a move takes them on.
+        let count = description.partitions.len() as u32;
         entry.with_count(count, &loaded.errors).map_err(|cause| {
             let detail = format!("the topic `{name}` is unavailable, since its {count} partitions do not fit its routing: {cause}");
             RequestError::new(ErrorCode::TopicUnavailable, detail)
@@ -198,6 +195,9 @@ impl Gateway {
         loop {
             let snapshot = self.snapshot();
             if let Some(served) = snapshot.topics.get(name).cloned() {
+                if let Some(gate) = snapshot.gates.get(name) {
+                    gate.wait_for_first_routing().await;
+                }
                 return Ok((snapshot, served));
             }
             if let Start::Creatable(_) = self.start_topic(name, WhenMissing::Report).await? {

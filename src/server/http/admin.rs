@@ -3,12 +3,15 @@
 use axum::{
     Router,
     extract::{Request, State},
+    middleware::from_fn_with_state,
     response::{Html, IntoResponse, Response},
     routing::{get, post},
 };
 use http::{HeaderMap, StatusCode, header};
 
-use super::{Shared, admin_find, admin_fleet, admin_status, answer, events, params::Params};
+use super::{
+    Shared, admin_find, admin_fleet, admin_status, answer, browsers, events, params::Params,
+};
 use crate::{
     formats::Form,
     model::RequestError,
@@ -22,9 +25,6 @@ pub fn router(gateway: Shared) -> Router {
         get(async move || ([(header::CONTENT_TYPE, media_type)], text))
     };
     let routes = Router::new()
-        .route("/healthz", get(async || "live\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(metrics))
         .route("/", get(page))
         .route(
             "/status.js",
@@ -39,7 +39,11 @@ pub fn router(gateway: Shared) -> Router {
         .route("/v1/topics/{topic}/move", get(admin_fleet::move_status))
         .route("/v1/topics/{topic}/find", get(admin_find::find))
         .route("/v1/fleet", get(admin_fleet::replicas))
-        .route("/v1/topics/{topic}/route", post(route));
+        .route("/v1/topics/{topic}/route", post(route))
+        .route_layer(from_fn_with_state(gateway.clone(), browsers::guard_admin))
+        .route("/healthz", get(async || "live\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics));
     super::with_problems(routes).with_state(gateway)
 }
 

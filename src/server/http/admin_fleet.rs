@@ -17,7 +17,7 @@ use crate::{
 fn fleet(gateway: &Shared) -> Result<&Fleet, RequestError> {
     match &gateway.fleet {
         Some(fleet) => Ok(fleet),
-        None => reject!(NotFound, "the configuration has no `fleet`"),
+        None => reject!(NotFound, "the configuration says `fleet: none`"),
     }
 }
 
@@ -68,7 +68,7 @@ pub async fn skew(
             quote(other)
         ),
     };
-    let mut report = served.skew(gateway.second(), &fleet.other_replicas_loads(&topic));
+    let mut report = served.skew(gateway.second(), &fleet.other_replicas_loads(&served));
     match fleet.lag(&topic).await {
         Ok(mut lag) => {
             for load in &mut report.partitions {

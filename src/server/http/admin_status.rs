@@ -43,7 +43,7 @@ pub async fn status(
         topic["once"] = owner_status(&gateway, served, status).into();
         let name = served.topic().name();
         let others = fleet
-            .map(|fleet| fleet.other_replicas_loads(name))
+            .map(|fleet| fleet.other_replicas_loads(served))
             .unwrap_or_default();
         topic["skew"] = json!(snapshot.in_force(served).skew(gateway.second(), &others));
         topic["move"] = json!(fleet.and_then(|fleet| fleet.move_status(name)));

@@ -23,6 +23,8 @@ struct Schema {
     schema_type: SchemaType,
     #[serde(default)]
     references: Option<Vec<Value>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rule_set: Option<Value>,
 }
 
 #[derive(Default)]

@@ -24,8 +24,6 @@ use crate::{
 /// The body is one event of any type, or a list: a JSON array, NDJSON, or JSON objects back to back.
 /// CloudEvents and the topic's change format are recognised. The body may be gzip or zstd.
 /// On a topic with a schema, each event is plain JSON, which the gateway checks and encodes.
-/// With the header `Prefer: return=minimal`, a successful answer has counts in place of results.
-// That header is not among the parameters, since a new one changes the signatures in generated Java clients.
 #[utoipa::path(
     post, path = "/v1/topics/{topic}/events", tag = "events",
     params(
@@ -33,6 +31,8 @@ use crate::{
         ("key" = Option<String>, Query, description = "The key of every event.", nullable = false),
         ("Keyway-Key" = Option<String>, Header, description = "The same as `key`.", nullable = false),
         ("dry_run" = Option<bool>, Query, description = "Routes the events and writes nothing.", nullable = false),
+        ("Prefer" = Option<String>, Header, description = "With `return=minimal`, a successful answer has counts in place of results.", nullable = false),
+        ("Idempotency-Key" = Option<String>, Header, description = "On an `exactly_once` topic, the id of events that have none of their own. Send the same body with it again to retry.", nullable = false),
     ),
     request_body(content(
         (Value = "application/json", example = json!([{"order_id": "order-1", "state": "paid"}])),
@@ -51,12 +51,14 @@ pub async fn send_events(
 
 /// Send records with keys, headers, timestamps or tombstones
 ///
-/// The body may be gzip or zstd. With the header `Prefer: return=minimal`, a successful answer has counts in place of results.
+/// The body may be gzip or zstd.
 #[utoipa::path(
     post, path = "/v1/topics/{topic}/records", tag = "events",
     params(
         ("topic" = String, Path, description = "A configured topic or entrance, or a name that matches a pattern.", example = "orders"),
         ("dry_run" = Option<bool>, Query, description = "Routes the records and writes nothing.", nullable = false),
+        ("Prefer" = Option<String>, Header, description = "With `return=minimal`, a successful answer has counts in place of results.", nullable = false),
+        ("Idempotency-Key" = Option<String>, Header, description = "On an `exactly_once` topic, the id of events that have none of their own. Send the same body with it again to retry.", nullable = false),
     ),
     request_body(content = Records, example = json!({"records": [
         {"value": {"order_id": "order-1", "state": "paid"}, "headers": [{"name": "source", "value": "shop"}]},

@@ -7,6 +7,7 @@ mod admin_fleet;
 mod admin_status;
 mod answer;
 mod body;
+mod browsers;
 mod connection;
 pub mod dev_registry;
 mod events;
@@ -71,10 +72,15 @@ fn router(gateway: Shared) -> Router {
         .merge(SwaggerUi::new("/docs").config(page));
     let metrics = Arc::new(observe::RequestMetrics::new(&gateway.metrics));
     // Requests are counted and panics caught in one layer, since axum clones and boxes each layer for every request.
+    let shared = gateway.clone();
     let routes = with_fallbacks(routes).layer(layer_fn(move |route: Route| {
         let route = CatchPanicLayer::custom(answer_panic).layer(route);
         let metrics = metrics.clone();
-        service_fn(move |request| observe::observe(metrics.clone(), request, route.clone()))
+        let gateway = shared.clone();
+        service_fn(move |request| {
+            let refusal = browsers::check_origin(&gateway, &request, false).err();
+            observe::observe(metrics.clone(), request, refusal, route.clone())
+        })
     }));
     let origins: Vec<HeaderValue> = gateway
         .snapshot()

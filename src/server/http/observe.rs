@@ -86,6 +86,7 @@ impl RequestMetrics {
 pub async fn observe(
     metrics: Arc<RequestMetrics>,
     mut request: Request,
+    refusal: Option<RequestError>,
     next: impl Service<Request, Response: IntoResponse, Error = Infallible>,
 ) -> Result<Response, Infallible> {
     let started = Instant::now();
@@ -99,7 +100,10 @@ pub async fn observe(
     // A copy, since the URI would keep the connection's whole read buffer alive until the answer.
     let path = request.uri().path().to_owned();
     let id = request.headers().get(REQUEST_ID).cloned();
-    let response = next.oneshot(request).await?.into_response();
+    let response = match refusal {
+        Some(error) => error.into_response(),
+        None => next.oneshot(request).await?.into_response(),
+    };
     let status = response.status();
     let error = response.extensions().get::<RequestError>();
     if let Some(span) = span {

@@ -61,14 +61,7 @@ impl Window {
             }
         }
         for (entry, _) in keys {
-            summary.unlisted.events = summary
-                .unlisted
-                .events
-                .max(entry.counted.events + entry.missed.events);
-            summary.unlisted.bytes = summary
-                .unlisted
-                .bytes
-                .max(entry.counted.bytes + entry.missed.bytes);
+            summary.leave_unlisted(entry.counted, entry.missed);
         }
         summary
     }
@@ -85,6 +78,28 @@ impl Summary {
 
     pub fn is_empty(&self) -> bool {
         self.partitions.is_empty()
+    }
+
+    pub fn key_names(&self) -> impl Iterator<Item = &str> {
+        self.keys.iter().map(|key| key.key.as_str())
+    }
+
+    /// A key that gets no name counts among those that are not listed.
+    pub fn rename_keys(&mut self, rename: impl Fn(&str) -> Option<String>) {
+        for mut key in std::mem::take(&mut self.keys) {
+            match rename(&key.key) {
+                Some(name) => {
+                    key.key = name;
+                    self.keys.push(key);
+                }
+                None => self.leave_unlisted(key.counted, key.missed),
+            }
+        }
+    }
+
+    fn leave_unlisted(&mut self, counted: Load, missed: Load) {
+        self.unlisted.events = self.unlisted.events.max(counted.events + missed.events);
+        self.unlisted.bytes = self.unlisted.bytes.max(counted.bytes + missed.bytes);
     }
 
     /// Adds another replica's. Replicas see much the same keys, so the larger number of keys stands for both.

@@ -1,11 +1,13 @@
 //! Reads each event's id and position, on topics with `exactly_once` or `order_by`.
 
+use hashbrown::HashMap;
+use http::{HeaderMap, HeaderName, HeaderValue};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::Context;
 use crate::{
     config::{self, At, ConfigErrors, Delivery},
-    json::{self, Pointers, Slot},
+    json::{self, Found, Pointers, Slot},
     model::{
         ErrorCode, EventId, EventIdentity, Events, LATE_HEADER, ONCE_HEADER, Position,
         RequestError, Target, quote, reject,
@@ -27,6 +29,13 @@ pub struct IdentityRules {
 pub struct IdentityReader<'a> {
     rules: &'a IdentityRules,
     idempotency_key: Option<IdempotencyKey<'a>>,
+    /// What the `id` template gives from the request's headers alone. It names the delivery, and not one event of it.
+    delivery_id: Option<Vec<u8>>,
+    /// How often the delivery's id has been given with each key.
+    deliveries: HashMap<u128, u32>,
+    /// In a stream, how many records came before this chunk. Chunks are cut by chance, so there an id goes by the
+    /// record's place in the whole stream, and its checksum by the record alone.
+    earlier_messages: Option<u64>,
     last: Option<LastRecord>,
     scratch: Vec<u8>,
 }
@@ -36,9 +45,6 @@ struct IdempotencyKey<'a> {
     key: &'a [u8],
     /// The key stands for the whole body, so any change to the body is a conflict.
     body_checksum: u32,
-    /// In a stream, how many records came before this chunk. Chunks are cut by chance, so there an id goes by the
-    /// record's place in the whole stream, and its checksum by the record alone.
-    earlier_messages: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -86,9 +92,30 @@ impl IdentityRules {
         let idempotency_key = (!key.is_empty()).then(|| IdempotencyKey {
             key,
             body_checksum: body_checksum(body),
-            earlier_messages: context.stream.map(|stream| stream.earlier_messages),
         });
+        let headers_alone = Subject {
+            fields: &Found::default(),
+            value: None,
+            record_headers: &[],
+            request_headers: context.headers,
+            attributes: &[],
+        };
+        let delivery_id = self
+            .id
+            .as_ref()
+            .filter(|id| id.headers().next().is_some())
+            .and_then(|id| {
+                Some(
+                    id.render(&headers_alone, &mut Vec::new())
+                        .ok()?
+                        .text
+                        .into_owned(),
+                )
+            });
         IdentityReader {
+            delivery_id,
+            deliveries: HashMap::new(),
+            earlier_messages: context.stream.map(|stream| stream.earlier_messages),
             rules: self,
             idempotency_key,
             last: None,
@@ -171,6 +198,9 @@ impl IdentityReader<'_> {
             .as_ref()
             .map(|template| template.render(subject, &mut joined))
         {
+            Some(Ok(id)) if self.delivery_id.as_deref() == Some(&id.text) => {
+                return Ok(self.id_within_delivery(key, &id.text, record, value_checksum()));
+            }
             Some(Ok(id)) => {
                 return Ok(self.hash(key, [&id.text, b""], record.part, value_checksum()));
             }
@@ -182,7 +212,7 @@ impl IdentityReader<'_> {
             return Ok(self.hash(key, id, record.part, value_checksum()));
         }
         if let Some(request) = self.idempotency_key {
-            if let Some(earlier) = request.earlier_messages {
+            if let Some(earlier) = self.earlier_messages {
                 let place = (earlier + u64::from(record.message)).to_le_bytes();
                 return Ok(self.hash(key, [request.key, &place], record.part, value_checksum()));
             }
@@ -200,6 +230,71 @@ impl IdentityReader<'_> {
         }
         let remedy = "the topic is exactly_once, so give the record an `id` or the request an `Idempotency-Key`";
         reject!(MissingId, "no id: {}", missing.as_deref().unwrap_or(remedy))
+    }
+
+    /// A key's first event has the delivery's id itself, and its later ones are numbered. They would otherwise be
+    /// taken for its duplicates.
+    fn id_within_delivery(
+        &mut self,
+        key: Option<&[u8]>,
+        delivery: &[u8],
+        record: LastRecord,
+        checksum: u32,
+    ) -> EventId {
+        let first = self.hash(key, [delivery, b""], record.part, checksum);
+        let number = match self.earlier_messages {
+            Some(earlier) => earlier + u64::from(record.message),
+            None => {
+                let count = self.deliveries.entry(first.hash).or_default();
+                *count += 1;
+                u64::from(*count - 1)
+            }
+        };
+        match number {
+            0 => first,
+            _ => self.hash(
+                key,
+                [delivery, &number.to_le_bytes()],
+                record.part,
+                checksum,
+            ),
+        }
+    }
+
+    /// The same for each retry of a message that is set aside, on an `exactly_once` topic. The message may be too
+    /// broken to have an id, so its text counts, with whatever names it in the request's headers.
+    pub fn dead_letter_id(
+        &mut self,
+        original: &[u8],
+        message: u32,
+        headers: &HeaderMap,
+    ) -> Option<String> {
+        if !self.rules.wants_id {
+            return None;
+        }
+        let mut named = Vec::new();
+        for name in self
+            .rules
+            .id
+            .iter()
+            .flat_map(Template::headers)
+            .map(HeaderName::as_str)
+            .chain(["ce-source", "ce-id"])
+        {
+            named.extend(headers.get(name).map_or(&[][..], HeaderValue::as_bytes));
+            named.push(b'\n');
+        }
+        let request_id = self
+            .delivery_id
+            .as_deref()
+            .or(self.idempotency_key.map(|request| request.key));
+        if let Some(request_id) = request_id {
+            named.extend(request_id);
+            named.extend((self.earlier_messages.unwrap_or(0) + u64::from(message)).to_le_bytes());
+        }
+        let text = xxh3_128(original).to_le_bytes();
+        let hash = self.hash(None, [&named, &text], 0, 0).hash;
+        Some(format!("{hash:032x}"))
     }
 
     fn hash(&mut self, key: Option<&[u8]>, id: [&[u8]; 2], part: u32, checksum: u32) -> EventId {

@@ -31,7 +31,7 @@ use crate::{
     formats::{self, BodyFormat, Changes, Draft, Form, RequestSchemas},
     json::{Pointers, Slot},
     model::{Event, Events, RequestError, Target},
-    routing::{Fingerprint, KeyText, Router, Template},
+    routing::{Fingerprint, KeyText, Router, Template, readable_header},
 };
 
 /// What the pipeline needs besides the body.
@@ -201,13 +201,8 @@ impl Pipeline {
 }
 
 fn copyable(name: &str) -> Result<HeaderName, String> {
-    let header: HeaderName = name
-        .parse()
-        .map_err(|_| format!("`{name}` is not a header name"))?;
+    let header = readable_header(name)?;
     match header.as_str() {
-        "authorization" | "proxy-authorization" | "cookie" => Err(format!(
-            "`{name}` carries credentials, which do not belong in a record"
-        )),
         "traceparent" | "tracestate" => Err(format!("`{name}` is always copied; remove it")),
         _ => Ok(header),
     }

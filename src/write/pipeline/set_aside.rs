@@ -40,13 +40,23 @@ impl Assembler<'_> {
         original: Span,
         error: &RequestError,
     ) -> Result<(), RequestError> {
-        let reason = [
+        let id = self.identity.as_mut().and_then(|identity| {
+            identity.dead_letter_id(
+                self.events.bytes(original),
+                self.events.messages,
+                self.context.headers,
+            )
+        });
+        let mut own = vec![
             ("keyway-error-code", error.code.as_str()),
             ("keyway-error", &error.detail),
         ];
-        let headers = self.headers(
-            &reason.map(|(name, value)| (name.as_bytes().into(), Some(value.as_bytes().into()))),
-        );
+        own.extend(id.as_deref().map(|id| ("keyway-id", id)));
+        let own: Vec<_> = own
+            .iter()
+            .map(|(name, value)| (name.as_bytes().into(), Some(value.as_bytes().into())))
+            .collect();
+        let headers = self.headers(&own);
         let value = Some(original);
         self.push(Event {
             value,

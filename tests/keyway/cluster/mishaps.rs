@@ -2,6 +2,7 @@
 
 use rdkafka::admin::{NewTopic, TopicReplication};
 
+use crate::support::cluster::LoneBroker;
 use crate::support::{
     assert_contains, binary, cluster::Cluster, eventually, free_port, gateway::Gateway, keyway, run,
 };
@@ -167,4 +168,19 @@ async fn idle_callers_cannot_take_the_descriptors_that_probes_and_kafka_need() {
         "{}",
         gateway.log()
     );
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn owners_work_on_brokers_that_want_a_longer_session_timeout() {
+    let turn = Cluster::alone().await;
+    let broker = LoneBroker::with_properties(&turn, "group.min.session.timeout.ms=12000");
+    let gateway = broker
+        .cluster()
+        .gateway("topics: {t: {partitions: 1, create: {}, delivery: exactly_once, id: '{/id}'}}")
+        .await;
+    eventually("the event is written", async || {
+        gateway.post("t/events?key=k", r#"{"id": 1}"#).await.status == 200
+    })
+    .await;
 }

@@ -3,6 +3,6 @@
 mod mishaps;
 mod ordering;
 mod placement;
-mod rights;
+pub mod rights;
 mod security;
 mod topics;

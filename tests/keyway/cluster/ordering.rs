@@ -124,6 +124,7 @@ async fn a_rule_table_keeps_its_order() {
 #[tokio::test]
 #[ignore = "needs real Kafka: scripts/test"]
 async fn headers_timestamps_and_tombstones_arrive_unchanged_and_metrics_are_clean() {
+    let yesterday = jiff::Timestamp::now().as_millisecond() - 86_400_000;
     let cluster = Cluster::shared().await;
     let topic = cluster.topic(1).await;
     let gateway = cluster
@@ -133,7 +134,7 @@ async fn headers_timestamps_and_tombstones_arrive_unchanged_and_metrics_are_clea
         .await;
     let headers = json!([{"name": "a", "value": "1"}, {"name": "a", "value_base64": "/wA="}, {"name": "b"}, {"name": "c", "value": ""}]);
     let records = json!([
-        {"key_base64": "/w==", "value_base64": "AP8=", "headers": headers, "timestamp": 1_700_000_000_000i64},
+        {"key_base64": "/w==", "value_base64": "AP8=", "headers": headers, "timestamp": yesterday},
         {"key": "k", "tombstone": true}, {"value_text": ""}, {"value": null},
     ]);
     let parent = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
@@ -177,7 +178,7 @@ async fn headers_timestamps_and_tombstones_arrive_unchanged_and_metrics_are_clea
             ("traceparent", Some(parent.as_bytes()))
         ]
     );
-    assert_eq!(stored[0].timestamp().to_millis(), Some(1_700_000_000_000));
+    assert_eq!(stored[0].timestamp().to_millis(), Some(yesterday));
 
     let mut promtool = std::process::Command::new("promtool")
         .args(["check", "metrics"])

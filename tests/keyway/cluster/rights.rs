@@ -34,16 +34,13 @@ async fn locked_topic(cluster: &Cluster) -> String {
     topic
 }
 
-fn limited_gateway(cluster: &Cluster, topic: &str, delivery: &str) -> Gateway {
+pub fn limited_gateway(cluster: &Cluster, settings: &str) -> Gateway {
     let login = "security.protocol: SASL_PLAINTEXT, sasl.mechanism: PLAIN, sasl.username: limited, sasl.password: test-secret";
     let kafka = format!(
         "{}, properties: {{{login}}}",
         cluster.listener(SASL_WITHOUT_TLS)
     );
-    Gateway::new(
-        Some(&kafka),
-        &format!("topics: {{{topic}: {{partitions: 2, delivery: {delivery}}}}}"),
-    )
+    Gateway::new(Some(&kafka), settings)
 }
 
 #[tokio::test]
@@ -51,7 +48,9 @@ fn limited_gateway(cluster: &Cluster, topic: &str, delivery: &str) -> Gateway {
 async fn a_plain_topic_needs_only_the_write_right() {
     let cluster = Cluster::shared().await;
     let topic = locked_topic(&cluster).await;
-    let gateway = limited_gateway(&cluster, &topic, "ordered").started().await;
+    let gateway = limited_gateway(&cluster, &format!("topics: {{{topic}: {{partitions: 2}}}}"))
+        .started()
+        .await;
     eventually("the event is written", async || {
         gateway
             .post(&format!("{topic}/events?key=k"), "x")
@@ -68,7 +67,10 @@ async fn a_plain_topic_needs_only_the_write_right() {
 async fn check_names_each_right_that_exactly_once_lacks_and_those_are_enough() {
     let cluster = Cluster::shared().await;
     let topic = locked_topic(&cluster).await;
-    let gateway = limited_gateway(&cluster, &topic, "exactly_once");
+    let gateway = limited_gateway(
+        &cluster,
+        &format!("topics: {{{topic}: {{partitions: 2, delivery: exactly_once}}}}"),
+    );
     let check = || {
         keyway(
             &format!("check --config {}", gateway.path("keyway.yaml").display()),

@@ -60,12 +60,14 @@ async fn a_timestamp_in_the_wrong_unit_is_refused_on_every_route() {
 }
 
 #[tokio::test]
-async fn an_event_past_the_retention_is_written_counted_and_warned_of() {
+async fn an_event_past_the_retention_is_refused() {
     let gateway = gateway("assume: {retention: 1h}").await;
     let records = json!({"records": [{"key": "a", "value": 1, "timestamp": 1_000_000_000_000_u64}, {"key": "a", "value": 2}]});
-    gateway.post("t/records", records).await.ok();
-    assert_eq!(gateway.metric("keyway_expired_events_total").await, 1.0);
-    assert_contains(&gateway.log(), "retention");
+    gateway.post("t/records", records).await.refused(
+        422,
+        "invalid_timestamp",
+        "retention.ms of 3600000",
+    );
 }
 
 #[tokio::test]

@@ -43,8 +43,9 @@ async fn a_delete_whose_key_is_a_filler_is_refused_for_every_column_type() {
         );
         assert_contains(&reply.text, "REPLICA IDENTITY");
     }
+    let only_the_key = change("d", json!({"note": null, "order_id": 42}), Value::Null);
     assert_eq!(
-        gateway.post(DRY_RUN, delete(&json!(42))).await.each("key")[0],
+        gateway.post(DRY_RUN, only_the_key).await.each("key")[0],
         "42"
     );
 
@@ -103,27 +104,28 @@ async fn a_numeric_key_is_its_digits() {
 async fn a_pattern_keys_shards_and_never_moves_keys_unasked() {
     let pattern = "tables: {'sh*.public.line*': {columns: [id]}}";
     let insert = change("c", Value::Null, json!({"id": 3}));
-    for (more, key) in [
-        ("", "shop.public.lines.3"),
-        (", unknown_table: table", "shop.public.lines"),
-        (
-            ", unknown_table: table, table_patterns: true",
-            "shop.public.lines.3",
-        ),
-    ] {
-        let gateway = Gateway::dev(&topic(&format!("{pattern}{more}"))).await;
-        assert_eq!(
-            gateway.post(DRY_RUN, &insert).await.each("key"),
-            json!([key])
-        );
-    }
-    let file = format!(
-        "kafka: {{brokers: [127.0.0.1:1]}}\n{}",
-        topic(&format!("{pattern}, unknown_table: table"))
-    );
-    let checked = keyway("check --offline --config k.yaml", &[("k.yaml", &file)]);
-    assert_eq!(checked.code, 1);
-    assert_contains(&checked.err, "table_patterns: true");
+    let key = async |file: &str| {
+        Gateway::dev(file)
+            .await
+            .post(DRY_RUN, &insert)
+            .await
+            .each("key")
+    };
+    assert_eq!(key(&topic(pattern)).await, json!(["shop.public.lines.3"]));
+
+    let outranking = topic(&format!("{pattern}, unknown_table: table"));
+    let file = format!("kafka: {{brokers: [127.0.0.1:1]}}\n{outranking}");
+    let refusal = keyway("check --offline --config k.yaml", &[("k.yaml", &file)]).err;
+    assert_contains(&refusal, "remove it to keep them where they are");
+    let pin = refusal
+        .split("pin `")
+        .nth(1)
+        .unwrap()
+        .split('`')
+        .next()
+        .unwrap();
+    let pinned = outranking.replace("partitions: 12", &format!("partitions: 12, {pin}"));
+    assert_eq!(key(&pinned).await, json!(["shop.public.lines.3"]));
 }
 
 #[tokio::test]

@@ -51,25 +51,13 @@ async fn ordinary_lookup_tables_are_read() {
     }
 }
 
-#[tokio::test]
-async fn a_table_with_two_partition_columns_fails_check_and_is_served_as_before() {
-    let table = "key,old partition,new partition\nm-1,3,7\n";
-    let checked = check(&format!("{KAFKA}{LOOKUP}"), table);
-    assert_eq!(checked.code, 1);
-    assert_contains(&checked.err, "old partition");
-    assert_contains(&checked.err, "new partition");
-    let gateway = serve(table).await;
-    assert_eq!(partition(&gateway, "m-1").await, 3);
-    assert_contains(&gateway.log(), "new partition");
-}
-
 #[test]
 fn a_no_break_space_in_a_key_fails_check() {
     let checked = check(
         &format!("{KAFKA}{LOOKUP}"),
         "key,partition\nbig\u{a0}shop,7\n",
     );
-    assert_eq!(checked.code, 1);
+    assert_eq!(checked.code, 2);
     assert_contains(&checked.err, "line 2: the key has a no-break space");
 }
 
@@ -116,19 +104,21 @@ fn booleans_are_yamls() {
 fn a_property_without_effect_is_named() {
     let settings = "kafka: {brokers: [127.0.0.1:1], properties: {linger.ms: 60000}}\ntopics: {t: {partitions: 1}}";
     let checked = check(settings, "");
-    assert_eq!(checked.code, 1);
+    assert_eq!(checked.code, 2);
     assert_contains(&checked.err, "linger.ms");
 }
 
 #[test]
 fn the_long_fingerprint_guards_the_delivery_and_the_short_one_stays_valid() {
-    let file = |settings: &str| format!("{KAFKA}topics: {{t: {{partitions: 12, {settings}}}}}");
-    let advice = check(&file("delivery: exactly_once"), "").out;
+    let file = |settings: &str| {
+        format!("{KAFKA}fleet: none\ntopics: {{t: {{partitions: 12, {settings}}}}}")
+    };
+    let advice = check(&file("delivery: exactly_once"), "").err;
     let long = advice
-        .split("`fingerprint: ")
+        .split("`fingerprint: \"")
         .nth(1)
         .unwrap()
-        .split('`')
+        .split('"')
         .next()
         .unwrap();
     let short = long.split('-').next().unwrap();

@@ -6,12 +6,14 @@ import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.common.serialization.StringDeserializer;
 
 /**
- * A group of three members of different speeds, with the default offset reset and commit interval. It prints the
- * key and number of each of `keyway verify`'s events as it processes it. Arguments: the brokers, the topic and the group.
+ * A group of three members of different speeds, with the default offset reset and commit interval. It prints
+ * each of `keyway verify`'s events as it processes it. Arguments: the brokers, the topic, the group
+ * and its protocol.
  */
 public class JavaGroup {
   public static void main(String[] args) {
-    Map<String, Object> settings = Map.of("bootstrap.servers", args[0], "group.id", args[2], "metadata.max.age.ms", 2000);
+    Map<String, Object> settings = Map.of("bootstrap.servers", args[0], "group.id", args[2], "metadata.max.age.ms", 2000,
+        "group.protocol", args[3]);
     for (int member = 0; member < 3; member++) {
       long workNanos = member * 150_000L;
       new Thread(() -> {
@@ -20,8 +22,7 @@ public class JavaGroup {
         while (true) {
           for (var record : consumer.poll(Duration.ofMillis(100))) {
             LockSupport.parkNanos(workNanos);
-            String[] parts = record.value().split("/");
-            System.out.println(parts[1] + " " + parts[2]);
+            System.out.println(record.value());
           }
         }
       }).start();

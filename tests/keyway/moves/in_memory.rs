@@ -6,9 +6,7 @@ use crate::support::{assert_contains, eventually, gateway::Gateway, keyway};
 
 fn file(settings: &str) -> String {
     let settings = settings.trim_end().replace('\n', "\n    ");
-    format!(
-        "fleet: {{topic: fleet}}\ntopics:\n  t:\n    key: '{{/k}}'\n    moves: {{groups: []}}\n    {settings}"
-    )
+    format!("topics:\n  t:\n    key: '{{/k}}'\n    moves: {{}}\n    {settings}")
 }
 
 async fn send_with_hot_key(gateway: &Gateway) -> Value {
@@ -107,13 +105,14 @@ async fn a_move_waits_for_missing_partitions_and_a_changed_key_needs_the_pause()
 }
 
 #[test]
-fn moves_needs_a_fleet_and_its_groups() {
+fn opting_out_of_the_fleet_needs_fingerprints_and_allows_neither_moves_nor_follow() {
     for (settings, error) in [
-        ("moves: {groups: []}", "add `fleet:"),
-        ("moves: {hold: 1s}", "groups"),
+        ("partitions: 1, moves: {}", "remove `fleet: none`"),
+        ("partitions: follow", "give a number"),
+        ("partitions: 1", "pin `fingerprint: \""),
     ] {
         let file = format!(
-            "kafka: {{brokers: [127.0.0.1:1]}}\ntopics: {{t: {{partitions: 1, {settings}}}}}"
+            "kafka: {{brokers: [127.0.0.1:1]}}\nfleet: none\ntopics: {{t: {{{settings}}}}}"
         );
         let checked = keyway("check --offline --config k.yaml", &[("k.yaml", &file)]);
         assert_eq!(checked.code, 2);

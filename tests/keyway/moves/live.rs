@@ -1,9 +1,5 @@
 //! Moves that a consumer group has to keep up with.
 
-use rdkafka::{
-    Offset, TopicPartitionList,
-    consumer::{BaseConsumer, CommitMode, Consumer},
-};
 use serde_json::json;
 
 use super::Deployment;
@@ -11,21 +7,8 @@ use crate::support::{cluster::Cluster, eventually, verify::Verify};
 
 /// Commits for the group that has the topic's name, as its member would.
 pub async fn commit(deployment: &Deployment, offsets: &[i64]) {
-    let group: BaseConsumer = deployment
-        .cluster
-        .settings()
-        .set("group.id", &deployment.topic)
-        .create()
-        .unwrap();
-    let mut list = TopicPartitionList::new();
-    for (partition, &offset) in (0..).zip(offsets) {
-        list.add_partition_offset(&deployment.topic, partition, Offset::Offset(offset))
-            .unwrap();
-    }
-    eventually("the offsets are committed", async || {
-        group.commit(&list, CommitMode::Sync).is_ok()
-    })
-    .await;
+    let topic = &deployment.topic;
+    deployment.cluster.commit(topic, topic, offsets).await;
 }
 
 fn hot_on(partition: u32, hold: &str) -> String {

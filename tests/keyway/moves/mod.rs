@@ -1,10 +1,12 @@
 //! The fleet, and keys that move while callers send.
 
 mod fleet;
+mod groups;
 mod in_memory;
 mod live;
 mod owners;
 mod replicas;
+mod rights;
 mod slow;
 
 use std::{
@@ -16,6 +18,7 @@ use std::{
 use rdkafka::admin::{NewTopic, TopicReplication};
 use serde_json::Value;
 
+use crate::support::keyway;
 use crate::support::{cluster::Cluster, eventually, free_port, gateway::Gateway, root, succeed};
 
 pub use self::live::commit;
@@ -79,9 +82,13 @@ impl Deployment {
         deployment
     }
 
-    /// A file for one topic that opts out of the fleet.
+    /// A file for one topic that opts out of the fleet, with the fingerprint that `check` asks for.
     pub fn without_fleet(topic: &str, settings: &str) -> String {
-        format!("topics: {{{topic}: {{{settings}}}}}")
+        let file = |more: &str| format!("fleet: none\ntopics: {{{topic}: {{{settings}{more}}}}}");
+        let unpinned = format!("kafka: {{brokers: [127.0.0.1:1]}}\n{}", file(""));
+        let refusal = keyway("check --offline --config k.yaml", &[("k.yaml", &unpinned)]).err;
+        let (_, rest) = refusal.split_once("pin `").unwrap();
+        file(&format!(", {}", rest.split('`').next().unwrap()))
     }
 
     pub fn fleet_topic(&self) -> String {
@@ -186,7 +193,18 @@ pub struct JavaGroup {
 
 impl JavaGroup {
     pub fn start(cluster: &Cluster, topic: &str, group: &str) -> Self {
-        let jars = succeed(&mut cluster.script("jars"));
+        Self::of_kind(cluster, topic, group, "Java", "classic")
+    }
+
+    /// `kind` is `Java`, `Streams` or `Flink`.
+    pub fn of_kind(
+        cluster: &Cluster,
+        topic: &str,
+        group: &str,
+        kind: &str,
+        protocol: &str,
+    ) -> Self {
+        let jars = succeed(&mut cluster.script(&format!("jars {}", kind.to_lowercase())));
         let output = tempfile::NamedTempFile::new().unwrap();
         let process = Command::new("java")
             .args([
@@ -195,8 +213,8 @@ impl JavaGroup {
                 "-cp",
             ])
             .arg(format!("{}/*", jars.trim()))
-            .arg(root().join("tests/keyway/moves/JavaGroup.java"))
-            .args([&cluster.brokers, topic, group])
+            .arg(root().join(format!("tests/keyway/moves/{kind}Group.java")))
+            .args([&cluster.brokers, topic, group, protocol])
             .stdout(File::create(&output).unwrap())
             .spawn()
             .unwrap();
@@ -209,7 +227,8 @@ impl JavaGroup {
         text.split_inclusive('\n')
             .filter_map(|line| line.strip_suffix('\n'))
             .map(|line| {
-                let (key, number) = line.split_once(' ').unwrap();
+                let parts: Vec<_> = line.split('/').collect();
+                let (key, number) = (parts[1], parts[2]);
                 (key.to_owned(), number.parse().unwrap())
             })
             .collect()

@@ -13,7 +13,7 @@ use rdkafka::{
         TopicReplication,
     },
     client::DefaultClientContext,
-    consumer::{BaseConsumer, Consumer},
+    consumer::{BaseConsumer, CommitMode, Consumer},
     error::KafkaError,
     message::OwnedMessage,
 };
@@ -237,6 +237,20 @@ impl Cluster {
             .sum()
     }
 
+    /// Commits on the first partitions, as the group's member would.
+    pub async fn commit(&self, group: &str, topic: &str, offsets: &[i64]) {
+        let consumer: BaseConsumer = self.settings().set("group.id", group).create().unwrap();
+        let mut list = TopicPartitionList::new();
+        for (partition, &offset) in (0..).zip(offsets) {
+            list.add_partition_offset(topic, partition, Offset::Offset(offset))
+                .unwrap();
+        }
+        eventually("the offsets are committed", async || {
+            consumer.commit(&list, CommitMode::Sync).is_ok()
+        })
+        .await;
+    }
+
     pub fn has_committed(&self, group: &str, topic: &str, partitions: i32) -> bool {
         let consumer: BaseConsumer = self.settings().set("group.id", group).create().unwrap();
         let mut list = TopicPartitionList::new();
@@ -298,12 +312,18 @@ impl Cluster {
 pub struct LoneBroker {
     folder: tempfile::TempDir,
     controller_port: u16,
+    properties: &'static str,
 }
 
 impl LoneBroker {
     /// It takes the ports above the shared cluster's, so a test must have that cluster to itself.
     pub fn start(cluster: &Cluster) -> Self {
+        Self::with_properties(cluster, "")
+    }
+
+    pub fn with_properties(cluster: &Cluster, properties: &'static str) -> Self {
         let broker = Self {
+            properties,
             folder: tempfile::tempdir().unwrap(),
             controller_port: cluster.ports(99)[0],
         };
@@ -317,7 +337,8 @@ impl LoneBroker {
         command
             .args(arguments.split(' '))
             .env("KAFKA_DIR", self.folder.path())
-            .env("KAFKA_BROKERS", "1");
+            .env("KAFKA_BROKERS", "1")
+            .env("KAFKA_PROPERTIES", self.properties);
         succeed(command.env("KAFKA_PORT", self.controller_port.to_string()))
     }
 

@@ -33,6 +33,7 @@ pub enum Operation {
     All = 2,
     Read = 3,
     Write = 4,
+    Describe = 8,
     DescribeConfigs = 10,
 }
 

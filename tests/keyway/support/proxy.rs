@@ -152,6 +152,17 @@ async fn relay(
             write_frame(&mut client, &answer).await?;
             continue;
         };
+        // Nor is a heartbeat. It still meets the random faults of a run that has them.
+        let is_fleets = produce
+            .request
+            .topic_data
+            .iter()
+            .all(|topic| topic.name.contains("fleet"));
+        if is_fleets && plan.lock().spoiled == 0 {
+            write_frame(&mut broker, &frame).await?;
+            write_frame(&mut client, &read_frame(&mut broker).await?).await?;
+            continue;
+        }
         let fates = plan.lock().decide(&produce.request, frame.len());
         if let Some(Treatment::Late(delay)) = fates
             .iter()

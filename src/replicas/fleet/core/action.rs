@@ -8,6 +8,10 @@ use crate::{
     write::pipeline::Routings,
 };
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "an action is carried out at once, and never stored"
+)]
 pub enum Action {
     /// Write these keys and values to the fleet topic, and report with `on_written`. `None` is a tombstone.
     Write {
@@ -47,6 +51,7 @@ pub enum TopicAction {
 }
 
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "nearly every one is open")]
 pub enum Admission {
     Open(Opening),
     /// Requests wait, and get this error if they cannot wait any longer.

@@ -4,7 +4,8 @@
 
 use std::time::Instant;
 
-use super::{FleetLog, Record};
+use super::{FleetLog, Record, stored_routing};
+use crate::{config::Topic, routing::KeyText};
 
 /// Each record's key and value. A tombstone has no value.
 fn records() -> impl Iterator<Item = (&'static str, Option<&'static str>)> {
@@ -42,6 +43,24 @@ fn the_log_ends_with_the_routings_that_were_in_force() {
         log.routing_text("orders", &orders.earlier[0]).unwrap(),
         r#"{"settings":{"partitions":2,"key":"{/k}"},"tables":{}}"#
     );
+}
+
+#[test]
+fn each_stored_routing_opens_with_its_fingerprint() {
+    let mut log = FleetLog::default();
+    for (key, value) in records() {
+        log.apply(key, value.map(str::as_bytes), 7000, Instant::now());
+    }
+    let open = |topic| {
+        let routing = &log.decision(topic).unwrap().routing;
+        let pipeline = stored_routing::load(&log, topic, routing, &Topic::default()).unwrap();
+        assert_eq!(pipeline.fingerprint, routing.fingerprint);
+        pipeline
+    };
+    assert_eq!(open("orders").router.partitions, Some(4));
+    // Its lookup table has a row that is commented out, which that release counted in the fingerprint.
+    let placed = open("pushes").place(Some(KeyText::string(&b"m-1"[..])), Some(br#"{"k":"m-1"}"#));
+    assert_eq!(placed, Some((b"m-1".to_vec(), 1)));
 }
 
 #[test]

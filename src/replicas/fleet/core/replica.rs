@@ -26,6 +26,8 @@ const MAX_LISTED_TOPICS: usize = 2500;
 pub struct File {
     /// In the order in which they are tried.
     patterns: Vec<Pattern>,
+    /// Whether the file leaves the fleet to its defaults, as other deployments on the cluster may.
+    pub is_fleet_implied: bool,
     /// Has read the lookup tables.
     pub tables: ConfigErrors,
     /// Patterns of the consumer groups that no move waits for.
@@ -482,7 +484,7 @@ impl Replica {
                     .log
                     .decision(name)
                     .is_some_and(|decision| decision.moving.is_none());
-                topic.entry.name == *entry && is_at_rest && !self.log.was_paused(entry, name)
+                topic.entry_name() == entry && is_at_rest && !self.log.was_paused(entry, name)
             };
             let is_due = self.log.paused_at(entry) <= Some(since)
                 || self.topics.iter().any(is_decided_since);

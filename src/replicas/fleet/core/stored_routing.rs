@@ -15,6 +15,9 @@ use crate::{
 /// Well below the default `max.message.bytes`.
 const PART_BYTES: usize = 256 << 10;
 
+/// A member of `cdc` that only the stored form has.
+const PATTERNS_COME_FIRST: &str = "table_patterns";
+
 #[derive(Serialize, Deserialize)]
 struct StoredRouting {
     /// As in the configuration file, but only those that differ from their default. A release can then read a
@@ -33,6 +36,9 @@ pub fn store(topic: &config::Topic, errors: &ConfigErrors) -> Vec<String> {
         settings.retain(|name, value| *value != defaults[name]);
     }
     remove_nulls(&mut settings);
+    if topic.outranking_table_pattern().is_some() {
+        settings["cdc"][PATTERNS_COME_FIRST] = true.into();
+    }
     let mut tables = BTreeMap::new();
     for path in topic
         .routing
@@ -119,8 +125,7 @@ fn build(
     fingerprint: &str,
 ) -> Result<Arc<Pipeline>, String> {
     let stored: StoredRouting = serde_json::from_str(text).map_err(|error| error.to_string())?;
-    let placing: config::Topic =
-        serde_json::from_value(stored.settings).map_err(|error| error.to_string())?;
+    let (placing, has_other_fingerprint) = migrate(&stored)?;
     if placing.is_entrance() != file.is_entrance() {
         return Err("the name is an entrance in one routing and a topic in the other; pause it on every replica".into());
     }
@@ -141,23 +146,46 @@ fn build(
     (topic.schema.key, topic.schema.key_schema) = stored.key_schema.unzip();
     // Only the side topics that the file names are running.
     if let Some(cdc) = &mut topic.cdc {
-        cdc.ddl = file
-            .cdc
-            .as_ref()
-            .map(|cdc| cdc.ddl.clone())
-            .unwrap_or_default();
+        cdc.ddl = file.cdc.as_ref().and_then(|cdc| cdc.ddl.clone());
+    }
+    // What the file states of a table's replica identity is true whichever routing is in force.
+    for (name, table) in topic.cdc.iter_mut().flat_map(|cdc| &mut cdc.tables) {
+        let own = file.cdc.as_ref().and_then(|cdc| cdc.tables.get(name));
+        table.identity_covers_key |= own.is_some_and(|own| {
+            own.identity_covers_key && own.columns == table.columns && own.key == table.key
+        });
     }
     let tables = stored
         .tables
         .into_iter()
         .map(|(path, text)| (path, text.into_bytes().into()));
     let mut errors = ConfigErrors::with_tables("the fleet topic", tables.collect());
-    let pipeline = Pipeline::build(&topic, &At::topic(name), &mut errors);
+    let mut pipeline = Pipeline::build(&topic, &At::topic(name), &mut errors);
     if !errors.is_empty() {
         return Err(errors.to_string());
+    }
+    if has_other_fingerprint {
+        pipeline.fingerprint = fingerprint.to_owned();
     }
     if pipeline.fingerprint != fingerprint {
         return Err(format!("it gives the fingerprint {}", pipeline.fingerprint));
     }
     Ok(Arc::new(pipeline))
+}
+
+/// The settings as a file would have them today. The flag says that version 0.1 gave them another fingerprint: it
+/// counted `table_patterns` where that changed nothing, and a table's rows that are commented out.
+fn migrate(stored: &StoredRouting) -> Result<(config::Topic, bool), String> {
+    let mut settings = stored.settings.clone();
+    let cdc = settings.get_mut("cdc").and_then(Value::as_object_mut);
+    let patterns_come_first =
+        cdc.and_then(|cdc| cdc.remove(PATTERNS_COME_FIRST)) == Some(true.into());
+    let mut placing: config::Topic =
+        serde_json::from_value(settings).map_err(|error| error.to_string())?;
+    if let Some(cdc) = &mut placing.cdc {
+        cdc.patterns_come_last = !patterns_come_first;
+    }
+    let has_idle_flag = patterns_come_first && placing.outranking_table_pattern().is_none();
+    let has_comments = stored.tables.values().any(|text| text.contains("# "));
+    Ok((placing, has_idle_flag || has_comments))
 }

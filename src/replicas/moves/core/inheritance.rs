@@ -167,7 +167,7 @@ impl Inheritance {
                 }
             }
             Progress::BeyondEnd { partition, offset } => {
-                drop(self.beyond_end.insert((partition, offset)))
+                self.beyond_end.insert((partition, offset));
             }
             Progress::CaughtUp => {
                 self.has_caught_up = true;

@@ -132,7 +132,9 @@ impl Situation<'_> {
 
     /// Whether a change that was made during a pause has yet to take over. Events must wait for it, or they would be
     /// keyed as the file no longer says.
-    pub fn awaits_paused_change(&self, decision: &Decision) -> bool { self.was_paused && self.has_paused
+    pub fn awaits_paused_change(&self, decision: &Decision) -> bool {
+        self.was_paused
+            && self.has_paused
             && decision.moving.is_none()
             && !self.own.is(&decision.routing)
             && !self.can_move_live(decision)
@@ -168,7 +170,10 @@ impl Situation<'_> {
     }
 
     fn begin(&self, decision: &Decision) -> Step {
-        if self.was_paused && !self.own.is_paused && (!self.has_paused || self.has_running_dissenter()) {
+        if self.was_paused
+            && !self.own.is_paused
+            && (!self.has_paused || self.has_running_dissenter())
+        {
             return propose(decision.stay());
         }
         if let Some(dissenter) = self.dissenters().next() {

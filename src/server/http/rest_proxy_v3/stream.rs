@@ -168,25 +168,36 @@ impl Session {
             if !is_quiet || reading.cutter.buffered() == 0 {
                 progress_at = Instant::now();
             }
-            if !is_quiet {
-                continue;
-            }
-            match (reading.has_ended, reading.cutter.buffered()) {
-                (true, 0) => return Ok(()),
-                (true, length) => {
-                    reject!(Malformed, "the stream ends {length} bytes into a record")
-                }
-                _ if self.reports.is_closed() => return Ok(()),
-                _ if progress_at.elapsed() > config.body_timeout.0 => reject!(
-                    SlowBody,
-                    "a record did not arrive whole within body_timeout"
-                ),
-                _ => {}
-            }
-            if let Ok(frame) = timeout(LOOK_UP_EVERY, reading.body.frame()).await {
-                self.take_frame(frame, reading)?;
+            let is_stalled = progress_at.elapsed() > config.body_timeout.0;
+            if is_quiet && !self.wait_for_more(reading, is_stalled).await? {
+                return Ok(());
             }
         }
+    }
+
+    /// Waits a moment for more of the body, and says whether the stream goes on.
+    async fn wait_for_more(
+        &mut self,
+        reading: &mut Reading,
+        is_stalled: bool,
+    ) -> Result<bool, RequestError> {
+        let buffered = reading.cutter.buffered();
+        if reading.has_ended && buffered > 0 {
+            reject!(Malformed, "the stream ends {buffered} bytes into a record");
+        }
+        if reading.has_ended || self.reports.is_closed() {
+            return Ok(false);
+        }
+        if is_stalled {
+            reject!(
+                SlowBody,
+                "a record did not arrive whole within body_timeout"
+            );
+        }
+        if let Ok(frame) = timeout(LOOK_UP_EVERY, reading.body.frame()).await {
+            self.take_frame(frame, reading)?;
+        }
+        Ok(true)
     }
 
     /// Collects one chunk from what has arrived, and waits for nothing. The records before an error still stand.
@@ -236,50 +247,70 @@ impl Session {
         mut records: &[Bytes],
         patience: Duration,
     ) -> Result<(), RequestError> {
-        let mut waiting_since = Instant::now();
         while !records.is_empty() {
             let chunk: Vec<_> = records
                 .iter()
                 .take(self.chunk_records)
                 .map(|record| &record[..])
                 .collect();
-            let reports = match self.publish(&chunk).await {
-                Ok(published) => {
-                    self.note_failures(&published);
-                    report::all(&published, &chunk, &self.place)
-                }
-                // A caller's rate can be below what one chunk holds.
-                Err(error)
-                    if matches!(
-                        error.code,
-                        ErrorCode::TooManyEvents | ErrorCode::BodyTooLarge
-                    ) && chunk.len() > 1 =>
-                {
-                    self.chunk_records = chunk.len() / 2;
-                    continue;
-                }
-                // Not reading on is how a stream is told to slow down.
-                Err(error)
-                    if matches!(error.code, ErrorCode::Overloaded | ErrorCode::RateLimited)
-                        && waiting_since.elapsed() < patience =>
-                {
-                    tokio::time::sleep(PAUSE_WHEN_OVERLOADED).await;
-                    continue;
-                }
-                Err(error) => {
-                    self.break_off(
-                        format!("an earlier record of the stream failed: {}", error.detail),
-                        error.code,
-                    );
-                    chunk.iter().map(|_| Report::not_written(&error)).collect()
-                }
+            let published = self.publish_when_there_is_room(&chunk, patience).await;
+            // A caller's rate can be below what one chunk holds.
+            let is_too_large = |error: &RequestError| {
+                matches!(
+                    error.code,
+                    ErrorCode::TooManyEvents | ErrorCode::BodyTooLarge
+                )
             };
+            if chunk.len() > 1 && published.as_ref().is_err_and(is_too_large) {
+                self.chunk_records = chunk.len() / 2;
+                continue;
+            }
+            let reports = self.reports_on(&chunk, published);
             Arc::make_mut(&mut self.stream).earlier_messages += chunk.len() as u64;
             self.send(&reports).await?;
             records = &records[chunk.len()..];
-            waiting_since = Instant::now();
         }
         Ok(())
+    }
+
+    /// Not reading on is how a stream is told to slow down.
+    async fn publish_when_there_is_room(
+        &self,
+        chunk: &[&[u8]],
+        patience: Duration,
+    ) -> Result<Published, RequestError> {
+        let started = Instant::now();
+        loop {
+            let published = self.publish(chunk).await;
+            let lacks_room = |error: &RequestError| {
+                matches!(error.code, ErrorCode::Overloaded | ErrorCode::RateLimited)
+            };
+            if !published.as_ref().is_err_and(lacks_room) || started.elapsed() >= patience {
+                return published;
+            }
+            drop(published);
+            tokio::time::sleep(PAUSE_WHEN_OVERLOADED).await;
+        }
+    }
+
+    fn reports_on(
+        &mut self,
+        chunk: &[&[u8]],
+        published: Result<Published, RequestError>,
+    ) -> Vec<Report> {
+        match published {
+            Ok(published) => {
+                self.note_failures(&published);
+                report::all(&published, chunk, &self.place)
+            }
+            Err(error) => {
+                self.break_off(
+                    format!("an earlier record of the stream failed: {}", error.detail),
+                    error.code,
+                );
+                chunk.iter().map(|_| Report::not_written(&error)).collect()
+            }
+        }
     }
 
     async fn publish(&self, records: &[&[u8]]) -> Result<Published, RequestError> {

@@ -102,6 +102,12 @@ impl FollowedTopic {
             );
             return Admission::Waiting(RequestError::new(ErrorCode::Moving, detail));
         }
+        let may_be_foreign = context.file.is_fleet_implied && self.entry.settings.is_entrance();
+        if may_be_foreign && decision.routing.fingerprint != self.wanted.fingerprint {
+            return Admission::Closed(unavailable(
+                "an entrance of this name makes its keys in another way; if it is another deployment's, give this one a `fleet.topic`, and otherwise set `paused: true` on every replica until the change has settled",
+            ));
+        }
         let delivery = &decision.routing.delivery;
         if delivery.is_some() && *delivery != self.wanted.delivery {
             return Admission::Closed(unavailable(

@@ -70,7 +70,7 @@ pub struct FollowedTopic {
     pub(super) is_removed: bool,
     pub(super) observed: Option<Observed>,
     has_paused: bool,
- term: Option<Arc<LeaseTerm>>,
+    term: Option<Arc<LeaseTerm>>,
     /// What the gate was last set by.
     gate: Option<admission::Setting>,
     /// By fingerprint, the routings that the last decision names, or why one cannot be used.
@@ -95,7 +95,8 @@ impl FollowedTopic {
             claim,
             is_removed: false,
             observed: None,
-            has_paused: false, term: None,
+            has_paused: false,
+            term: None,
             gate: None,
             pipelines: BTreeMap::new(),
             note: Note::NotAsked,
@@ -131,6 +132,15 @@ impl FollowedTopic {
         self.pipelines.clear();
     }
 
+    /// What heartbeats call its entry.
+    pub(super) fn entry_name(&self) -> &str {
+        if self.entry.is_pattern() {
+            &self.entry.name
+        } else {
+            &self.name
+        }
+    }
+
     pub fn wish(&self) -> Wish<'_> {
         self.wanted.wish()
     }
@@ -143,7 +153,7 @@ impl FollowedTopic {
         };
         // A request that is being refused holds memory for a moment, which is no end of the pause.
         self.wanted.paused |= observed.is_paused;
- self.has_paused |= observed.is_paused;
+        self.has_paused |= observed.is_paused;
         let step = self.follow(context, &observed);
         let proposal = self.propose(step, context, &observed);
         self.observed = Some(observed);
@@ -169,7 +179,7 @@ impl FollowedTopic {
             && decision.left_at.is_empty()
             && decision.routing.delivery.is_some()
             && self.wanted.wish().is(&decision.routing)
-            && !context.log.was_paused(&self.entry.name, &self.name);
+            && !context.log.was_paused(self.entry_name(), &self.name);
         let mut step = Step::Settled;
         let mut awaits_change = false;
         if !is_at_rest {
@@ -212,10 +222,10 @@ impl FollowedTopic {
             own: self.wanted.wish(),
             own_key_fingerprint: &self.wanted.key_fingerprint,
             participants,
-            was_paused: context.log.was_paused(&self.entry.name, &self.name),
+            was_paused: context.log.was_paused(self.entry_name(), &self.name),
             // A topic that was idle during the pause of its pattern has not run at all.
- has_paused: self.has_paused || self.entry.is_pattern(),
- has_owners: self.entry.settings.needs_owner(),
+            has_paused: self.has_paused || self.entry.is_pattern(),
+            has_owners: self.entry.settings.needs_owner(),
             partition_count: kafka.partition_count().unwrap_or(u32::MAX),
             is_stuck: kafka.description.is_ok() && in_force.and_then(misfit).is_some(),
             is_recreated: topic_id

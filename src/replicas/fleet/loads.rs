@@ -1,0 +1,132 @@
+//! The load that each replica reports through the fleet topic, for the skew of the whole fleet.
+//!
+//! Whoever reads that topic need not be allowed to read the topics that it speaks of, so no key is written in clear.
+
+use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
+
+use aws_lc_rs::hmac;
+use base64::{Engine, engine::general_purpose::STANDARD};
+
+use super::{Fleet, core::Record};
+use crate::{
+    replicas::peers::seal::{Direction, Exchange, random_ticket},
+    system,
+    topics::{ServedTopic, skew::Summary},
+};
+
+/// Of the topics that patterns serve, only the busiest are reported, or the reports would outweigh their events.
+const MAX_REPORTED_PATTERN_TOPICS: usize = 50;
+const REPORT_LOAD_EVERY: Duration = Duration::from_secs(5);
+const SEALED: &str = "sealed:";
+
+/// Encrypts one topic's keys under `peers.secret`. Without that, a key is replaced by a hash, which only a replica
+/// that has met the key itself can tell. The topic's id salts it, against readers who may not even describe the topic.
+struct KeyCover<'a> {
+    secret: Option<&'a hmac::Key>,
+    topic: &'a str,
+    salt: hmac::Key,
+}
+
+impl<'a> KeyCover<'a> {
+    fn new(secret: Option<&'a hmac::Key>, served: &'a ServedTopic) -> Self {
+        let id = served.topic().state().id().map_or(0, |id| id.0);
+        Self {
+            secret,
+            topic: served.topic().name(),
+            salt: hmac::Key::new(hmac::HMAC_SHA256, &id.to_be_bytes()),
+        }
+    }
+
+    fn hash(&self, key: &str) -> String {
+        format!(
+            "hash:{}",
+            const_hex::encode(&hmac::sign(&self.salt, key.as_bytes()).as_ref()[..8])
+        )
+    }
+
+    fn cover(&self, key: &str) -> String {
+        let Some(secret) = self.secret else {
+            return self.hash(key);
+        };
+        let ticket = random_ticket();
+        let sealed =
+            Exchange::new(secret, self.topic, &ticket).seal(Direction::Request, key.into());
+        format!("{SEALED}{ticket}:{}", STANDARD.encode(sealed))
+    }
+
+    fn open(&self, covered: &str) -> Option<String> {
+        let (ticket, sealed) = covered.strip_prefix(SEALED)?.split_once(':')?;
+        let sealed = STANDARD.decode(sealed).ok()?;
+        let key = Exchange::new(self.secret?, self.topic, ticket)
+            .open(Direction::Request, sealed.into())?;
+        String::from_utf8(key).ok()
+    }
+}
+
+impl Fleet {
+    pub(super) async fn keep_reporting(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(REPORT_LOAD_EVERY).await;
+            if self.has_lease() {
+                self.topic
+                    .write(self.own_loads().iter().map(Record::pair))
+                    .await;
+            }
+        }
+    }
+
+    fn own_loads(&self) -> Vec<Record> {
+        let state = self.state.lock();
+        let replica = state.replica.id.clone();
+        let secret = state.secret.clone();
+        let served = state
+            .running
+            .values()
+            .filter_map(|running| running.gate.served());
+        let (mut of_patterns, listed): (Vec<_>, Vec<_>) =
+            served.partition(|served| served.entry.is_pattern());
+        drop(state);
+        let second = self.registry.second();
+        of_patterns
+            .sort_by_cached_key(|served| Reverse(served.topic().skew().busiest_load(second)));
+        of_patterns.truncate(MAX_REPORTED_PATTERN_TOPICS);
+        let mut records = Vec::new();
+        for served in listed.into_iter().chain(of_patterns) {
+            let mut summary = served.load_summary(second);
+            let cover = KeyCover::new(secret.as_ref(), &served);
+            summary.rename_keys(|key| Some(cover.cover(key)));
+            if !summary.is_empty() {
+                let topic = served.topic().name().to_owned();
+                records.push(Record::Load {
+                    replica: replica.clone(),
+                    topic,
+                    summary,
+                });
+            }
+        }
+        records
+    }
+
+    pub fn other_replicas_loads(&self, served: &ServedTopic) -> Vec<Summary> {
+        let state = self.state.lock();
+        let replica = &state.replica;
+        let mut loads = replica
+            .log
+            .loads(served.topic().name(), &replica.id, system::now());
+        let secret = state.secret.clone();
+        drop(state);
+        if loads.is_empty() {
+            return loads;
+        }
+        let cover = KeyCover::new(secret.as_ref(), served);
+        let own = served.load_summary(self.registry.second());
+        let known: HashMap<_, _> = own
+            .key_names()
+            .map(|key| (cover.hash(key), key.to_owned()))
+            .collect();
+        for load in &mut loads {
+            load.rename_keys(|covered| known.get(covered).cloned().or_else(|| cover.open(covered)));
+        }
+        loads
+    }
+}
