@@ -124,7 +124,7 @@ need_release_build() {
 # Sets KEYWAY_RELEASED_BINARY to a build of the commit whose formats every later one must keep.
 need_released_build() {
   if [ -z "${KEYWAY_RELEASED_BINARY:-}" ]; then
-    cached "$cache/released" fill_by_cargo 398c765
+    cached "$cache/released" fill_by_cargo b2fbd79
     export KEYWAY_RELEASED_BINARY=$cache/released/keyway
   fi
 }

@@ -94,8 +94,8 @@ fn under_test() -> PathBuf {
     std::env::var_os("KEYWAY_BINARY").map_or(env!("CARGO_BIN_EXE_keyway").into(), PathBuf::from)
 }
 
-fn settings(cluster: &Cluster, load: &Load, port: u16) -> String {
-    let mut file = format!("listen: 127.0.0.1:{port}\nadmin_listen: 127.0.0.1:0\n");
+fn settings(cluster: &Cluster, load: &Load, port: u16, admin_port: u16) -> String {
+    let mut file = format!("listen: 127.0.0.1:{port}\nadmin_listen: 127.0.0.1:{admin_port}\n");
     // A new connection is silent during the other gateways' turns, and the default timeout would close it.
     file += "header_timeout: 10m\n";
     if load.is_tls {
@@ -112,9 +112,6 @@ fn settings(cluster: &Cluster, load: &Load, port: u16) -> String {
         let listener = if load.distance_ms > 0 { PROXY } else { 0 };
         file += &format!("kafka: {{brokers: {:?}}}\n", cluster.addresses(listener));
     }
-    if load.settings.contains("moves") {
-        file += &format!("fleet: {{topic: bench.fleet.{port}}}\n");
-    }
     let name = if load.topics > 1 {
         "bench-*".into()
     } else {
@@ -126,6 +123,23 @@ fn settings(cluster: &Cluster, load: &Load, port: u16) -> String {
     )
 }
 
+async fn await_move(admin_port: u16, topic: &str) -> anyhow::Result<()> {
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .build()?;
+    let url = format!("http://127.0.0.1:{admin_port}/v1/topics/{topic}/move");
+    for _ in 0..100 {
+        let status: serde_json::Value =
+            serde_json::from_slice(&client.get(&url).send().await?.bytes().await?)?;
+        if status["partitions"][0].is_object() {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    bail!("the move did not begin")
+}
+
 impl Contestant {
     /// With its default settings. `KEYWAY_BINARY` measures another build.
     pub async fn keyway(
@@ -135,14 +149,20 @@ impl Contestant {
     ) -> anyhow::Result<Self> {
         let port = free_port()?;
         let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR"));
-        let mut settings = settings(cluster, load, port);
+        let admin_port = free_port()?;
+        let file = folder.join(format!("bench-{port}.yaml"));
+        let mut settings = settings(cluster, load, port, admin_port);
+        // A shared fleet topic would keep an earlier load's routing in force. Other builds run with their defaults.
+        if other_build.is_none() {
+            settings += &format!("fleet: {{topic: bench.fleet.{port}}}\n");
+        }
         let mut registry = None;
         if load.settings.contains("schema") {
             let (process, url) = Self::registry().await?;
             settings += &format!("schema_registry: {{url: '{url}'}}\n");
             registry = Some(Box::new(process));
         }
-        fs::write(folder.join("bench.yaml"), settings)?;
+        fs::write(&file, &settings)?;
         fs::write(
             folder.join("keys.csv"),
             (0..load.lookup)
@@ -157,12 +177,14 @@ impl Contestant {
         } else {
             "/v1/topics/{topic}/events"
         };
-        let command = command
-            .args(["serve", "--config"])
-            .arg(folder.join("bench.yaml"));
+        let command = command.args(["serve", "--config"]).arg(&file);
         let mut keyway = Self::spawn(&name, command, port, path).await?;
         keyway.is_rest_proxy = load.is_rest_proxy;
         keyway.registry = registry;
+        if load.is_moving {
+            fs::write(&file, settings.replace("partitions: 12", "partitions: 11"))?;
+            await_move(admin_port, &load.topic_names()[0]).await?;
+        }
         Ok(keyway)
     }
 

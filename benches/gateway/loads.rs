@@ -29,6 +29,8 @@ pub struct Load {
     pub is_tls: bool,
     /// Whether it takes turns with the same requests to one plain topic, which shows what its settings cost.
     pub has_twin: bool,
+    /// Whether a move stays under way, waiting for a group that never comes, so that each event is placed twice.
+    pub is_moving: bool,
     /// A further line of each request's head.
     pub header: String,
     /// How many keys `keys.csv` lists.
@@ -65,6 +67,7 @@ pub fn all() -> Vec<Load> {
         distance_ms: 0,
         is_tls: false,
         has_twin: false,
+        is_moving: false,
         header: String::new(),
         lookup: 0,
         bytes: 200,
@@ -155,6 +158,11 @@ pub fn all() -> Vec<Load> {
         Load {
             settings: format!("{KEYED}, moves: {{groups: []}}"),
             ..feature("moves")
+        },
+        Load {
+            settings: format!("{KEYED}, moves: {{groups: [absent]}}"),
+            is_moving: true,
+            ..feature("during-move")
         },
         Load {
             settings: format!("{KEYED}, schema: {{value: {{}}}}"),
@@ -277,6 +285,7 @@ impl Load {
         Self {
             settings: KEYED.into(),
             is_tls: false,
+            is_moving: false,
             topics: 1,
             partitions: 12,
             ..self.clone()
@@ -287,9 +296,17 @@ impl Load {
         self.settings == ONCE
     }
 
-    /// A load that needs another shape of topic than `bench` has its own.
+    /// A load that needs another shape of topic than `bench`, or another routing, has its own.
     pub fn topic_names(&self) -> Vec<String> {
-        if self.topics == 1 && self.partitions == 12 && !self.is_exactly_once() {
+        let has_other_routing = ["routing", "format", "key_encoding"]
+            .iter()
+            .any(|setting| self.settings.contains(setting));
+        if self.topics == 1
+            && self.partitions == 12
+            && !self.is_exactly_once()
+            && !has_other_routing
+            && !self.is_moving
+        {
             return vec!["bench".into()];
         }
         (0..self.topics)
