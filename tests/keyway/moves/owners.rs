@@ -193,14 +193,23 @@ async fn an_owner_that_is_frozen_past_its_lease_writes_nothing_to_the_old_partit
     deployment.deliver(owner, "a", json!({"n": 0})).await;
     deployment.deliver(1 - owner, "b", json!({"n": 0})).await;
 
+    let before = deployment.status(owner).await["from"].take();
     let first = tokio::spawn(Reply::of(
         frozen.request(&deployment.events("a"), r#"{"n":1}"#),
     ));
+    deployment.edit_one(1 - owner, &timed(1));
+    deployment.replicas[1 - owner].signal("HUP");
     pause(0.2).await;
     frozen.signal("STOP");
-    deployment.edit(&timed(1));
-    deployment.replicas[1 - owner].signal("HUP");
-    pause(2.2).await;
+    deployment.edit_one(owner, &timed(1));
+    // It thaws as soon as the other has moved the key without it, and before it would stop by itself as an owner.
+    for _ in 0..50 {
+        pause(0.05).await;
+        let status = deployment.status(1 - owner).await;
+        if status["state"] == "settled" && status["from"] != before {
+            break;
+        }
+    }
     frozen.signal("CONT");
     first.await.unwrap();
     deployment.settled().await;
