@@ -136,8 +136,14 @@ impl Deployment {
 
     pub async fn settled(&self) {
         for replica in 0..self.replicas.len() {
+            let mut looks = 0;
             eventually("the move has settled", async || {
-                self.status(replica).await["state"] == "settled"
+                let status = self.status(replica).await;
+                looks += 1;
+                if looks % 200 == 0 {
+                    println!("the move still waits: {}", status["reason"]);
+                }
+                status["state"] == "settled"
             })
             .await;
         }

@@ -114,24 +114,19 @@ async fn without_a_fleet_the_same_change_reorders() {
 async fn grows_behind(kind: &str, protocol: &str, moves: &str) {
     let settings = |count: u32| format!("partitions: {count}, moves: {moves}");
     let deployment = Deployment::start(Cluster::alone().await, 3, 2, &settings(3)).await;
-    let Deployment {
-        cluster,
-        topic,
-        replicas,
-        ..
-    } = &deployment;
-    let reader = JavaGroup::of_kind(cluster, topic, topic, kind, protocol);
+    let Deployment { cluster, topic, .. } = &deployment;
+    let group = &format!("{topic}-reader");
+    let reader = JavaGroup::of_kind(cluster, topic, group, kind, protocol);
     let has_committed = || {
         eventually("the group has committed", async || {
-            cluster.has_committed(topic, topic, 3)
+            cluster.has_committed(group, topic, 3)
         })
     };
     // A consumer starts at the latest offset, and the other two commit only once they have read something.
     if kind == "Java" {
         has_committed().await;
     }
-    let verify =
-        Verify::until_stopped(cluster, replicas, topic, "--rate 300 --senders 4 --batch 5").await;
+    let verify = verify(&deployment, "--rate 300 --senders 4 --batch 5").await;
     has_committed().await;
     let started = Instant::now();
     cluster.grow(topic, 6).await;
@@ -175,7 +170,7 @@ async fn a_topic_grows_behind_flink() {
     grows_behind(
         "Flink",
         "none",
-        "{groups: [{name: TOPIC, reset: earliest}]}",
+        "{groups: [{name: TOPIC-reader, reset: earliest}]}",
     )
     .await;
 }
@@ -198,13 +193,7 @@ async fn a_topic_that_remembers_two_million_ids_moves_within_the_default_hold() 
         .report()
         .await
         .passed("two million ids");
-    let verify = Verify::until_stopped(
-        cluster,
-        replicas,
-        topic,
-        "--rate 2000 --senders 8 --batch 20",
-    )
-    .await;
+    let verify = verify(&deployment, "--rate 2000 --senders 8 --batch 20").await;
     let started = Instant::now();
     deployment.reload(&settings(7)).await;
     deployment.settled().await;
