@@ -137,7 +137,7 @@ impl ClusterCheck<'_> {
             note(
                 name,
                 format_args!(
-                    "{LACKS} the Write right on the transactional ids that begin with `keyway.{name}.`, so growing waits five minutes for a librdkafka group that is not listed with `reset: earliest`"
+                    "{LACKS} the Write right on the transactional ids that begin with `keyway.{name}.`, so growing waits five minutes for a librdkafka group that is not listed with `reset: earliest`, and Flink needs a longer `hold`"
                 ),
             );
         }

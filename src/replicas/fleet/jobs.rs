@@ -46,9 +46,9 @@ pub async fn run(
             let watcher = GroupWatcher::new(metadata.clone(), topic.clone(), question);
             watcher.watch(|survey| answer(Answer::Groups(survey))).await
         }
-        Question::PromptCommits(partitions) => {
+        Question::PromptCommits { partitions, every } => {
             let transactional_id = probe_transactional_id(name, "move");
-            moves::prompt_commits(metadata, name, &transactional_id, &partitions).await
+            moves::prompt_commits(metadata, name, &transactional_id, &partitions, every).await
         }
         Question::Cuts {
             version,

@@ -29,8 +29,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const MAX_TRAILING_MARKERS: i64 = 1000;
 const MARKER_FETCH_BYTES: i32 = 4 << 10;
 
-/// A consumer's default commit interval, with time to poll. Java's commits within it, and so needs no marker.
-const PROMPT_EVERY: Duration = Duration::from_secs(6);
 const MAX_PROMPTS: u32 = 50;
 
 pub struct GroupWatcher {
@@ -255,10 +253,11 @@ pub async fn prompt_commits(
     topic: &str,
     transactional_id: &str,
     partitions: &BTreeSet<u32>,
+    every: Duration,
 ) {
     let fence = Fence::new(metadata.client().clone(), transactional_id);
     for _ in 0..MAX_PROMPTS {
-        tokio::time::sleep(PROMPT_EVERY).await;
+        tokio::time::sleep(every).await;
         let prompt = async {
             let producer = fence.next_epoch().await?;
             fence.write_markers(producer, topic, partitions).await

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use super::{LastRouting, TopicAction};
@@ -29,7 +30,11 @@ pub enum Question {
     LastRouting,
     NoteRouting(LastRouting, Option<TopicId>),
     Groups(GroupQuestion),
-    PromptCommits(BTreeSet<u32>),
+    /// Write a marker to these partitions again and again.
+    PromptCommits {
+        partitions: BTreeSet<u32>,
+        every: Duration,
+    },
     /// The partitions that only this replica can write to, and again whenever there are more.
     Owned {
         version: u64,
@@ -47,7 +52,7 @@ impl Question {
             Self::LastRouting => Kind::LastRouting,
             Self::NoteRouting(..) => Kind::NoteRouting,
             Self::Groups(_) => Kind::Groups,
-            Self::PromptCommits(_) => Kind::PromptCommits,
+            Self::PromptCommits { .. } => Kind::PromptCommits,
             Self::Owned { .. } => Kind::Owned,
             Self::Cuts { .. } => Kind::Cuts,
             Self::Inherit(_) => Kind::Inherit,

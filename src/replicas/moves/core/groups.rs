@@ -54,6 +54,8 @@ pub struct Verdict {
     pub unread: Option<Vec<Unread>>,
     /// The partitions in which a marker would give a running group something to commit.
     pub without_offset: BTreeSet<u32>,
+    /// The partitions in which a marker would end the poll of a reader that commits only between polls.
+    pub to_wake: BTreeSet<u32>,
 }
 
 impl Verdict {
@@ -61,6 +63,7 @@ impl Verdict {
         obstacle: None,
         unread: None,
         without_offset: BTreeSet::new(),
+        to_wake: BTreeSet::new(),
     };
 
     pub fn has_finished(&self, partition: u32) -> bool {
@@ -134,6 +137,8 @@ pub struct GroupJudge {
     pub found: BTreeSet<String>,
     /// Since when each partition has been seen with one member of each group.
     assigned: BTreeMap<(String, u32), (String, Instant)>,
+    /// For each group without members, its offsets when it was first seen.
+    first_commits: BTreeMap<String, BTreeMap<u32, i64>>,
     pub verdict: Verdict,
 }
 
@@ -143,6 +148,7 @@ impl GroupJudge {
             targets,
             found: BTreeSet::new(),
             assigned: BTreeMap::new(),
+            first_commits: BTreeMap::new(),
             verdict: Verdict::NONE,
         };
         judge.on_new_question();
@@ -182,6 +188,8 @@ impl GroupJudge {
         self.note_members(survey, now);
         self.verdict.obstacle = None;
         self.verdict.without_offset.clear();
+        self.verdict.to_wake.clear();
+        let running_alone = self.running_without_members(survey);
         // A change during a pause has no `moves` in which to list them, so it waits for those that Kafka shows.
         if !survey.sees_all && settings.is_some_and(|moves| moves.groups.is_none()) {
             self.verdict.obstacle = Some(
@@ -209,8 +217,31 @@ impl GroupJudge {
                 listed.contains(name) || progress.is_ok_and(GroupProgress::reads_topic)
             };
             unread.retain(|left| sources.contains(&left.partition) && counts(&left.group));
+            let asleep = unread
+                .iter()
+                .filter(|left| running_alone.contains(&left.group));
+            self.verdict.to_wake = asleep.map(|left| left.partition).collect();
             self.verdict.unread = Some(unread);
         }
+    }
+
+    /// Readers such as Flink, which assign partitions to themselves. Flink sends a checkpoint's commit only when its
+    /// poll returns, and on a topic that a hold has made quiet, that takes longer than the hold.
+    fn running_without_members(&mut self, survey: &Survey) -> BTreeSet<String> {
+        let mut running = BTreeSet::new();
+        for (name, progress) in &survey.groups {
+            if let Ok(progress) = progress
+                && progress.members == Members::None
+                && progress.kind == GroupKind::Consumer
+            {
+                let first = self
+                    .first_commits
+                    .entry(name.clone())
+                    .or_insert_with(|| progress.committed.clone());
+                running.extend((*first != progress.committed).then(|| name.clone()));
+            }
+        }
+        running
     }
 
     fn note_members(&mut self, survey: &Survey, now: Instant) {

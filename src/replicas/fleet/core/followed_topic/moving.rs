@@ -17,6 +17,10 @@ use crate::{
     write::pipeline::Pipeline,
 };
 
+/// A consumer's default commit interval, with time to poll. Java's commits within it, and so needs no marker.
+const PROMPT_COMMITS_EVERY: Duration = Duration::from_secs(6);
+const WAKE_READERS_EVERY: Duration = Duration::from_secs(1);
+
 /// What this replica has seen of the present move.
 pub(super) struct Moving {
     id: u64,
@@ -183,7 +187,10 @@ impl FollowedTopic {
             moving.groups.on_new_question();
         }
         // One replica's markers are enough.
-        let partitions = &moving.groups.verdict.without_offset;
+        let (partitions, every) = match decided.cuts() {
+            Some(_) => (&moving.groups.verdict.to_wake, WAKE_READERS_EVERY),
+            None => (&moving.groups.verdict.without_offset, PROMPT_COMMITS_EVERY),
+        };
         let mut members = context.log.members.iter();
         let first = members.find(|(_, member)| {
             !member.is_gone && member.heartbeat.wanted.contains_key(&self.name)
@@ -191,7 +198,10 @@ impl FollowedTopic {
         let prompts = !partitions.is_empty() && first.is_some_and(|(id, _)| id == context.replica);
         self.ask(
             Kind::PromptCommits,
-            prompts.then(|| Question::PromptCommits(partitions.clone())),
+            prompts.then(|| Question::PromptCommits {
+                partitions: partitions.clone(),
+                every,
+            }),
         );
     }
 
