@@ -285,6 +285,22 @@ impl Fleet {
         decision.is_some_and(|decision| decision.moving.is_some())
     }
 
+    /// Whether a change of the topic could now rely on its pause, or has already begun.
+    pub fn has_recorded_pause(&self, topic: &str) -> bool {
+        let state = self.state.lock();
+        let name = state.name_in_fleet(topic);
+        let log = &state.replica.log;
+        let is_changing = log
+            .decision(name)
+            .is_some_and(|decision| decision.moving.is_some());
+        is_changing
+            || state
+                .replica
+                .topics
+                .get(name)
+                .is_none_or(|topic| log.was_paused(topic.entry_name(), name))
+    }
+
     /// Spares the others the wait for this replica's leases. To be called once it has nothing undecided.
     pub async fn leave(self: &Arc<Self>) {
         let record = {

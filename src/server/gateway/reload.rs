@@ -14,6 +14,8 @@ use crate::{
 /// How long a start or a reload waits to compare topics with Kafka. Without an answer it goes on.
 const CLUSTER_WAIT: Duration = Duration::from_millis(2500);
 
+const LOOK_FOR_PAUSE_EVERY: Duration = Duration::from_millis(20);
+
 /// The topics that a new configuration is to run, each with its entry.
 pub(super) type Wanted = BTreeMap<String, Arc<TopicEntry>>;
 
@@ -100,6 +102,12 @@ impl Gateway {
         if !errors.is_empty() {
             return Err(Box::new(ReloadError::Draining(errors)));
         }
+        timeout(
+            CLUSTER_WAIT,
+            self.wait_for_pauses_on_record(&changed, &wanted),
+        )
+        .await
+        .ok();
         for name in &changed {
             self.guarded.lock().remove(name);
             if let Some(served) = old.topics.get(name) {
@@ -108,6 +116,18 @@ impl Gateway {
         }
         self.put_in_force(loaded, &wanted, &old, &client).await;
         Ok(())
+    }
+
+    /// One edit may both change a topic and resume it. Were it to come before the fleet topic knows of the pause, the
+    /// change would wait for another.
+    async fn wait_for_pauses_on_record(&self, changed: &[String], wanted: &Wanted) {
+        let Some(fleet) = &self.fleet else { return };
+        for name in changed {
+            let is_resumed = wanted.get(name).is_some_and(|entry| !entry.settings.paused);
+            while is_resumed && !fleet.has_recorded_pause(name) {
+                tokio::time::sleep(LOOK_FOR_PAUSE_EVERY).await;
+            }
+        }
     }
 
     /// The listed topics, and those that run now and still have an entry.

@@ -240,9 +240,9 @@ async fn an_oauth_token_serves_until_it_expires_while_its_issuer_is_down() {
         ),
         _ => (503, json!({})),
     });
-    let gateway = gateway(&cluster, SASL, &topic, &oauth(&url))
-        .started()
-        .await;
+    // The connection of a heartbeat must not be there for the write to use.
+    let properties = format!("{}, connections.max.idle.ms: 1000", oauth(&url));
+    let gateway = gateway(&cluster, SASL, &topic, &properties).started().await;
     // The first write opens a connection, which logs in with a token that is past half its life.
     pause(LIFETIME as f64 / 2.0 + 1.0).await;
     gateway

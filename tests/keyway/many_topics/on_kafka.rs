@@ -214,8 +214,10 @@ async fn init_prints_one_pattern_that_replaces_a_rest_proxy() {
         &format!("init --brokers {} --rest-proxy --pattern", cluster.brokers),
         &[],
     );
+    // In the default fleet, its `*` would give it a say in every other test's topics.
+    let topics = &ran.out[ran.out.find("topics:").unwrap()..];
     let gateway = cluster
-        .gateway(&ran.out[ran.out.find("topics:").unwrap()..])
+        .gateway(&format!("fleet: {{topic: keyway.fleet.{topic}}}\n{topics}"))
         .await;
     let request = gateway
         .client

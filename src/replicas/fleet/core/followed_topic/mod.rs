@@ -133,7 +133,7 @@ impl FollowedTopic {
     }
 
     /// What heartbeats call its entry.
-    pub(super) fn entry_name(&self) -> &str {
+    pub fn entry_name(&self) -> &str {
         if self.entry.is_pattern() {
             &self.entry.name
         } else {
