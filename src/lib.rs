@@ -16,6 +16,7 @@ mod replicas;
 mod routing;
 mod schema;
 mod server;
+mod shared;
 #[cfg(test)]
 mod simulation;
 mod system;

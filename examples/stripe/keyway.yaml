@@ -14,7 +14,7 @@ topics:
   stripe:
     partitions: 6
     # The payment, invoice or subscription that the event is about.
-    key: "{/data/object/id}"
+    key: "{/data/object/id|/id}"
     # A few events, such as balance.available, are about no object.
     on_invalid: {dead_letter: stripe-other}
     delivery: exactly_once

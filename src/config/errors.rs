@@ -8,6 +8,8 @@ use std::{
     sync::Arc,
 };
 
+use super::table_file::{MAX_TABLE_BYTES, TableFile};
+
 /// The path of a setting, such as `topics.orders.key`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct At(Vec<String>);
@@ -64,9 +66,9 @@ pub struct ConfigErrors {
     /// Every file whose change calls for a reload.
     pub inputs: Vec<Input>,
     /// The content of each lookup table, by its path as the file writes it.
-    tables: HashMap<PathBuf, Arc<[u8]>>,
+    tables: HashMap<PathBuf, Arc<TableFile>>,
     /// Set for settings that come from Kafka, which must never make the gateway read a local file.
-    has_all_tables: bool,
+    is_from_fleet: bool,
 }
 
 impl ConfigErrors {
@@ -79,11 +81,11 @@ impl ConfigErrors {
     }
 
     /// For settings that come with their lookup tables.
-    pub fn with_tables(origin: &str, tables: HashMap<PathBuf, Arc<[u8]>>) -> Self {
+    pub fn with_tables(origin: &str, tables: HashMap<PathBuf, Arc<TableFile>>) -> Self {
         Self {
             file: origin.into(),
             tables,
-            has_all_tables: true,
+            is_from_fleet: true,
             ..Self::default()
         }
     }
@@ -119,7 +121,7 @@ impl ConfigErrors {
     /// An error in a setting that may not mean what its author thinks. A routing from the fleet topic has placed keys
     /// by one reading, and must go on doing so.
     pub fn add_unless_in_force(&mut self, at: &At, message: impl Display) {
-        if !self.has_all_tables {
+        if !self.is_from_fleet {
             self.add(at, message);
         }
     }
@@ -145,10 +147,23 @@ impl ConfigErrors {
         self.file.parent().unwrap_or(Path::new("")).join(path)
     }
 
-    pub fn read_table(&mut self, at: &At, path: &Path) -> Option<Arc<[u8]>> {
-        if !self.has_all_tables && !self.tables.contains_key(path) {
+    pub fn read_table(&mut self, at: &At, path: &Path) -> Option<Arc<TableFile>> {
+        if !self.is_from_fleet && !self.tables.contains_key(path) {
+            let file = std::fs::metadata(self.resolve(path));
+            if file.is_ok_and(|file| file.len() > MAX_TABLE_BYTES as u64) {
+                self.inputs.push(Input::new(&self.resolve(path)));
+                return self.ok(
+                    at,
+                    Err(format!(
+                        "{} is over the limit of {} MiB",
+                        path.display(),
+                        MAX_TABLE_BYTES >> 20
+                    )),
+                );
+            }
             let content = self.read(at, path)?;
-            self.tables.insert(path.to_owned(), content.into());
+            self.tables
+                .insert(path.to_owned(), Arc::new(TableFile::new(&content)));
         }
         self.ok(
             at,
@@ -157,8 +172,8 @@ impl ConfigErrors {
     }
 
     /// A lookup table that has been read.
-    pub fn table(&self, path: &Path) -> Option<&[u8]> {
-        self.tables.get(path).map(|content| &**content)
+    pub fn table(&self, path: &Path) -> Option<&TableFile> {
+        self.tables.get(path).map(|file| &**file)
     }
 
     /// Reads a file that a setting names.

@@ -1,6 +1,6 @@
 //! Settings of the fleet, and of moving a topic's keys live.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, time::Duration};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, de};
@@ -99,6 +99,11 @@ impl Default for Moves {
 }
 
 impl Moves {
+    /// A change by pause holds too, on a topic that may have no `moves`.
+    pub fn hold_of(moves: Option<&Self>) -> Duration {
+        moves.map_or_else(|| Self::default().hold.0, |moves| moves.hold.0)
+    }
+
     pub fn group_names(&self) -> impl Iterator<Item = &str> {
         self.groups
             .iter()

@@ -43,9 +43,14 @@ pub fn is_pattern(name: &str) -> bool {
     name.contains('*')
 }
 
+pub fn is_legal_in_topic_name(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "._-".contains(character)
+}
+
 pub fn is_legal_topic_name(name: &str) -> bool {
-    let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-    !matches!(name, "" | "." | "..") && name.len() <= 249 && name.bytes().all(is_legal)
+    !matches!(name, "" | "." | "..")
+        && name.len() <= 249
+        && name.chars().all(is_legal_in_topic_name)
 }
 
 impl Topic {

@@ -5,7 +5,9 @@ use std::{borrow::Cow, fmt, path::PathBuf};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use super::{Secret, Time};
+use super::{Secret, Time, choice::choice};
+
+choice!(SubjectNameStrategy: TopicName, RecordName, TopicRecordName);
 
 #[derive(Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -43,6 +45,8 @@ pub struct TopicSchemas {
     pub key: Option<SubjectVersion>,
     /// Registers the schemas that REST Proxy callers send.
     pub register: bool,
+    /// Under which subjects REST Proxy callers' schemas must be, unless a v3 record says so itself.
+    pub subject_name_strategy: SubjectNameStrategy,
     /// What the registry has answered for `key`.
     #[serde(skip)]
     pub key_schema: Option<RegisteredSchema>,

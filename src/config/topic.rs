@@ -79,6 +79,8 @@ pub struct Topic {
     pub series_by_topic: bool,
     /// Makes this entry an entrance: the template of the topic that each event goes to, such as `"cdc.{cdc:table}"`.
     pub destination: Option<String>,
+    /// For an entrance, puts `_` for each character that a topic's name cannot have, as Debezium does. Names that differ only in those share a topic.
+    pub replace_illegal_characters: bool,
 }
 
 impl Topic {

@@ -158,6 +158,12 @@ impl Node {
     pub fn prepare(&mut self, at: &At, errors: &mut ConfigErrors) {
         errors.lines.insert(at.clone(), self.line);
         match &mut self.value {
+            Value::Text { text, .. } if has_curly_quotes(text) => {
+                errors.add(
+                    at,
+                    "YAML takes curly quotes for a part of the text; use straight ones",
+                );
+            }
             Value::Text { text, written } if text.contains("${") => {
                 match expand(text, at, errors) {
                     Some(expanded) => *written = Some(std::mem::replace(text, expanded)),
@@ -192,6 +198,13 @@ impl Node {
     }
 }
 
+/// As a word processor or a chat leaves them.
+fn has_curly_quotes(text: &str) -> bool {
+    text.starts_with(['“', '”', '„', '‘', '’'])
+        && text.chars().count() > 1
+        && text.ends_with(['”', '“', '’', '‘'])
+}
+
 fn remove_from<Name: ToString>(children: &mut Vec<(Name, Node)>, step: &str, rest: &[String]) {
     match children
         .iter()
@@ -220,12 +233,7 @@ fn expand(mut text: &str, at: &At, errors: &mut ConfigErrors) -> Option<String> 
         let value = match name.strip_prefix("file:") {
             Some(path) => {
                 let content = String::from_utf8(errors.read(at, Path::new(path))?);
-                let content =
-                    errors.ok(at, content.map_err(|_| format!("{path} is not UTF-8 text")))?;
-                content
-                    .trim_start_matches('\u{feff}')
-                    .trim_end_matches(['\r', '\n'])
-                    .to_owned()
+                errors.ok(at, content.map_err(|_| format!("{path} is not UTF-8 text")))?
             }
             None => errors.ok(
                 at,
@@ -233,7 +241,17 @@ fn expand(mut text: &str, at: &At, errors: &mut ConfigErrors) -> Option<String> 
                     .map_err(|_| format!("the environment variable {name} is not set")),
             )?,
         };
-        expanded.extend([before, &value]);
+        // `echo` and editors end a secret with a line break, whether it is then mounted as a file or as a variable.
+        let value = value
+            .trim_start_matches('\u{feff}')
+            .trim_end_matches(['\r', '\n']);
+        if value.contains('\0') {
+            errors.add(
+                at,
+                format!("`${{{name}}}` has zero bytes, as UTF-16 does; it must be UTF-8"),
+            );
+        }
+        expanded.extend([before, value]);
         text = rest;
     }
     Some(expanded + text)

@@ -27,6 +27,11 @@ pub fn validate(config: &Config, errors: &mut ConfigErrors) {
         schemas(name, topic, config, errors);
         if topic.is_entrance() {
             entrance(name, topic, errors);
+        } else if topic.replace_illegal_characters {
+            errors.add(
+                &At::topic(name).to("replace_illegal_characters"),
+                "has no effect without `destination`",
+            );
         }
         for (setting, side) in topic.side_topics() {
             topic_name(side, &At::topic(name).to(setting), errors);

@@ -102,6 +102,21 @@ impl<'a> Media<'a> {
     }
 }
 
+/// GitHub by default, and Slack for interactions, send their JSON as the one field of a form.
+pub fn form_payload(headers: &HeaderMap, body: &[u8]) -> Option<Vec<u8>> {
+    if !Media::of(headers).starts_with("application/x-www-form-urlencoded") || body.contains(&b'&')
+    {
+        return None;
+    }
+    let encoded = body.strip_prefix(b"payload=")?;
+    let spaced = Vec::from_iter(
+        encoded
+            .iter()
+            .map(|&byte| if byte == b'+' { b' ' } else { byte }),
+    );
+    Some(percent_encoding::percent_decode(&spaced).collect())
+}
+
 /// Compressed bytes that are cut at their line feeds would be stored as junk.
 pub fn refuse_unannounced_compression(body: &[u8]) -> Result<(), RequestError> {
     let magic_numbers: [(&[u8], &str); 4] = [

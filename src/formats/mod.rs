@@ -14,6 +14,7 @@ pub mod schemas;
 use self::media::Media;
 pub use self::{
     cdc::Changes,
+    media::form_payload,
     reader::{BodyFormat, Destination, Draft, Reader, Sink},
     schemas::RequestSchemas,
 };

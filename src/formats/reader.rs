@@ -8,6 +8,7 @@ use crate::{
     json::{Found, Pointers, Scanner},
     model::{ErrorCode, RequestError, Skip},
     routing::{KeyText, Named},
+    schema::Serializer,
 };
 
 /// The settings of a topic that say how its bodies are read.
@@ -64,6 +65,13 @@ pub trait Sink {
 
     /// Works out the key early, for a message that may fail before its event is added.
     fn note_key(&mut self, explicit: Option<&KeyText>, data: &[u8], fields: &Found);
+
+    /// Takes the memory that encoding this value needs, before any is used.
+    fn reserve_for_encoding(
+        &self,
+        serializer: &Serializer,
+        value: &[u8],
+    ) -> Result<(), RequestError>;
 
     fn add(&mut self, draft: Draft, fields: &Found) -> Result<(), RequestError>;
 

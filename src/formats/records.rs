@@ -190,7 +190,11 @@ pub fn known_members<'t, const N: usize>(
     what: &str,
 ) -> Members<'t, N> {
     let Some(object) = json::Object::parse(raw) else {
-        reject!(Malformed, "{what} must be an object")
+        reject!(
+            Malformed,
+            "{what} must be an object, not {}",
+            json::kind(raw)
+        )
     };
     let mut members = Ok([None; N]);
     for (name, raw) in &object.0 {

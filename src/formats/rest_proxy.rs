@@ -12,7 +12,7 @@ use super::{
 use crate::{
     config::{KeyEncoding, Role, SchemaType},
     json::{self, Found, Object, Scanner},
-    model::{RequestError, quote, reject},
+    model::{ErrorCode, RequestError, quote, reject},
     routing::KeyText,
     schema::{Choice, Naming, Which},
 };
@@ -110,7 +110,7 @@ pub(super) fn decode(
                 },
                 headers: &headers,
                 timestamp: number(timestamp, "timestamp")?,
-                partition: number(partition, "partition")?.or(path_partition),
+                partition: number(partition.map(unquoted), "partition")?.or(path_partition),
                 ..Draft::default()
             };
             match (value, &value_schema) {
@@ -135,6 +135,14 @@ pub(super) fn decode(
     Ok(())
 }
 
+/// The proxies also take a number in quotes.
+pub(super) fn unquoted(raw: &[u8]) -> &[u8] {
+    match raw {
+        [b'"', digits @ .., b'"'] => digits,
+        _ => raw,
+    }
+}
+
 /// What the body's members say about the schema of its keys or its values.
 fn stated_choice(
     body: &Object,
@@ -143,11 +151,7 @@ fn stated_choice(
 ) -> Result<Choice, RequestError> {
     let id_member = format!("{role}_schema_id");
     let text_member = format!("{role}_schema");
-    // The proxies also take an id in quotes.
-    let id = body.get(&id_member).map(|raw| match raw {
-        [b'"', digits @ .., b'"'] => digits,
-        _ => raw,
-    });
+    let id = body.get(&id_member).map(unquoted);
     let which = match (number(id, &id_member)?, body.get(&text_member)) {
         (Some(id), _) => Which::Id(id),
         (None, Some(raw)) => {
@@ -158,7 +162,7 @@ fn stated_choice(
     Ok(Choice {
         role,
         schema_type: Some(schema_type),
-        naming: Naming::TopicName,
+        naming: Naming::Unstated,
         which,
     })
 }
@@ -199,7 +203,7 @@ pub(super) fn framed_key<'t>(
     choice: &Choice,
     out: &Reader,
 ) -> Result<KeyText<'t>, RequestError> {
-    out.schemas.frame(choice, raw).map(KeyText::bytes)
+    out.frame(choice, raw).map(KeyText::bytes)
 }
 
 /// Templates read the value as the native routes would get it, without the wrappers of Avro's unions, so that a key
@@ -212,7 +216,7 @@ pub(super) fn push_framed(
 ) -> Result<(), RequestError> {
     let schemas = out.schemas;
     let serializer = &schemas.get(choice)?.serializer;
-    let framed = schemas.frame(choice, raw)?;
+    let framed = out.frame(choice, raw)?;
     let is_wrapped = serializer.schema_type == SchemaType::Avro && !out.format.pointers.is_empty();
     let plain = is_wrapped
         .then(|| serializer.decode(&framed).ok())
@@ -273,62 +277,10 @@ pub(super) fn record_key<'t>(
         }
         _ => {
             let mut key = Vec::with_capacity(raw.len());
-            rewrite(raw, &mut key)?;
+            json::jackson::rewrite(raw, &mut key).map_err(|cause| {
+                RequestError::new(ErrorCode::InvalidKey, format!("in `key`, {cause}"))
+            })?;
             Ok(KeyText::bytes(key))
         }
     }
-}
-
-/// Writes JSON as Confluent's proxy does after parsing it, since those are the bytes that it hashes.
-fn rewrite(raw: &[u8], out: &mut Vec<u8>) -> Result<(), RequestError> {
-    if let Some(object) = Object::parse(raw) {
-        out.push(b'{');
-        for (index, (name, value)) in object.0.iter().enumerate() {
-            out.extend((index > 0).then_some(b','));
-            json::write_string(out, name);
-            out.push(b':');
-            rewrite(value, out)?;
-        }
-        out.push(b'}');
-    } else if let Some(elements) = json::elements(raw) {
-        out.push(b'[');
-        for (index, element) in elements.enumerate() {
-            out.extend((index > 0).then_some(b','));
-            rewrite(element, out)?;
-        }
-        out.push(b']');
-    } else if raw.starts_with(b"\"") {
-        json::write_string(out, &string(raw, "key")?);
-    } else if raw == b"-0" {
-        out.push(b'0');
-    } else if matches!(raw[0], b'-' | b'0'..=b'9') && raw.iter().any(|byte| b".eE".contains(byte)) {
-        match String::from_utf8_lossy(raw).parse::<f64>() {
-            Ok(fraction) if fraction.is_finite() => out.extend(java_double(fraction).bytes()),
-            _ => reject!(
-                InvalidKey,
-                "the number {} in `key` is out of range",
-                quote(raw)
-            ),
-        }
-    } else {
-        out.extend_from_slice(raw);
-    }
-    Ok(())
-}
-
-/// Java's `Double.toString`.
-fn java_double(number: f64) -> String {
-    let with_point = |digits: &str| {
-        if digits.contains('.') {
-            digits.to_owned()
-        } else {
-            format!("{digits}.0")
-        }
-    };
-    if number == 0.0 || (1e-3..1e7).contains(&number.abs()) {
-        return with_point(&number.to_string());
-    }
-    let scientific = format!("{number:E}");
-    let (mantissa, exponent) = scientific.split_once('E').unwrap_or((&scientific, "0"));
-    format!("{}E{exponent}", with_point(mantissa))
 }

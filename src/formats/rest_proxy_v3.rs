@@ -9,7 +9,7 @@ use super::{
     schemas::MAX_CHOICES,
 };
 use crate::{
-    config::{Role, SchemaType},
+    config::{Limits, Role, SchemaType, SubjectNameStrategy},
     json::{self, Decimal, Object, Scanner},
     model::{RequestError, quote, reject},
     schema::{Choice, Naming, Which},
@@ -48,8 +48,12 @@ pub enum DataFormat {
 }
 
 /// Each record's text.
-pub fn records(text: &[u8], layout: Layout, depth: usize) -> Result<Vec<&[u8]>, RequestError> {
-    let mut scanner = Scanner::new(text, depth);
+pub fn records<'t>(
+    text: &'t [u8],
+    layout: Layout,
+    limits: &Limits,
+) -> Result<Vec<&'t [u8]>, RequestError> {
+    let mut scanner = Scanner::new(text, limits.depth);
     let mut records = Vec::new();
     if layout == Layout::Stream {
         while scanner.peek().is_some() {
@@ -59,7 +63,15 @@ pub fn records(text: &[u8], layout: Layout, depth: usize) -> Result<Vec<&[u8]>, 
     }
     let [entries] = known_members(scanner.value()?, &["entries"], "the body")?;
     scanner.finish()?;
-    records.extend(entries.and_then(json::elements).into_iter().flatten());
+    let listed = entries.and_then(json::elements).into_iter().flatten();
+    records.extend(listed.take(limits.events + 1));
+    if records.len() > limits.events {
+        reject!(
+            TooManyEvents,
+            "the request has more than limits.events of {}",
+            limits.events
+        );
+    }
     if records.is_empty() {
         reject!(EmptyBody, "`entries` must be a list of at least one record");
     }
@@ -92,9 +104,9 @@ pub fn data_of(record: &[u8], role: Role) -> Option<Data<'_>> {
     data(Object::parse(record)?.get(&role.to_string())?, role).ok()
 }
 
-pub(super) fn choices(text: &[u8], layout: Layout, depth: usize) -> Vec<Choice> {
+pub(super) fn choices(text: &[u8], layout: Layout, limits: &Limits) -> Vec<Choice> {
     let mut choices = Vec::new();
-    for record in records(text, layout, depth).unwrap_or_default() {
+    for record in records(text, layout, limits).unwrap_or_default() {
         for role in [Role::Key, Role::Value] {
             if let Some(Data {
                 raw: Some(_),
@@ -151,9 +163,10 @@ fn data(raw: &[u8], role: Role) -> Result<Data<'_>, RequestError> {
         text(strategy, "subject_name_strategy")?.as_deref(),
     ) {
         (Some(subject), None) => Naming::Subject(subject),
-        (None, None | Some("TOPIC_NAME")) => Naming::TopicName,
-        (None, Some("RECORD_NAME")) => Naming::RecordName,
-        (None, Some("TOPIC_RECORD_NAME")) => Naming::TopicRecordName,
+        (None, None) => Naming::Unstated,
+        (None, Some("TOPIC_NAME")) => Naming::Strategy(SubjectNameStrategy::TopicName),
+        (None, Some("RECORD_NAME")) => Naming::Strategy(SubjectNameStrategy::RecordName),
+        (None, Some("TOPIC_RECORD_NAME")) => Naming::Strategy(SubjectNameStrategy::TopicRecordName),
         _ => reject!(
             Malformed,
             "give `subject`, or a `subject_name_strategy` of TOPIC_NAME, RECORD_NAME or TOPIC_RECORD_NAME"
@@ -161,7 +174,7 @@ fn data(raw: &[u8], role: Role) -> Result<Data<'_>, RequestError> {
     };
     let which = match (
         text(schema, "schema")?,
-        number(id, "schema_id")?,
+        number(id.map(rest_proxy::unquoted), "schema_id")?,
         number(version, "schema_version")?,
     ) {
         (None, None, None) => Which::Unstated,
@@ -188,7 +201,7 @@ fn data(raw: &[u8], role: Role) -> Result<Data<'_>, RequestError> {
 }
 
 pub(super) fn decode(text: &[u8], layout: Layout, out: &mut Reader) -> Result<(), RequestError> {
-    for record in records(text, layout, out.limits.depth)? {
+    for record in records(text, layout, out.limits)? {
         out.message(record, |out| push(record, out))?;
     }
     Ok(())
@@ -225,7 +238,7 @@ fn push(record: &[u8], out: &mut Reader) -> Result<(), RequestError> {
         key,
         headers: &headers,
         timestamp: timestamp.map(epoch_ms).transpose()?,
-        partition: number(partition, "partition_id")?,
+        partition: number(partition.map(rest_proxy::unquoted), "partition_id")?,
         ..Draft::default()
     };
     match value.map(|raw| data(raw, Role::Value)).transpose()? {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Form, rest_proxy, rest_proxy_v3};
+use super::{Form, Reader, rest_proxy, rest_proxy_v3};
 use crate::{
+    config::{Limits, Role},
     model::{RequestError, reject},
-    schema::{Choice, Dialect, Versioned},
+    schema::{Choice, Dialect, Versioned, check_structured_key},
 };
 
 /// Each can cost a request to the registry.
@@ -34,27 +35,33 @@ impl RequestSchemas {
             ),
         }
     }
+}
 
+impl Reader<'_> {
     /// `data` in the chosen schema's framing. REST Proxy takes Avro in Avro's own JSON encoding.
     pub(super) fn frame(&self, choice: &Choice, data: &[u8]) -> Result<Vec<u8>, RequestError> {
-        let serializer = &self.get(choice)?.serializer;
+        let serializer = &self.schemas.get(choice)?.serializer;
+        match choice.role {
+            Role::Key => check_structured_key(data)?,
+            Role::Value => self.sink.reserve_for_encoding(serializer, data)?,
+        }
         let mut framed = Vec::new();
         serializer
-            .encode(data, Dialect::AvroJson, &mut framed)
+            .encode(data, choice.role, Dialect::AvroJson, &mut framed)
             .map_err(|misfit| misfit.into_error(choice.role, serializer))?;
         Ok(framed)
     }
 }
 
 /// The schemas that a body names. What is wrong with the body is reported when it is decoded.
-pub fn choices(form: Form, body: &[u8], depth: usize) -> Vec<Choice> {
+pub fn choices(form: Form, body: &[u8], limits: &Limits) -> Vec<Choice> {
     let text = || crate::text::utf8(body).unwrap_or_default().as_bytes();
     match form {
         Form::RestProxy {
             encoding: rest_proxy::Encoding::Schema(schema_type),
             ..
-        } => rest_proxy::choices(text(), schema_type, depth),
-        Form::RestProxyV3(layout) => rest_proxy_v3::choices(text(), layout, depth),
+        } => rest_proxy::choices(text(), schema_type, limits.depth),
+        Form::RestProxyV3(layout) => rest_proxy_v3::choices(text(), layout, limits),
         _ => Vec::new(),
     }
 }

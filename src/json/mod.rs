@@ -1,6 +1,7 @@
 //! JSON without a tree: values stay the slices that were sent, so no digit or byte changes.
 
 mod decimal;
+pub mod jackson;
 mod pointers;
 mod scan;
 
@@ -9,6 +10,9 @@ use std::borrow::Cow;
 pub use decimal::Decimal;
 pub use pointers::{Found, Pointers, Slot};
 pub use scan::{Error, Scanner};
+
+/// Of an object that is taken apart, such as a CloudEvent or a row. Each member takes memory that no budget counts.
+pub const MAX_MEMBERS: usize = 16_384;
 
 /// The text of a validated string without its quotes, or of a number or boolean as sent.
 /// `None` for null, objects, arrays and strings that hold half a surrogate pair.
@@ -41,6 +45,7 @@ pub fn is_null(raw: &[u8]) -> bool {
 /// The kind of a validated value, for messages.
 pub fn kind(raw: &[u8]) -> &'static str {
     match raw.first() {
+        Some(b'{') if Object::parse(raw).is_none() => "one over the limit of 16,384 members",
         Some(b'{') => "an object",
         Some(b'[') => "an array",
         Some(b'"') if scalar(raw).is_none() => "a string that is not valid Unicode",
@@ -51,7 +56,7 @@ pub fn kind(raw: &[u8]) -> &'static str {
     }
 }
 
-/// Appends `text` as a JSON string, escaped as Jackson does: REST Proxy's keys must match byte for byte.
+/// Appends `text` as a JSON string. Keys are written with it, so its escapes must not change.
 pub fn write_string(out: &mut Vec<u8>, text: &[u8]) {
     out.push(b'"');
     let (plain, rest) = text.split_at(
@@ -80,10 +85,13 @@ pub fn write_string(out: &mut Vec<u8>, text: &[u8]) {
 pub struct Object<'a>(pub Vec<(Cow<'a, [u8]>, &'a [u8])>);
 
 impl<'a> Object<'a> {
-    /// `None` unless `raw` is an object.
+    /// `None` unless `raw` is an object within [`MAX_MEMBERS`].
     pub fn parse(raw: &'a [u8]) -> Option<Self> {
         let mut members = Vec::with_capacity(16);
         let read = Scanner::new(raw, usize::MAX).members(|scanner, name| {
+            if members.len() == MAX_MEMBERS {
+                return Err(scanner.expected("fewer members"));
+            }
             members.push((name, scanner.value()?));
             Ok::<_, Error>(())
         });

@@ -118,6 +118,15 @@ pub struct PartitionDescription {
 }
 
 impl TopicDescription {
+    /// The counts of its partitions and of their replicas.
+    pub fn shape(&self) -> (usize, usize) {
+        let replicas = self
+            .partitions
+            .first()
+            .map_or(0, |first| first.replicas.len());
+        (self.partitions.len(), replicas)
+    }
+
     pub fn leader(&self, partition: u32) -> Option<&Address> {
         let (_, address) = self.partitions.get(partition as usize)?.leader.as_ref()?;
         Some(address)

@@ -67,7 +67,7 @@ codes! {
     InvalidEvent "invalid_event" Invalid "the event is not valid in its format",
     UnknownTable "unknown_table" Invalid "the key columns of a changed table cannot be known",
     SchemaMismatch "schema_mismatch" Invalid "the key or value does not fit its schema",
-    InvalidSchema "invalid_schema" Invalid "the schema that the caller names is unknown, not valid or not allowed for the topic",
+    InvalidSchema "invalid_schema" Invalid "the schema cannot be used, or the one that the caller names is unknown or not allowed for the topic",
     MissingKeySchema "missing_key_schema" Invalid "a REST Proxy request has keys in a schema format, and names no schema for them",
     MissingValueSchema "missing_value_schema" Invalid "a REST Proxy request has values in a schema format, and names no schema for them",
     MissingId "missing_id" Invalid "the event has no id, and the topic is exactly_once",

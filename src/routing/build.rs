@@ -1,17 +1,11 @@
 //! Builds a topic's router from its settings, and reports those that contradict each other.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
-use hashbrown::HashMap;
-
-use super::{
-    KeyText, Keying, Router, Rule, Spread, condition,
-    table::{self, Column, Row},
-};
+use super::{Keying, Lookup, Router, Rule, Spread, condition};
 use crate::{
     config::{self, At, ConfigErrors, Keyless, Otherwise, Policy},
     json::Pointers,
-    model::quote,
 };
 
 pub const MAX_PARTITIONS: u32 = 65_535;
@@ -192,60 +186,24 @@ impl Builder<'_> {
         ))
     }
 
-    fn lookup(&mut self, path: &Path, at: &At, keying: &Keying) -> Option<HashMap<Vec<u8>, u32>> {
+    fn lookup(&mut self, path: &Path, at: &At, keying: &Keying) -> Option<Arc<Lookup>> {
         let file = path.display();
-        let read = table::read(&self.errors.read_table(at, path)?, Column::Partition);
-        let read = self
+        let read = Lookup::of(&*self.errors.read_table(at, path)?, keying);
+        let lookup = self
             .errors
             .ok(at, read.map_err(|why| format!("{file}: {why}")))?;
-        if let Some(ambiguity) = &read.ambiguity {
+        if let Some(doubt) = &lookup.doubt {
             self.errors
-                .add_unless_in_force(at, format!("{file}: {ambiguity}"));
+                .add_unless_in_force(at, format!("{file}: {doubt}"));
         }
-        if let Some(row) = read
-            .rows
-            .iter()
-            .find(|row| row.key.contains(['\u{a0}', '\u{202f}']))
-        {
-            let remedy = "replace it with a space, or place that key with a `when` rule";
-            self.errors.add_unless_in_force(at, format!("{file}: line {}: the key has a no-break space, as pasted text often does; {remedy}", row.line));
+        for (&partition, line) in &lookup.partitions {
+            let checked = self.check(partition, at);
+            self.errors.ok(
+                at,
+                checked.map_err(|why| format!("{file}: line {line}: {why}")),
+            )?;
         }
-        let mut entries = HashMap::with_capacity(read.rows.len());
-        for row in &read.rows {
-            if let Err(error) = self.add_lookup_row(row, at, keying, &mut entries) {
-                self.errors
-                    .add(at, format!("{file}: line {}: {error}", row.line));
-                return None;
-            }
-        }
-        Some(
-            entries
-                .into_iter()
-                .map(|(key, (partition, _))| (key, partition))
-                .collect(),
-        )
-    }
-
-    /// `entries` has each key's partition and line.
-    fn add_lookup_row(
-        &mut self,
-        row: &Row,
-        at: &At,
-        keying: &Keying,
-        entries: &mut HashMap<Vec<u8>, (u32, u64)>,
-    ) -> Result<(), String> {
-        // A literal keeps the quotes that a table under `key_encoding: json` spells out.
-        let key = keying
-            .encode(KeyText::literal(row.key.as_bytes()))
-            .map_err(|error| error.detail)?;
-        if let Some((_, first)) = entries.get(&*key) {
-            return Err(format!(
-                "the key {} is already on line {first}",
-                quote(&row.key)
-            ));
-        }
-        entries.insert(key.into_owned(), (self.check(row.number, at)?, row.line));
-        Ok(())
+        Some(lookup)
     }
 
     fn fallback(&mut self) -> Option<Spread> {

@@ -153,6 +153,14 @@ impl Keying {
         }
     }
 
+    /// Equal where texts become the same bytes.
+    pub(super) fn encoding_name(&self) -> String {
+        match &self.schema {
+            KeyFraming::Known(schema) => schema.head(),
+            KeyFraming::None | KeyFraming::Wanted(_) => config::word(self.encoding),
+        }
+    }
+
     pub fn has_schema(&self) -> bool {
         !matches!(self.schema, KeyFraming::None)
     }

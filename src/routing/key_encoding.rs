@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::template::{KeyKind, KeyText};
 use crate::{
     config::KeyEncoding,
-    json,
+    json::jackson,
     model::{RequestError, quote, reject},
 };
 
@@ -15,12 +15,11 @@ const UUID_HYPHENS: [usize; 4] = [8, 13, 18, 23];
 pub fn encode<'a>(encoding: KeyEncoding, key: KeyText<'a>) -> Result<Cow<'a, [u8]>, RequestError> {
     let text = || str::from_utf8(&key.text).unwrap_or_default();
     let (encoded, expected) = match (encoding, key.kind) {
-        (KeyEncoding::Text, _) | (_, KeyKind::Bytes) | (KeyEncoding::Json, KeyKind::Literal) => {
-            return Ok(key.text);
-        }
+        (KeyEncoding::Text, _) | (_, KeyKind::Bytes) => return Ok(key.text),
+        (KeyEncoding::Json, KeyKind::Literal) => return Ok(jackson::escape_surrogates(key.text)),
         (KeyEncoding::Json, KeyKind::String) => {
             let mut quoted = Vec::with_capacity(key.text.len() + 2);
-            json::write_string(&mut quoted, &key.text);
+            jackson::write_string(&mut quoted, &key.text);
             return Ok(quoted.into());
         }
         (KeyEncoding::Int, _) => (

@@ -1,34 +1,40 @@
 //! Keys that are stored in a registered schema.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use super::template::{KeyKind, KeyText};
 use crate::{
     config::Role,
     json::{self, Object},
     model::{RequestError, reject},
-    schema::{Dialect, Serializer},
+    schema::{Dialect, Serializer, check_structured_key},
 };
 
 #[derive(Debug)]
 pub struct KeySchema {
-    serializer: Serializer,
+    serializer: Arc<Serializer>,
     /// Where the schema is a record with one field, a key may be just that field's value.
     only_field: Option<String>,
 }
 
 impl KeySchema {
-    pub fn new(serializer: Serializer) -> Self {
+    pub fn new(serializer: Arc<Serializer>) -> Self {
         Self {
             only_field: serializer.only_field(),
             serializer,
         }
     }
 
-    /// The schema's id, and for Protobuf the message. Fingerprints hold this text, so it must not change.
+    /// The schema's id, and for Protobuf the message. Fingerprints hold this text, so it changes only when the bytes
+    /// of keys do, and the fleet then asks for a pause.
     pub fn head(&self) -> String {
+        let encoding = if self.serializer.has_second_key_encoding() {
+            "/2"
+        } else {
+            ""
+        };
         format!(
-            "{}/{}",
+            "{}/{}{encoding}",
             self.serializer.id,
             self.serializer.record_name().unwrap_or_default()
         )
@@ -37,6 +43,7 @@ impl KeySchema {
     /// A query string or a lookup table cannot say whether `42` is a number, so the schema decides. The reading that
     /// the key came with is tried first.
     pub fn encode<'a>(&self, key: KeyText<'a>) -> Result<Cow<'a, [u8]>, RequestError> {
+        check_structured_key(&key.text)?;
         let mut quoted = Vec::new();
         json::write_string(&mut quoted, &key.text);
         let is_json = str::from_utf8(&key.text).is_ok() && json::is_value(&key.text);
@@ -57,16 +64,16 @@ impl KeySchema {
             }
         }
         let mut framed = Vec::new();
-        let Err(misfit) = self
-            .serializer
-            .encode(&readings[0], Dialect::Plain, &mut framed)
+        let Err(misfit) =
+            self.serializer
+                .encode(&readings[0], Role::Key, Dialect::Plain, &mut framed)
         else {
             return Ok(framed.into());
         };
-        match readings
-            .get(1)
-            .map(|other| self.serializer.encode(other, Dialect::Plain, &mut framed))
-        {
+        match readings.get(1).map(|other| {
+            self.serializer
+                .encode(other, Role::Key, Dialect::Plain, &mut framed)
+        }) {
             Some(Ok(())) => Ok(framed.into()),
             _ => Err(misfit.into_error(Role::Key, &self.serializer)),
         }

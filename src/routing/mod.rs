@@ -7,15 +7,15 @@ pub mod hash;
 mod key;
 pub mod key_encoding;
 mod key_schema;
+mod lookup;
 mod moved;
 mod subject;
 pub mod table;
 mod template;
 
-use hashbrown::HashMap;
+use std::{borrow::Cow, sync::Arc};
 
-use self::condition::Condition;
-use std::borrow::Cow;
+use self::{condition::Condition, lookup::Lookup};
 
 pub use self::{
     build::MAX_PARTITIONS,
@@ -52,7 +52,7 @@ pub struct Router {
 #[derive(Debug)]
 enum Rule {
     When(Condition, Vec<u32>),
-    Lookup(HashMap<Vec<u8>, u32>),
+    Lookup(Arc<Lookup>),
 }
 
 #[derive(Debug)]
@@ -90,7 +90,7 @@ impl Router {
         for (index, rule) in self.rules.iter().enumerate() {
             match rule {
                 Rule::Lookup(table) => {
-                    if let Some(&partition) = key.and_then(|key| table.get(key)) {
+                    if let Some(partition) = key.and_then(|key| table.get(key)) {
                         return Home::At(partition, self.via(index));
                     }
                 }
@@ -141,7 +141,7 @@ impl Router {
         for (index, rule) in self.rules.iter().enumerate() {
             match rule {
                 Rule::Lookup(table) => {
-                    if let Some(&partition) = key.and_then(|key| table.get(&*key.bytes)) {
+                    if let Some(partition) = key.and_then(|key| table.get(&key.bytes)) {
                         return Ok((Place::At(partition), self.via(index)));
                     }
                 }
@@ -220,7 +220,11 @@ impl Router {
     pub fn reach_by_rule(&self, actual: u32) -> Vec<Vec<u32>> {
         let rules = self.rules.iter().map(|rule| match rule {
             Rule::When(_, partitions) => partitions.clone(),
-            Rule::Lookup(table) => table.values().copied().collect(),
+            Rule::Lookup(table) => table
+                .partitions
+                .keys()
+                .map(|&partition| partition as u32)
+                .collect(),
         });
         let fallback = match &self.fallback {
             Some(Spread::Over(partitions)) => partitions.clone(),
@@ -280,14 +284,7 @@ impl Router {
                     condition.describe(print);
                     list(print, partitions);
                 }
-                Rule::Lookup(table) => {
-                    let mut rows: Vec<_> = table.iter().collect();
-                    rows.sort();
-                    for (key, &partition) in rows {
-                        print.add("lookup", key);
-                        list(print, &[partition]);
-                    }
-                }
+                Rule::Lookup(table) => table.describe(print),
             }
         }
         print.add("otherwise", "");

@@ -63,19 +63,23 @@ impl Router {
     /// Every key that a lookup table or a rule names, in each encoding that its text may stand for.
     fn named_keys(&self) -> impl Iterator<Item = Vec<u8>> {
         self.rules.iter().flat_map(|rule| {
-            let mut keys = Vec::new();
-            match rule {
-                Rule::Lookup(table) => keys.extend(table.keys().cloned()),
+            let (table, texts) = match rule {
+                Rule::Lookup(table) => (Some(table), Vec::new()),
                 Rule::When(condition, _) => {
-                    for text in condition.named_keys(&self.keying).unwrap_or_default() {
-                        keys.push(text.to_vec());
-                        for reading in [KeyText::string(text), KeyText::literal(text)] {
-                            keys.extend(self.keying.encode(reading).map(Vec::from));
-                        }
-                    }
+                    (None, condition.named_keys(&self.keying).unwrap_or_default())
+                }
+            };
+            let mut keys = Vec::new();
+            for text in texts {
+                keys.push(text.to_vec());
+                for reading in [KeyText::string(text), KeyText::literal(text)] {
+                    keys.extend(self.keying.encode(reading).map(Vec::from));
                 }
             }
-            keys
+            let listed = table
+                .into_iter()
+                .flat_map(|table| table.keys().map(<[u8]>::to_vec));
+            listed.chain(keys)
         })
     }
 

@@ -1,7 +1,7 @@
 //! The schemas that the registry has given. One that is known is served at once, also while the registry is down.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::{RegistryClient, RegistryError, Serializer};
+use super::{RegistryClient, RegistryError, Serializer, subject_list::SubjectList};
 use crate::{
     config::{RegisteredSchema, SchemaType, Version},
     tasks,
@@ -20,15 +20,14 @@ const REMEMBER_FAILURE: Duration = Duration::from_secs(1);
 /// For a schema with all its references, including the wait for a turn.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_FETCHES_AT_ONCE: usize = 8;
-/// Callers choose ids and texts, so what is kept of those is bounded. The longest unused goes first.
+/// Callers choose ids, texts and topics, so what no running topic names is bounded. The longest unused goes first.
 const MAX_CALLERS_SCHEMAS: usize = 1000;
-const MAX_CALLERS_BYTES: usize = 16 << 20;
+const MAX_CALLERS_BYTES: usize = 64 << 20;
 
 /// A schema, and where the registry has it.
 #[derive(Debug)]
 pub struct Versioned {
     pub serializer: Arc<Serializer>,
-    pub registered: RegisteredSchema,
     pub subject: Option<String>,
     pub version: Option<u32>,
 }
@@ -40,10 +39,12 @@ pub(super) enum Question {
         version: Version,
         message: Option<String>,
     },
-    /// With the subject that it must be a version of.
+    /// For reading a record back. The subject only says which context the id is in.
+    AnyId { id: u32, subject: String },
+    /// It must be a version of one of the subjects.
     Id {
         id: u32,
-        subject: Option<String>,
+        subjects: Vec<String>,
         message: Option<String>,
     },
     Text {
@@ -59,7 +60,8 @@ struct Slot {
     answer: Option<Result<Arc<Versioned>, RegistryError>>,
     asked_at: Instant,
     used_at: Instant,
-    is_configured: bool,
+    /// Whether a running topic names it, so that it must outlast an outage of the registry.
+    is_pinned: bool,
     /// Held while the registry is being asked, so that requests that come together share one answer.
     asking: Arc<tokio::sync::Mutex<()>>,
 }
@@ -69,6 +71,8 @@ pub struct Schemas {
     pub client: Arc<RegistryClient>,
     slots: Arc<Mutex<HashMap<Question, Slot>>>,
     fetches: Arc<Semaphore>,
+    pinned: Arc<Mutex<HashSet<Question>>>,
+    subjects: Arc<SubjectList>,
 }
 
 impl Schemas {
@@ -76,6 +80,8 @@ impl Schemas {
         Self {
             client: Arc::new(client),
             slots: Arc::default(),
+            pinned: Arc::default(),
+            subjects: Arc::default(),
             fetches: Arc::new(Semaphore::new(MAX_FETCHES_AT_ONCE)),
         }
     }
@@ -84,18 +90,24 @@ impl Schemas {
     pub fn inherit(&mut self, earlier: &Self) {
         if self.client.ignored_rules() == earlier.client.ignored_rules() {
             self.slots = earlier.slots.clone();
+            self.pinned = earlier.pinned.clone();
         }
     }
 
-    /// `is_configured` says that the file names it, and not a caller.
-    pub(super) async fn get(
-        &self,
-        question: Question,
-        is_configured: bool,
-    ) -> Result<Arc<Versioned>, RegistryError> {
+    /// Keeps the answers to these for good, and forgets those that were kept so before.
+    pub(super) fn pin(&self, questions: HashSet<Question>) {
+        let mut slots = self.slots.lock();
+        slots.retain(|question, slot| {
+            let was_pinned = std::mem::replace(&mut slot.is_pinned, questions.contains(question));
+            slot.is_pinned || !was_pinned
+        });
+        *self.pinned.lock() = questions;
+    }
+
+    pub(super) async fn get(&self, question: Question) -> Result<Arc<Versioned>, RegistryError> {
         let asking = {
             let mut slots = self.slots.lock();
-            if let Some(answer) = self.known(&mut slots, &question, is_configured) {
+            if let Some(answer) = self.known(&mut slots, &question) {
                 return answer;
             }
             if !slots.contains_key(&question) {
@@ -106,7 +118,7 @@ impl Schemas {
                 answer: None,
                 asked_at: now,
                 used_at: now,
-                is_configured,
+                is_pinned: self.pinned.lock().contains(&question),
                 asking: Arc::default(),
             };
             slots
@@ -116,7 +128,7 @@ impl Schemas {
                 .clone()
         };
         let _asking = asking.lock().await;
-        if let Some(answer) = self.known(&mut self.slots.lock(), &question, is_configured) {
+        if let Some(answer) = self.known(&mut self.slots.lock(), &question) {
             return answer;
         }
         self.ask(&question).await
@@ -126,11 +138,10 @@ impl Schemas {
         &self,
         slots: &mut HashMap<Question, Slot>,
         question: &Question,
-        is_configured: bool,
     ) -> Option<Result<Arc<Versioned>, RegistryError>> {
         let slot = slots.get_mut(question)?;
         slot.used_at = Instant::now();
-        slot.is_configured |= is_configured;
+
         let age = slot.used_at - slot.asked_at;
         let answer = slot
             .answer
@@ -192,26 +203,25 @@ impl Schemas {
                 version,
                 message,
             } => {
-                let (registered, number) = client.version(subject, *version).await?;
+                self.subjects.check(client, subject).await?;
+                let found = client.version(subject, *version).await;
+                if matches!(found, Err(RegistryError::NotFound(_))) {
+                    self.subjects.count_miss();
+                }
+                let (registered, number) = found?;
                 (registered, Some(subject), number, message)
+            }
+            Question::AnyId { id, subject } => {
+                (client.by_id(*id, subject).await?, None, None, &None)
             }
             Question::Id {
                 id,
-                subject: None,
-                message,
-            } => (client.by_id(*id).await?, None, None, message),
-            Question::Id {
-                id,
-                subject: Some(subject),
+                subjects,
                 message,
             } => {
-                let Some(version) = client.version_of(*id, subject).await? else {
-                    return Err(RegistryError::NotFound(format!(
-                        "schema {id} is no version of the subject `{subject}`"
-                    )));
-                };
+                let (subject, version) = self.find_version(*id, subjects).await?;
                 (
-                    client.by_id(*id).await?,
+                    client.by_id(*id, subject).await?,
                     Some(subject),
                     Some(version),
                     message,
@@ -244,28 +254,47 @@ impl Schemas {
                     }
                     found => found?,
                 };
-                (client.by_id(id).await?, Some(subject), version, message)
+                (
+                    client.by_id(id, subject).await?,
+                    Some(subject),
+                    version,
+                    message,
+                )
             }
         };
-        let (registered, serializer) = compile(registered, message.clone()).await?;
         Ok(Versioned {
-            serializer: Arc::new(serializer),
-            registered,
+            serializer: compile(registered, message.clone()).await?,
             subject: subject.cloned(),
             version,
         })
     }
+
+    async fn find_version<'a>(
+        &self,
+        id: u32,
+        subjects: &'a [String],
+    ) -> Result<(&'a String, u32), RegistryError> {
+        for subject in subjects {
+            match self.client.version_of(id, subject).await {
+                Ok(Some(version)) => return Ok((subject, version)),
+                Ok(None) | Err(RegistryError::NotFound(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Err(RegistryError::NotFound(format!(
+            "schema {id} is no version of the subject `{}`",
+            subjects[0]
+        )))
+    }
 }
 
 /// A large schema takes long enough to hold up the requests that share its thread.
-async fn compile(
+pub(super) async fn compile(
     registered: RegisteredSchema,
     message: Option<String>,
-) -> Result<(RegisteredSchema, Serializer), RegistryError> {
-    let compiled = tokio::task::spawn_blocking(move || {
-        Serializer::compile(&registered, message.as_deref())
-            .map(|serializer| (registered, serializer))
-    });
+) -> Result<Arc<Serializer>, RegistryError> {
+    let compiled =
+        tokio::task::spawn_blocking(move || Serializer::compile(&registered, message.as_deref()));
     let compiled = compiled
         .await
         .unwrap_or_else(|_| Err("its parser gave up".into()));
@@ -286,18 +315,11 @@ fn make_room(slots: &mut HashMap<Question, Slot>) {
             Question::Text { text, .. } => text.len(),
             _ => 0,
         };
-        let known = slot.answer.iter().flatten().map(|known| &known.registered);
-        let texts = known.flat_map(|known| {
-            known
-                .references
-                .iter()
-                .map(|(_, text)| text)
-                .chain([&known.text])
-        });
-        asked + texts.map(String::len).sum::<usize>()
+        let known = slot.answer.iter().flatten();
+        asked + known.map(|known| known.serializer.memory()).sum::<usize>()
     };
     loop {
-        let callers = || slots.iter().filter(|(_, slot)| !slot.is_configured);
+        let callers = || slots.iter().filter(|(_, slot)| !slot.is_pinned);
         let bytes: usize = callers().map(|(question, slot)| size(question, slot)).sum();
         if callers().count() < MAX_CALLERS_SCHEMAS && bytes < MAX_CALLERS_BYTES {
             return;

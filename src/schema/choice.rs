@@ -2,9 +2,16 @@
 
 use std::sync::Arc;
 
-use super::{MAX_SCHEMA_BYTES, RegistryError, Schemas, Serializer, Versioned, cache::Question};
+use super::{
+    MAX_SCHEMA_BYTES, RegistryError, Schemas, Versioned,
+    cache::{Question, compile},
+    registry::split_context,
+};
 use crate::{
-    config::{RegisteredSchema, Role, SchemaType, SubjectVersion, TopicSchemas, Version},
+    config::{
+        RegisteredSchema, Role, SchemaType, SubjectNameStrategy, SubjectVersion, TopicSchemas,
+        Version,
+    },
     model::{ErrorCode, RequestError, quote, reject},
 };
 
@@ -22,9 +29,9 @@ pub struct Choice {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Naming {
-    TopicName,
-    RecordName,
-    TopicRecordName,
+    /// The topic's strategy applies.
+    Unstated,
+    Strategy(SubjectNameStrategy),
     Subject(String),
 }
 
@@ -37,14 +44,46 @@ pub enum Which {
     Text(String),
 }
 
+/// Asking again helps unless the schema itself is at fault. A write rule counts as the file's fault, since its events
+/// must not go to a dead-letter topic in clear.
 fn unavailable(what: String, error: RegistryError) -> RequestError {
-    RequestError::new(
-        ErrorCode::SchemaUnavailable,
-        format!("no schema for {what}, since {error}"),
-    )
+    let code = match error {
+        RegistryError::Unusable(_) => ErrorCode::InvalidSchema,
+        _ => ErrorCode::SchemaUnavailable,
+    };
+    RequestError::new(code, format!("no schema for {what}, since {error}"))
+}
+
+/// The same for a schema that the caller names, who may have named one that does not exist.
+fn unusable(role: Role, error: RegistryError) -> RequestError {
+    match error {
+        RegistryError::Unreachable(_) | RegistryError::Denied(_) => {
+            unavailable(format!("the {role}"), error)
+        }
+        _ => RequestError::new(
+            ErrorCode::InvalidSchema,
+            format!("the {role}'s schema cannot be used, since {error}"),
+        ),
+    }
+}
+
+fn version_of(topic: &str, role: Role, wanted: &SubjectVersion) -> Question {
+    Question::Version {
+        subject: wanted.subject(topic, role),
+        version: wanted.version,
+        message: wanted.message.clone(),
+    }
 }
 
 impl Schemas {
+    /// Keeps the schemas of these topics whatever else callers ask for, and forgets those of topics that have stopped.
+    pub fn keep_for<'a>(&self, topics: impl Iterator<Item = (&'a str, &'a TopicSchemas)>) {
+        let questions = topics.flat_map(|(topic, settings)| {
+            [Role::Key, Role::Value].map(|role| Some(version_of(topic, role, settings.of(role)?)))
+        });
+        self.pin(questions.flatten().collect());
+    }
+
     /// The schema that the file names.
     pub async fn configured(
         &self,
@@ -52,11 +91,6 @@ impl Schemas {
         role: Role,
         wanted: &SubjectVersion,
     ) -> Result<Arc<Versioned>, RequestError> {
-        let question = Question::Version {
-            subject: wanted.subject(topic, role),
-            version: wanted.version,
-            message: wanted.message.clone(),
-        };
         let place = || {
             format!(
                 "version {} of the subject `{}`",
@@ -64,22 +98,15 @@ impl Schemas {
                 wanted.subject(topic, role)
             )
         };
-        self.get(question, true)
+        self.get(version_of(topic, role, wanted))
             .await
             .map_err(|error| unavailable(place(), error))
     }
 
-    /// For reading a record back.
-    pub async fn by_id(&self, id: u32) -> Result<Arc<Versioned>, RegistryError> {
-        self.get(
-            Question::Id {
-                id,
-                subject: None,
-                message: None,
-            },
-            false,
-        )
-        .await
+    /// For reading a record back. The subject says which context the id is in.
+    pub async fn by_id(&self, id: u32, subject: &str) -> Result<Arc<Versioned>, RegistryError> {
+        let subject = subject.to_owned();
+        self.get(Question::AnyId { id, subject }).await
     }
 
     /// A topic that names a subject takes only versions of that subject, and for its keys only the one version.
@@ -92,7 +119,12 @@ impl Schemas {
         let role = choice.role;
         let configured = settings.of(role);
         let own_subject = configured.cloned().unwrap_or_default().subject(topic, role);
-        let subject = subject(topic, &own_subject, choice)?;
+        let strategy = match choice.naming {
+            Naming::Strategy(stated) => stated,
+            _ if configured.is_some() => SubjectNameStrategy::TopicName,
+            _ => settings.subject_name_strategy,
+        };
+        let subject = self.subject(topic, &own_subject, strategy, choice).await?;
         if configured.is_some() && subject != own_subject {
             reject!(
                 InvalidSchema,
@@ -115,11 +147,22 @@ impl Schemas {
                 version: Version::Number(*number),
                 message,
             },
-            (Which::Id(id), _) => Question::Id {
-                id: *id,
-                subject: configured.map(|_| subject),
-                message,
-            },
+            (&Which::Id(id), _) => {
+                // Senders that have one schema for keys and values often register it only once.
+                let other_role = if role == Role::Key {
+                    Role::Value
+                } else {
+                    Role::Key
+                };
+                let is_free = configured.is_none() && subject == own_subject;
+                let mut subjects = vec![subject];
+                subjects.extend(is_free.then(|| format!("{topic}-{other_role}")));
+                Question::Id {
+                    id,
+                    subjects,
+                    message,
+                }
+            }
             (Which::Text(text), _) => {
                 // The right to one topic is no right to change the subjects of another.
                 let is_topics =
@@ -136,17 +179,9 @@ impl Schemas {
             }
         };
         let found = self
-            .get(question, false)
+            .get(question)
             .await
-            .map_err(|error| match error {
-                RegistryError::Unreachable(_) | RegistryError::Denied(_) => {
-                    unavailable(format!("the {role}"), error)
-                }
-                _ => RequestError::new(
-                    ErrorCode::InvalidSchema,
-                    format!("the {role}'s schema cannot be used, since {error}"),
-                ),
-            })?;
+            .map_err(|error| unusable(role, error))?;
         if let Some(fixed) = settings
             .key_schema
             .as_ref()
@@ -161,6 +196,66 @@ impl Schemas {
         }
         check_type(choice, found)
     }
+
+    async fn subject(
+        &self,
+        topic: &str,
+        own_subject: &str,
+        strategy: SubjectNameStrategy,
+        choice: &Choice,
+    ) -> Result<String, RequestError> {
+        let role = choice.role;
+        if matches!(&choice.which, Which::Text(text) if text.len() > MAX_SCHEMA_BYTES) {
+            reject!(
+                InvalidSchema,
+                "the {role}'s schema is over the limit of {MAX_SCHEMA_BYTES} bytes"
+            );
+        }
+        let prefix = match (&choice.naming, strategy) {
+            (Naming::Subject(subject), _) if subject.len() > MAX_SUBJECT_BYTES => {
+                reject!(
+                    InvalidSchema,
+                    "`subject` is over the limit of {MAX_SUBJECT_BYTES} bytes"
+                )
+            }
+            (Naming::Subject(subject), _) => return Ok(subject.clone()),
+            (_, SubjectNameStrategy::TopicName) => return Ok(own_subject.to_owned()),
+            (_, SubjectNameStrategy::RecordName) => String::new(),
+            (_, SubjectNameStrategy::TopicRecordName) => format!("{topic}-"),
+        };
+        let serializer = match &choice.which {
+            Which::Id(id) => self
+                .by_id(*id, own_subject)
+                .await
+                .map(|found| found.serializer.clone()),
+            Which::Text(text) => {
+                let unregistered = RegisteredSchema {
+                    id: 0,
+                    schema_type: choice.schema_type.unwrap_or_default(),
+                    text: text.clone(),
+                    references: Vec::new(),
+                };
+                compile(unregistered, None).await
+            }
+            Which::Unstated | Which::Version(_) => {
+                reject!(
+                    InvalidSchema,
+                    "a `subject_name_strategy` by record needs `schema` or `schema_id`"
+                )
+            }
+        };
+        let serializer = serializer.map_err(|error| unusable(role, error))?;
+        let Some(name) = serializer.record_name() else {
+            reject!(
+                InvalidSchema,
+                "the {role}'s schema names no record to take the subject from"
+            )
+        };
+        Ok(match split_context(own_subject) {
+            ("", _) => prefix + name,
+            (context, _) => format!(":.{context}:{prefix}{name}"),
+        })
+    }
 }
 
 fn check_type(choice: &Choice, found: Arc<Versioned>) -> Result<Arc<Versioned>, RequestError> {
@@ -174,55 +269,4 @@ fn check_type(choice: &Choice, found: Arc<Versioned>) -> Result<Arc<Versioned>, 
         );
     }
     Ok(found)
-}
-
-fn subject(topic: &str, own_subject: &str, choice: &Choice) -> Result<String, RequestError> {
-    if matches!(&choice.which, Which::Text(text) if text.len() > MAX_SCHEMA_BYTES) {
-        reject!(
-            InvalidSchema,
-            "the {}'s schema is over the limit of {MAX_SCHEMA_BYTES} bytes",
-            choice.role
-        );
-    }
-    let prefix = match (&choice.naming, &choice.which) {
-        (Naming::Subject(subject), _) if subject.len() > MAX_SUBJECT_BYTES => {
-            reject!(
-                InvalidSchema,
-                "`subject` is over the limit of {MAX_SUBJECT_BYTES} bytes"
-            )
-        }
-        (Naming::Subject(subject), _) => return Ok(subject.clone()),
-        (Naming::TopicName, _) | (_, Which::Id(_)) => return Ok(own_subject.to_owned()),
-        (Naming::RecordName, _) => String::new(),
-        (Naming::TopicRecordName, _) => format!("{topic}-"),
-    };
-    let Which::Text(text) = &choice.which else {
-        reject!(
-            InvalidSchema,
-            "a `subject_name_strategy` by record needs `schema` or `schema_id`"
-        )
-    };
-    let schema = RegisteredSchema {
-        id: 0,
-        schema_type: choice.schema_type.unwrap_or_default(),
-        text: text.clone(),
-        references: Vec::new(),
-    };
-    match Serializer::compile(&schema, None)
-        .as_ref()
-        .map(Serializer::record_name)
-    {
-        Ok(Some(name)) => Ok(prefix + name),
-        Ok(None) => reject!(
-            InvalidSchema,
-            "the {}'s schema names no record to take the subject from",
-            choice.role
-        ),
-        Err(cause) => reject!(
-            InvalidSchema,
-            "the {}'s schema is not valid: {}",
-            choice.role,
-            quote(cause)
-        ),
-    }
 }

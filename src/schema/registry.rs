@@ -3,7 +3,7 @@
 use std::{collections::HashSet, time::Duration};
 
 use reqwest::{Certificate, Identity, Method, StatusCode, Url};
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::MAX_SCHEMA_BYTES;
@@ -55,12 +55,14 @@ struct Rule {
 struct Reference {
     name: String,
     subject: String,
-    version: u32,
+    /// -1 stands for the latest.
+    version: i64,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Answer {
+    subject: Option<String>,
     id: Option<u32>,
     version: Option<u32>,
     schema: Option<String>,
@@ -130,18 +132,24 @@ impl RegistryClient {
     ) -> Result<(RegisteredSchema, Option<u32>), RegistryError> {
         let answer = self.get_version(subject, version).await?;
         let number = answer.version;
-        Ok((self.with_references(answer).await?, number))
+        Ok((self.with_references(answer, subject).await?, number))
     }
 
-    pub async fn by_id(&self, id: u32) -> Result<RegisteredSchema, RegistryError> {
+    /// Each context counts its own ids, and `subject` says which is meant.
+    pub async fn by_id(&self, id: u32, subject: &str) -> Result<RegisteredSchema, RegistryError> {
         let answer = self
-            .send(Method::GET, &["schemas", "ids", &id.to_string()], None)
+            .get_within(&["schemas", "ids", &id.to_string()], subject)
             .await?;
-        self.with_references(Answer {
+        let answer = Answer {
             id: Some(id),
             ..answer
-        })
-        .await
+        };
+        self.with_references(answer, subject).await
+    }
+
+    /// Those of the default context.
+    pub async fn subjects(&self) -> Result<HashSet<String>, RegistryError> {
+        self.send(Method::GET, &["subjects"], None).await
     }
 
     /// Whether the schema with this id is a version of the subject, and which.
@@ -151,17 +159,16 @@ impl RegistryClient {
             subject: String,
             version: u32,
         }
-        let uses: Vec<Use> = self
-            .send(
-                Method::GET,
-                &["schemas", "ids", &id.to_string(), "versions"],
-                None,
-            )
-            .await?;
-        Ok(uses
-            .iter()
-            .find(|found| found.subject == subject)
-            .map(|found| found.version))
+        let path = ["schemas", "ids", &id.to_string(), "versions"];
+        let uses: Vec<Use> = self.get_within(&path, subject).await?;
+        // Behind a URL that names a context, the registry answers with that context before each subject.
+        let is_meant = |found: &&Use| {
+            let (context, name) = split_context(&found.subject);
+            let wanted = split_context(subject);
+            (context, name) == wanted
+                || (wanted == ("", name) && self.url.path().contains("/contexts/"))
+        };
+        Ok(uses.iter().find(is_meant).map(|found| found.version))
     }
 
     /// The id and the version that this text has under the subject.
@@ -212,6 +219,8 @@ impl RegistryClient {
             .await
         {
             Ok(_) | Err(RegistryError::NotFound(_)) => Ok(()),
+            // An older registry lacks that route.
+            Err(RegistryError::Unreachable(_)) => self.subjects().await.map(drop),
             Err(error) => Err(error),
         }
     }
@@ -246,14 +255,23 @@ impl RegistryClient {
     }
 
     /// References are subjects of this registry, whatever their names look like.
-    async fn with_references(&self, answer: Answer) -> Result<RegisteredSchema, RegistryError> {
+    async fn with_references(
+        &self,
+        answer: Answer,
+        subject: &str,
+    ) -> Result<RegisteredSchema, RegistryError> {
         self.refuse_write_rules(answer.rule_set.unwrap_or_default())?;
         let text = answer.schema.ok_or_else(incomplete)?;
         let mut size = text.len();
         let mut references = Vec::new();
         let mut seen = HashSet::new();
         // Each has a reference's name and text, and those of its own that have yet to be read.
-        let mut open = vec![(None, answer.references.unwrap_or_default())];
+        let subject = answer
+            .subject
+            .as_deref()
+            .filter(|own| own.starts_with(":."))
+            .unwrap_or(subject);
+        let mut open = vec![(None, in_context_of(subject, answer.references))];
         while let Some((_, unread)) = open.last_mut() {
             let Some(reference) = unread.pop() else {
                 references.extend(open.pop().and_then(|(finished, _)| finished));
@@ -268,14 +286,16 @@ impl RegistryClient {
                 );
                 return Err(RegistryError::Unusable(limits));
             }
-            let referenced = self
-                .get_version(&reference.subject, Version::Number(reference.version))
-                .await?;
+            let version = reference
+                .version
+                .try_into()
+                .map_or(Version::Latest, Version::Number);
+            let referenced = self.get_version(&reference.subject, version).await?;
             let text = referenced.schema.ok_or_else(incomplete)?;
             size += text.len();
             open.push((
                 Some((reference.name, text)),
-                referenced.references.unwrap_or_default(),
+                in_context_of(&reference.subject, referenced.references),
             ));
         }
         Ok(RegisteredSchema {
@@ -286,12 +306,26 @@ impl RegistryClient {
         })
     }
 
-    async fn send<T: for<'de> Deserialize<'de>>(
+    async fn get_within<T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        subject: &str,
+    ) -> Result<T, RegistryError> {
+        let mut url = self.url_of(path)?;
+        url.query_pairs_mut().append_pair("subject", subject);
+        self.send_to(Method::GET, url, None).await
+    }
+
+    async fn send<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &[&str],
         body: Option<Value>,
     ) -> Result<T, RegistryError> {
+        self.send_to(method, self.url_of(path)?, body).await
+    }
+
+    fn url_of(&self, path: &[&str]) -> Result<Url, RegistryError> {
         // A URL would drop these, and the request would reach another of the registry's routes.
         if path
             .iter()
@@ -304,6 +338,15 @@ impl RegistryClient {
             .expect("an HTTP URL has a path")
             .pop_if_empty()
             .extend(path);
+        Ok(url)
+    }
+
+    async fn send_to<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        url: Url,
+        body: Option<Value>,
+    ) -> Result<T, RegistryError> {
         let mut request = self
             .client
             .request(method, url)
@@ -320,7 +363,7 @@ impl RegistryClient {
             );
         }
         if let Some(token) = &self.settings.token {
-            request = request.bearer_auth(token.expose());
+            request = request.bearer_auth(token.expose().trim());
         }
         let response = request
             .send()
@@ -331,7 +374,7 @@ impl RegistryClient {
         let body = body.map_err(|error| RegistryError::Unreachable(format!("{error:#}")))?;
         if status.is_success() {
             return serde_json::from_slice(&body).map_err(|error| {
-                RegistryError::Unusable(format!("its answer is unreadable: {error}"))
+                RegistryError::Unreachable(format!("the answer is not a registry's: {error}"))
             });
         }
         let explanation: Value = serde_json::from_slice(&body).unwrap_or_default();
@@ -351,6 +394,8 @@ impl RegistryClient {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                 RegistryError::Denied(status.to_string())
             }
+            // The page of a proxy whose registry is down says nothing about the schema.
+            _ if !explanation.is_object() => RegistryError::Unreachable(cause),
             StatusCode::NOT_FOUND => RegistryError::NotFound(cause),
             StatusCode::BAD_REQUEST | StatusCode::CONFLICT | StatusCode::UNPROCESSABLE_ENTITY => {
                 RegistryError::Refused(cause)
@@ -358,6 +403,26 @@ impl RegistryClient {
             _ => RegistryError::Unreachable(cause),
         })
     }
+}
+
+/// `:.eu:orders-value` is the subject `orders-value` of the context `eu`. The default context has no name.
+pub fn split_context(subject: &str) -> (&str, &str) {
+    let qualified = subject
+        .strip_prefix(":.")
+        .and_then(|rest| rest.split_once(':'));
+    qualified.unwrap_or(("", subject))
+}
+
+/// A reference that names no context is in that of the subject which has it.
+fn in_context_of(subject: &str, references: Option<Vec<Reference>>) -> Vec<Reference> {
+    let (context, _) = split_context(subject);
+    let mut references = references.unwrap_or_default();
+    for reference in &mut references {
+        if !context.is_empty() && !reference.subject.starts_with(":.") {
+            reference.subject = format!(":.{context}:{}", reference.subject);
+        }
+    }
+    references
 }
 
 fn parse_url(settings: &config::SchemaRegistry) -> Result<Url, &'static str> {
@@ -375,7 +440,7 @@ fn parse_url(settings: &config::SchemaRegistry) -> Result<Url, &'static str> {
 }
 
 fn incomplete() -> RegistryError {
-    RegistryError::Unusable("its answer lacks the id or the schema".into())
+    RegistryError::Unreachable("its answer lacks the id or the schema".into())
 }
 
 /// Registries from before Protobuf and JSON Schema refuse `schemaType`.

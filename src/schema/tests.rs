@@ -6,7 +6,7 @@ fn compile(
     schema_type: SchemaType,
     text: &str,
     references: &[(&str, &str)],
-) -> Result<Serializer, String> {
+) -> Result<Arc<Serializer>, String> {
     let references = references
         .iter()
         .map(|(name, text)| (name.to_string(), text.to_string()))
@@ -22,7 +22,7 @@ fn compile(
     )
 }
 
-fn avro(schema: Value) -> Serializer {
+fn avro(schema: Value) -> Arc<Serializer> {
     compile(SchemaType::Avro, &schema.to_string(), &[]).unwrap()
 }
 
@@ -30,7 +30,7 @@ fn avro(schema: Value) -> Serializer {
 fn payload(schema: &Serializer, json: &str, dialect: Dialect) -> Result<Vec<u8>, String> {
     let mut out = Vec::new();
     schema
-        .encode(json.as_bytes(), dialect, &mut out)
+        .encode(json.as_bytes(), Role::Value, dialect, &mut out)
         .map_err(|misfit| misfit.into_error("value", schema).detail)?;
     assert_eq!(out[..5], [0, 0, 0, 0, 7]);
     Ok(out[5..].to_vec())
@@ -325,4 +325,198 @@ fn a_schema_at_the_limit_of_depth_compiles() {
     ] {
         compile(schema_type, &text, &[]).unwrap();
     }
+}
+
+#[test]
+fn schemas_that_java_takes_are_usable() {
+    let lenient = avro(json!({
+        "type": "record", "name": "Value", "namespace": "db-server1.inventory", "doc": null,
+        "fields": [
+            {"name": "größe", "type": "string", "default": null, "doc": null},
+            {"name": "n", "type": ["int", "null"], "default": "null"},
+            {"name": "id", "type": {"type": "string", "logicalType": "uuid"}, "default": ""},
+            {"name": "odd", "type": {"type": "int", "logicalType": "decimal"}, "default": 0},
+            {"name": "later", "type": ["null", "Later"], "default": null},
+            {"name": "defined", "type": ["null", {"type": "error", "name": "Later", "fields": []}], "default": null},
+        ],
+    }));
+    assert_eq!(
+        round_trip(&lenient, r#"{"größe":"x","n":1,"later":{}}"#),
+        r#"{"größe":"x","n":1,"id":"","odd":0,"later":{},"defined":null}"#
+    );
+    assert_misfit(
+        &lenient,
+        r#"{"n":1}"#,
+        "at /größe: it is missing, and the schema's default does not fit",
+    );
+    assert!(
+        compile(SchemaType::Avro, r#"["null","Missing"]"#, &[])
+            .unwrap_err()
+            .contains("\"Missing\"")
+    );
+
+    for (schema, good, bad) in [
+        (
+            json!({"type": "string", "pattern": "(?i)^abc$"}),
+            r#""aBc""#,
+            r#""abd""#,
+        ),
+        (
+            json!({"pattern": r"^\p{Alpha}[\p{Digit}_]++\Q.*\E\Z"}),
+            r#""a1_.*""#,
+            r#""é1.*""#,
+        ),
+        (
+            json!({"$schema": "https://example.com/own#", "type": "integer"}),
+            "1",
+            "1.5",
+        ),
+        (
+            json!({"$schema": "http://json-schema.org/draft-04/schema#", "required": [], "title": null, "maximum": 2, "exclusiveMaximum": true}),
+            "1",
+            "2",
+        ),
+        (
+            json!({"$id": "https://example.com/a.json", "$ref": "#/definitions/n", "definitions": {"n": {"type": "null"}}}),
+            "null",
+            "1",
+        ),
+        (
+            json!({"$schema": "https://json-schema.org/draft/2020-12/schema", "prefixItems": [{"type": "null"}]}),
+            "[null,1]",
+            "[1]",
+        ),
+    ] {
+        let checked = compile(SchemaType::Json, &schema.to_string(), &[])
+            .unwrap_or_else(|error| panic!("{schema}: {error}"));
+        assert_eq!(round_trip(&checked, good), good);
+        assert_misfit(&checked, bad, "does not fit");
+    }
+
+    let names = "calendar_period color date datetime dayofweek decimal expr fraction interval latlng money month phone_number postal_address quaternion timeofday";
+    let imports: String = names
+        .split(' ')
+        .map(|name| format!("import 'google/type/{name}.proto';"))
+        .collect();
+    let store = protobuf(
+        &format!("{imports} message Store {{ google.type.LatLng at = 1; }}"),
+        None,
+    );
+    assert_eq!(
+        round_trip(&store, r#"{"at":{"latitude":1.5}}"#),
+        r#"{"at":{"latitude":1.5,"longitude":0.0}}"#
+    );
+}
+
+fn protobuf(body: &str, message: Option<&str>) -> Arc<Serializer> {
+    let schema = RegisteredSchema {
+        id: 7,
+        schema_type: SchemaType::Protobuf,
+        text: format!("syntax = 'proto3'; {body}"),
+        references: Vec::new(),
+    };
+    Serializer::compile(&schema, message).unwrap()
+}
+
+#[test]
+fn protobuf_keeps_what_was_sent() {
+    let nested = protobuf(
+        "message A { map<string, int32> tags = 1; message B { int32 n = 1; } message C {} }",
+        Some("A.B"),
+    );
+    assert_eq!(
+        payload(&nested, r#"{"n":1}"#, Dialect::Plain).unwrap(),
+        [4, 0, 0, 8, 1]
+    );
+    assert_eq!(round_trip(&nested, r#"{"n":1}"#), r#"{"n":1}"#);
+
+    let loose = protobuf(
+        "import 'google/protobuf/struct.proto'; message M { google.protobuf.Struct s = 1; float f_g = 2; }",
+        None,
+    );
+    assert_eq!(
+        round_trip(&loose, r#"{"s":{"a":-1e19}}"#),
+        r#"{"s":{"a":-1e+19},"f_g":0.0}"#
+    );
+    assert_misfit(&loose, r#"{"fG":1e40}"#, "at /fG");
+    assert_misfit(&loose, r#"{"fG":1,"f_g":2}"#, "named twice");
+}
+
+#[test]
+fn a_union_of_lookalikes_needs_its_branch_named() {
+    let event = |name: &str, more: &[Value]| {
+        let fields = [&[json!({"name": "id", "type": "string"})], more].concat();
+        json!({"type": "record", "name": name, "namespace": "acct", "fields": fields})
+    };
+    let twins = avro(json!([event("Opened", &[]), event("Closed", &[])]));
+    assert_misfit(&twins, r#"{"id":"a"}"#, r#"as in {"acct.Closed": ...}"#);
+    let named = r#"{"acct.Closed":{"id":"a"}}"#;
+    assert_eq!(
+        payload(&twins, named, Dialect::Plain).unwrap(),
+        b"\x02\x02a"
+    );
+    assert_eq!(
+        twins.without_wrappers(named.as_bytes()).unwrap(),
+        br#"{"id":"a"}"#
+    );
+    assert_eq!(
+        twins.show(b"\0\0\0\0\x07\x02\x02a").unwrap(),
+        named.as_bytes()
+    );
+
+    let optional = [json!({"name": "why", "type": "string", "default": ""})];
+    let unequal = avro(json!([
+        event("Wide", &optional),
+        event("Wider", &optional),
+        event("Exact", &[])
+    ]));
+    assert_eq!(
+        payload(&unequal, r#"{"id":"a"}"#, Dialect::Plain).unwrap(),
+        b"\x04\x02a"
+    );
+
+    let times = avro(json!(["long", {"type": "int", "logicalType": "date"}]));
+    assert_misfit(&times, "5", "fits both `long` and `int`");
+    assert_eq!(
+        payload(&times, r#""9999-12-31""#, Dialect::Plain).unwrap(),
+        [2, 0xc0, 0x82, 0xe6, 0x02]
+    );
+    let moment = avro(json!({"type": "long", "logicalType": "timestamp-millis"}));
+    assert_eq!(
+        round_trip(&moment, r#""9999-12-31T23:59:59.999Z""#),
+        "253402300799999"
+    );
+}
+
+#[test]
+fn the_digits_of_a_decimal_are_not_taken_for_its_bytes() {
+    let amount =
+        avro(json!({"type": "bytes", "logicalType": "decimal", "precision": 20, "scale": 2}));
+    for text in [r#""19.99""#, r#""1999""#, r#""B88=""#, r#""""#] {
+        assert!(
+            payload(&amount, text, Dialect::AvroJson)
+                .unwrap_err()
+                .contains("as a JSON number"),
+            "{text}"
+        );
+    }
+    for good in ["19.99", r#""\u0007\u00cf""#] {
+        assert_eq!(
+            payload(&amount, good, Dialect::AvroJson).unwrap(),
+            [7, 0xcf]
+        );
+    }
+}
+
+#[test]
+fn a_mismatch_deep_in_alternatives_is_explained_in_linear_time() {
+    let node = |name: &str| json!({"type": "object", "properties": {"args": {"items": {"$ref": "#"}}, "op": {"pattern": name}}, "required": ["args"]});
+    let schema = json!({"properties": {"rule": {"$ref": "#/definitions/rule"}}, "oneOf": [node("and"), node("or"), node("not"), {"required": ["leaf"]}], "definitions": {"rule": true}});
+    let checked = compile(SchemaType::Json, &schema.to_string(), &[]).unwrap();
+    let event = format!(
+        "{}{{\"laef\":1}}{}",
+        r#"{"op":"and","args":["#.repeat(40),
+        "]}".repeat(40)
+    );
+    assert_misfit(&checked, &event, "exactly one of the schemas under `oneOf`");
 }

@@ -2,12 +2,16 @@
 //!
 //! The topics of a pattern share the series whose `topic` is that pattern, unless it has `series_by_topic`.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use prometheus::{
     CounterVec, GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry,
     TextEncoder,
     core::{Collector, MetricVec, MetricVecBuilder},
+    proto::Metric,
 };
 
 use crate::model::{ErrorCode, Outcome};
@@ -108,9 +112,28 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self) -> String {
+    /// `rules` has the rules that each `topic` label may show. Requests and moves that outlast a reload would
+    /// otherwise bring back the series of topics and rules that are gone.
+    pub fn render(&self, rules: &BTreeMap<&str, BTreeSet<&str>>) -> String {
+        let is_current = |series: &Metric| {
+            let label = |name| {
+                series
+                    .get_label()
+                    .iter()
+                    .find(|label| label.name() == name)
+                    .map(|label| label.value())
+            };
+            let is_shown =
+                |rules: &BTreeSet<&str>| label("rule").is_none_or(|rule| rules.contains(rule));
+            label("topic").is_none_or(|topic| rules.get(topic).is_some_and(is_shown))
+        };
+        let mut families = self.registry.gather();
+        for family in &mut families {
+            family.mut_metric().retain(is_current);
+        }
+        families.retain(|family| !family.get_metric().is_empty());
         TextEncoder::new()
-            .encode_to_string(&self.registry.gather())
+            .encode_to_string(&families)
             .unwrap_or_default()
     }
 }

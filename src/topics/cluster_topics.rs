@@ -33,6 +33,7 @@ pub type CreateInMemory = Box<dyn Fn(&str, Option<u32>) + Send + Sync>;
 struct Listing {
     /// With an error for a topic that could not be started since the list was read.
     names: BTreeMap<String, Result<(), RequestError>>,
+    shapes: BTreeMap<String, (usize, usize)>,
     read_at: Option<Instant>,
     /// Why the last reading failed.
     error: Option<RequestError>,
@@ -96,6 +97,15 @@ impl ClusterTopics {
         self.listing.lock().names.keys().cloned().collect()
     }
 
+    pub fn shape_of(&self, name: &str) -> (usize, usize) {
+        self.listing
+            .lock()
+            .shapes
+            .get(name)
+            .copied()
+            .unwrap_or_default()
+    }
+
     async fn read_unless_fresh(&self) {
         let _reading = self.reading.lock().await;
         if self
@@ -114,6 +124,10 @@ impl ClusterTopics {
             .creating
             .retain(|_, since| system::elapsed(*since) < 3 * TIMEOUT);
         if let Ok(metadata) = result {
+            let described = metadata.topics.iter();
+            listing.shapes = described
+                .filter_map(|(name, topic)| Some((name.clone(), topic.as_ref().ok()?.shape())))
+                .collect();
             listing.names = metadata
                 .topics
                 .into_keys()
@@ -163,14 +177,14 @@ impl ClusterTopics {
         )))
     }
 
-    /// Says why the entry cannot create another topic just now.
+    /// Says why the entry cannot create these topics just now.
     pub fn check_creation(
         &self,
         config: &Config,
         entry: &TopicEntry,
-        name: &str,
+        names: &[&str],
     ) -> Result<(), RequestError> {
-        self.listing.lock().check_creation(config, entry, name)
+        self.listing.lock().check_creation(config, entry, names)
     }
 
     /// Waits until a broker describes the new topic, and its partitions have leaders or time is up.
@@ -182,11 +196,24 @@ impl ClusterTopics {
     ) -> Result<TopicState, RequestError> {
         {
             let mut listing = self.listing.lock();
-            listing.check_creation(config, entry, name)?;
+            // Two new topics of one request may collide. Its retry finds one of them, and can set the other's events aside.
+            if listing.creating.keys().any(|other| collide(name, other))
+                && listing.collision(name).is_ok()
+            {
+                reject!(
+                    TopicUnavailable,
+                    "a topic whose name collides with `{name}` is being created"
+                );
+            }
+            listing.check_creation(config, entry, &[name])?;
             listing.creating.insert(name.to_owned(), system::now());
         }
         if let Err(cause) = self.send_creation(entry, name).await {
             tracing::warn!(topic = name, cause, "a topic could not be created");
+            if cause.contains("collides with") {
+                self.listing.lock().creating.remove(name);
+                return Err(collision(name));
+            }
             // The error is also given to callers that must not learn this name.
             let detail = format!(
                 "Kafka does not create the topic: {}",
@@ -246,13 +273,35 @@ impl ClusterTopics {
     }
 }
 
+/// Kafka takes `.` and `_` for the same character, since its metrics do.
+fn collide(one: &str, other: &str) -> bool {
+    let is_same = |(a, b): (u8, u8)| a == b || (b"._".contains(&a) && b"._".contains(&b));
+    one.len() == other.len() && one != other && one.bytes().zip(other.bytes()).all(is_same)
+}
+
+/// It does not name the other topic, which may be another caller's.
+fn collision(name: &str) -> RequestError {
+    let detail = format!(
+        "Kafka cannot create `{name}`, since it collides with a topic whose name differs only in `.` and `_`"
+    );
+    RequestError::new(ErrorCode::Unroutable, detail)
+}
+
 impl Listing {
+    fn collision(&self, name: &str) -> Result<(), RequestError> {
+        if self.names.keys().any(|other| collide(name, other)) {
+            return Err(collision(name));
+        }
+        Ok(())
+    }
+
     fn check_creation(
         &self,
         config: &Config,
         entry: &TopicEntry,
-        name: &str,
+        names: &[&str],
     ) -> Result<(), RequestError> {
+        names.iter().try_for_each(|name| self.collision(name))?;
         if let Some((at, error)) = self.creation_errors.get(&entry.name)
             && system::elapsed(*at) < FRESH_FOR
         {
@@ -266,17 +315,17 @@ impl Listing {
             .names
             .keys()
             .chain(unlisted)
-            .filter(|other| *other != name);
+            .filter(|other| !names.contains(&other.as_str()));
         let limit = entry.settings.topic_limit();
-        if others
+        let count = others
             .filter(|other| config.entry_name(other) == Some(&entry.name))
-            .count()
-            >= limit
-        {
+            .count();
+        if count + names.len() > limit {
             reject!(
                 TooManyTopics,
-                "Kafka has {limit} topics that match `{}`, which is its `max_topics`",
-                entry.name
+                "Kafka has {count} topics that match `{}`, and {} more would pass its `max_topics` of {limit}",
+                entry.name,
+                names.len()
             );
         }
         Ok(())

@@ -10,6 +10,7 @@ use crate::{
 };
 
 /// A request's rights.
+#[derive(Clone)]
 pub struct Access {
     /// `None` without `auth`, where everyone may do everything.
     caller: Option<Arc<Caller>>,

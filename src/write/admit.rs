@@ -12,7 +12,7 @@ use super::{
     compression::Compression,
 };
 use crate::{
-    formats::Form,
+    formats::{self, Form},
     model::{RequestError, quote, reject},
     server::{
         auth::{self, Signature},
@@ -88,6 +88,7 @@ pub async fn read_body(
     let sent = body
         .read(limit, loaded.config.body_timeout.0, permit)
         .await?;
+    let is_webhook = matches!(caller, Caller::Signing(_)) || headers.contains_key("x-github-event");
     let access = match caller {
         Caller::Known(access) => access,
         Caller::Signing(signature) => {
@@ -98,9 +99,13 @@ pub async fn read_body(
             Access::for_caller(signer.caller.clone())
         }
     };
+    let mut content = compression.undo(sent, limit, permit)?;
+    if is_webhook && let Some(payload) = formats::form_payload(headers, &content) {
+        content = payload.into();
+    }
     Ok(Admission::Events(AdmittedBody {
         access,
-        content: compression.undo(sent, limit, permit)?,
+        content,
         claim,
         while_starting,
     }))

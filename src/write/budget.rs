@@ -80,6 +80,7 @@ impl Account {
         let mut permit = Permit {
             account: self.clone(),
             bytes: 0,
+            working: 0,
         };
         permit.cover_body(body_bytes).map(|()| permit)
     }
@@ -88,6 +89,8 @@ impl Account {
 pub struct Permit {
     account: Arc<Account>,
     bytes: usize,
+    /// The part of `bytes` that is needed only while events are encoded.
+    working: usize,
 }
 
 impl Permit {
@@ -129,11 +132,46 @@ impl Permit {
         )
     }
 
+    /// One event is encoded at a time, so the request holds the most that any has needed.
+    pub fn cover_working_memory(&mut self, bytes: usize) -> Result<(), RequestError> {
+        let limit = self.account.budget.limit();
+        if bytes > limit / 2 {
+            reject!(
+                EventTooLarge,
+                "it has so many values that checking it against its schema would take {bytes} bytes, over half of limits.memory of {limit}"
+            );
+        }
+        let before = self.bytes;
+        self.grow_to(before - self.working + bytes.saturating_sub(self.working))?;
+        self.working += self.bytes - before;
+        Ok(())
+    }
+
+    pub fn release_working_memory(&mut self) {
+        let working = std::mem::take(&mut self.working);
+        if working > 0 {
+            self.give_back(working);
+        }
+    }
+
+    fn give_back(&mut self, bytes: usize) {
+        let mut used = self.account.budget.used.lock();
+        *used -= bytes;
+        self.bytes -= bytes;
+        let is_empty = self.account.held.fetch_sub(bytes, SeqCst) == bytes;
+        drop(used);
+        if is_empty && self.account.is_watched.load(SeqCst) {
+            self.account.budget.drained.send_replace(());
+        }
+    }
+
     fn grow_to(&mut self, bytes: usize) -> Result<(), RequestError> {
         let account = &self.account;
         let limit = self.account.budget.limit();
         // Nothing costs more than a topic may hold, so the largest allowed request fits an idle gateway.
-        let more = bytes.min(limit / 4 * 3).saturating_sub(self.bytes);
+        let more = (bytes + self.working)
+            .min(limit / 4 * 3)
+            .saturating_sub(self.bytes);
         if more > 0 {
             let mut used = account.budget.used.lock();
             if account.held() + more > limit.saturating_sub(*used + more).saturating_mul(3) {
@@ -152,13 +190,7 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut used = self.account.budget.used.lock();
-        *used -= self.bytes;
-        let is_empty = self.account.held.fetch_sub(self.bytes, SeqCst) == self.bytes;
-        drop(used);
-        if is_empty && self.account.is_watched.load(SeqCst) {
-            self.account.budget.drained.send_replace(());
-        }
+        self.give_back(self.bytes);
     }
 }
 

@@ -57,9 +57,19 @@ impl<'a> WhileDecoding<'a> {
     }
 }
 
+impl Drop for WhileDecoding<'_> {
+    fn drop(&mut self) {
+        self.permit.get_mut().release_working_memory();
+    }
+}
+
 impl Admission for WhileDecoding<'_> {
     fn reserve(&self, events: &Events, record_bytes: usize) -> Result<(), RequestError> {
         self.permit.borrow_mut().cover_decoded(events, record_bytes)
+    }
+
+    fn reserve_working_memory(&self, bytes: usize) -> Result<(), RequestError> {
+        self.permit.borrow_mut().cover_working_memory(bytes)
     }
 
     fn check(&self, event: &Event) -> Result<(), RequestError> {

@@ -80,6 +80,7 @@ impl Body for Bytes {
 }
 
 /// What a route makes of a request's query and headers.
+#[derive(Clone)]
 pub struct Options {
     pub form: Form,
     pub key: Option<Vec<u8>>,
@@ -248,6 +249,7 @@ async fn create_topics(
     let names: Vec<_> = missing
         .map(|part| part.served.topic().name().to_owned())
         .collect();
+    gateway.check_creation(&names)?;
     try_join_all(
         names
             .iter()

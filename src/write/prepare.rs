@@ -3,7 +3,9 @@
 use std::{sync::Arc, time::Instant};
 
 use bytes::Bytes;
+use futures_util::future::{join, join_all};
 use http::HeaderMap;
+use tokio::{runtime::Handle, time::timeout_at};
 
 use super::{
     Access, Options,
@@ -24,6 +26,10 @@ use crate::{
     topics::ServedTopic,
 };
 
+/// A larger body is decoded on a thread of its own. It would keep every connection that shares this one waiting.
+const INLINE_BYTES: usize = 1 << 20;
+const INLINE_BYTES_WITH_SCHEMAS: usize = 128 << 10;
+
 /// The checked events of one request for one topic and its side topics.
 pub struct Prepared {
     pub served: Arc<ServedTopic>,
@@ -41,7 +47,7 @@ pub struct Preparation<'a> {
     pub access: &'a Access,
     pub headers: &'a HeaderMap,
     pub options: &'a Options,
-    pub loaded: &'a LoadedConfig,
+    pub loaded: &'a Arc<LoadedConfig>,
     pub content: &'a Bytes,
     pub hold_until: Instant,
 }
@@ -58,6 +64,47 @@ pub(super) struct Unchecked {
 impl Preparation<'_> {
     /// The first is for the topic that the request names.
     pub async fn prepare(&self, claim: Claim) -> Result<Vec<Prepared>, RequestError> {
+        let inline_bytes = if self.loaded.schemas.is_some() {
+            INLINE_BYTES_WITH_SCHEMAS
+        } else {
+            INLINE_BYTES
+        };
+        if self.content.len() > inline_bytes {
+            return Box::pin(self.prepare_on_own_thread(claim)).await;
+        }
+        self.prepare_here(claim).await
+    }
+
+    async fn prepare_on_own_thread(&self, claim: Claim) -> Result<Vec<Prepared>, RequestError> {
+        let gateway = self.gateway.clone();
+        let access = self.access.clone();
+        let headers = self.headers.clone();
+        let options = self.options.clone();
+        let loaded = self.loaded.clone();
+        let content = self.content.clone();
+        let hold_until = self.hold_until;
+        let runtime = Handle::current();
+        let prepared = tokio::task::spawn_blocking(move || {
+            let preparation = Preparation {
+                gateway: &gateway,
+                access: &access,
+                headers: &headers,
+                options: &options,
+                loaded: &loaded,
+                content: &content,
+                hold_until,
+            };
+            runtime.block_on(preparation.prepare_here(claim))
+        });
+        prepared.await.unwrap_or_else(|_| {
+            Err(RequestError::new(
+                ErrorCode::Internal,
+                ErrorCode::Internal.meaning(),
+            ))
+        })
+    }
+
+    async fn prepare_here(&self, claim: Claim) -> Result<Vec<Prepared>, RequestError> {
         if claim.served.entry.settings.is_entrance() {
             // Boxed, so that a request for a topic does not carry room for an entrance's work.
             return Box::pin(self.through_entrance(claim)).await;
@@ -102,12 +149,13 @@ impl Preparation<'_> {
         } = claim;
         let schemas = match (&self.loaded.schemas, self.options.form) {
             (None, Form::Events | Form::Records) => RequestSchemas::default(),
-            _ => Box::pin(self.fetch_schemas(&served)).await?,
+            _ => Box::pin(self.fetch_schemas_in_time(&served)).await?,
         };
         let decode = |served: &ServedTopic, next: Option<&NextRouting>| {
             let admission = WhileDecoding::new(served, &mut permit);
             let context = self.context(admission.writable(), &admission, &schemas);
             let events = decode(&served.pipeline, &Context { next, ..context })?;
+            drop(admission);
             // The events may now be held, for longer than the budget can overlook them.
             if next.is_some() {
                 permit.cover_events(&events)?;
@@ -126,6 +174,19 @@ impl Preparation<'_> {
             permit,
             is_stand_in,
         })
+    }
+
+    async fn fetch_schemas_in_time(
+        &self,
+        served: &ServedTopic,
+    ) -> Result<RequestSchemas, RequestError> {
+        match timeout_at(self.hold_until.into(), self.fetch_schemas(served)).await {
+            Ok(fetched) => fetched,
+            Err(_) => reject!(
+                SchemaUnavailable,
+                "the schema registry has not answered within request_timeout"
+            ),
+        }
     }
 
     /// Decoding cannot wait, so the schemas that it will need are fetched first.
@@ -149,35 +210,37 @@ impl Preparation<'_> {
         if let (Err(cause), true) = (registry, is_v2_schema_format) {
             reject!(UnsupportedMediaType, "{cause}");
         }
-        let mut fetched = RequestSchemas::default();
-        if let (Ok(registry), Some(wanted), false) =
-            (registry, &settings.schema.value, is_v2_schema_format)
-        {
-            let value = registry.configured(topic, Role::Value, wanted).await;
-            // A stream's record may bring the first version of the subject with it.
-            if self.options.stream.is_none() {
-                value.as_ref().map_err(RequestError::clone)?;
-            }
-            fetched.value = Some(value);
-        }
-        for choice in schemas::choices(
-            self.options.form,
-            self.content,
-            self.loaded.config.limits.depth,
-        ) {
-            if is_v2_schema_format
-                && choice.which == Which::Unstated
-                && settings.schema.of(choice.role).is_none()
-            {
-                continue;
-            }
+        let value = async {
+            let wanted = settings
+                .schema
+                .value
+                .as_ref()
+                .filter(|_| !is_v2_schema_format)?;
+            Some(registry.ok()?.configured(topic, Role::Value, wanted).await)
+        };
+        let mut choices =
+            schemas::choices(self.options.form, self.content, &self.loaded.config.limits);
+        choices.retain(|choice| {
+            !is_v2_schema_format
+                || choice.which != Which::Unstated
+                || settings.schema.of(choice.role).is_some()
+        });
+        let chosen = choices.into_iter().map(async |choice| {
             let found = match registry {
                 Ok(registry) => registry.chosen(topic, &settings.schema, &choice).await,
                 Err(cause) => Err(RequestError::new(ErrorCode::InvalidSchema, cause)),
             };
-            fetched.chosen.push((choice, found));
+            (choice, found)
+        });
+        let (value, chosen) = join(value, join_all(chosen)).await;
+        // A stream's record may bring the first version of the subject with it. A schema that can never be used fails
+        // each event by itself, so that a dead-letter topic gets them.
+        match value {
+            Some(Err(error)) if error.code.retryable() && self.options.stream.is_none() => {
+                Err(error)
+            }
+            value => Ok(RequestSchemas { value, chosen }),
         }
-        Ok(fetched)
     }
 
     pub(super) fn check(&self, unchecked: Unchecked) -> Result<Prepared, RequestError> {

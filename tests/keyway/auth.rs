@@ -258,6 +258,14 @@ async fn keys_from_a_url_follow_a_rotation() {
     })
     .await;
     assert_eq!(status(&first, "1").await, 401);
+
+    *published.lock() = json!("<html>");
+    eventually(
+        "a key that cannot be looked up is no final refusal",
+        async || status(&first, "3").await == 503,
+    )
+    .await;
+    assert_eq!(status(&second, "2").await, 200);
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 
 mod api;
 mod auth;
+mod bounds;
 mod cluster;
 mod config;
 mod defaults;

@@ -2,10 +2,13 @@
 
 use hashbrown::HashMap;
 
-use super::{KeyLoad, sample};
+use super::KeyLoad;
 use crate::{
     json,
-    routing::{KeyText, table::Row},
+    routing::{
+        KeyText,
+        table::{Row, read_sample},
+    },
     write::pipeline::Pipeline,
 };
 
@@ -55,24 +58,29 @@ impl Census {
         new: &Pipeline,
     ) -> Result<Self, String> {
         let mut census = Self::default();
-        for Row {
-            key,
-            number: events,
-            ..
-        } in sample::read(content, is_table)?
-        {
-            let place =
-                |pipeline: &Pipeline| pipeline.place(Some(KeyText::string(key.as_bytes())), None);
-            let Some((_, before)) = place(old) else {
-                return Err(format!(
-                    "the key {} alone gives no partition under the old routing; plan against the topic",
-                    crate::model::quote(key)
-                ));
-            };
-            let load = census.load(key.clone().into_bytes());
-            load.add(before, events);
-            load.after = place(new);
-        }
+        read_sample(
+            content,
+            is_table,
+            |Row {
+                 key,
+                 number: events,
+                 ..
+             }| {
+                let place = |pipeline: &Pipeline| {
+                    pipeline.place(Some(KeyText::string(key.as_bytes())), None)
+                };
+                let Some((_, before)) = place(old) else {
+                    return Err(format!(
+                        "the key {} alone gives no partition under the old routing; plan against the topic",
+                        crate::model::quote(key)
+                    ));
+                };
+                let load = census.load(key.into());
+                load.add(before, events);
+                load.after = place(new);
+                Ok(())
+            },
+        )?;
         Ok(census)
     }
 

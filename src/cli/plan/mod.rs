@@ -4,7 +4,7 @@ mod census;
 mod command;
 mod recognise;
 mod render;
-mod sample;
+
 mod suggest;
 
 use serde::Serialize;

@@ -6,6 +6,7 @@ use super::KeyLoad;
 use crate::{
     config::{Hash, KeyEncoding},
     routing::hash::place,
+    schema,
 };
 
 /// Candidates are narrowed on this many keys, and the best one is then tried on all.
@@ -18,6 +19,8 @@ pub struct Producer {
     pub hash: Hash,
     pub partitions: u32,
     pub key_encoding: KeyEncoding,
+    /// Whether the keys begin as Confluent's framing does.
+    pub has_key_schema: bool,
     /// The share of keys that lie where this puts them.
     pub explains: f64,
 }
@@ -44,7 +47,10 @@ pub fn producer<'a>(
     let mostly = |fits: fn(&[u8]) -> bool| {
         2 * keys.clone().filter(|key| fits(&key.key)).count() > keys.len()
     };
-    let key_encoding = if mostly(|key| matches!(key, [b'"', .., b'"'])) {
+    let has_key_schema = mostly(schema::looks_framed);
+    let key_encoding = if has_key_schema {
+        KeyEncoding::Text
+    } else if mostly(|key| matches!(key, [b'"', .., b'"'])) {
         KeyEncoding::Json
     } else if mostly(|key| key.len() == 8 && !is_text(key)) {
         KeyEncoding::Long
@@ -57,6 +63,7 @@ pub fn producer<'a>(
         hash,
         partitions,
         key_encoding,
+        has_key_schema,
         explains,
     })
 }

@@ -85,6 +85,9 @@ fn describe_producer(old: &Producer) -> String {
         Hash::Jump => "",
     };
     let stored_as = match old.key_encoding {
+        _ if old.has_key_schema => {
+            " The stored keys look framed with a schema, which needs `schema.key` in place of `key_encoding`."
+        }
         KeyEncoding::Long => {
             " The stored keys are 8-byte integers, and not the digits that a template gives by default."
         }

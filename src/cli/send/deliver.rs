@@ -72,6 +72,7 @@ impl Delivery<'_> {
                     }
                     cause
                 }
+                Attempt::Miscounted(cause) => return Ending::Failed(cause),
                 Attempt::TooLarge(detail) | Attempt::Refused(detail) if is_partly_written => {
                     return Ending::Failed(name_the_line(&detail, &batch));
                 }

@@ -17,6 +17,7 @@ const MAX_LINE_BYTES: u64 = 16 << 20;
 const CHUNK_BYTES: usize = 256 << 10;
 const CHUNK_LINES: usize = 2500;
 const CHUNKS_AHEAD: usize = 6;
+const IS_ARRAY: &str = "it is a JSON array, which would be stored as one record; put each event on a line of its own, as `jq -c '.[]'` does";
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 pub type Source = Box<dyn Read + Send>;
@@ -129,6 +130,7 @@ fn read_all(
         bail!("line 1: the input is {encoding}; save it as UTF-8");
     }
     let mut raw = Vec::new();
+    let mut count = 0;
     for number in 1.. {
         raw.clear();
         let length = (&mut source)
@@ -138,7 +140,17 @@ fn read_all(
         if length == 0 {
             break;
         }
-        chunk.extend(parse(number, &raw).with_context(|| format!("line {number}"))?);
+        let line = parse(number, &raw).with_context(|| format!("line {number}"))?;
+        count += usize::from(line.is_some());
+        chunk.extend(line);
+        // It waits until a second line shows that it is an event, and not the list of all of them.
+        if count == 1
+            && chunk
+                .first()
+                .is_some_and(|first| first.json.starts_with(b"["))
+        {
+            continue;
+        }
         // The next read may wait for a slow pipe, and the lines before it must not wait too.
         let would_read = !source.buffer().contains(&b'\n');
         if (would_read || chunk.len() >= CHUNK_LINES) && !chunk.is_empty() {
@@ -146,6 +158,11 @@ fn read_all(
                 .blocking_send(Ok(std::mem::take(chunk)))
                 .map_err(|_| anyhow!("stopped"))?;
         }
+    }
+    if count == 1
+        && let Some(array) = chunk.pop_if(|only| only.json.starts_with(b"["))
+    {
+        bail!("line {}: {IS_ARRAY}", array.number);
     }
     Ok(())
 }
@@ -166,6 +183,12 @@ fn parse(number: u64, raw: &[u8]) -> anyhow::Result<Option<Line>> {
             "{} is not one JSON value; each event must be on a line of its own, as `jq -c` prints it",
             quote(line)
         );
+    }
+    if line
+        .strip_prefix(b"[")
+        .is_some_and(|items| items.trim_ascii_start().starts_with(b"{"))
+    {
+        bail!(IS_ARRAY);
     }
     Ok(Some(Line {
         number,

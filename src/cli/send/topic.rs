@@ -36,6 +36,8 @@ pub enum Attempt {
         cause: String,
         wait: Option<Duration>,
     },
+    /// What was written is not these lines.
+    Miscounted(String),
     /// Any of the lines may have been written.
     Unanswered(String),
 }
@@ -90,6 +92,7 @@ struct Answer {
     detail: String,
     retryable: bool,
     delivery: Option<String>,
+    split: Option<String>,
     window_seconds: Option<u64>,
 }
 
@@ -128,6 +131,11 @@ impl Topic {
         let Some(delivery) = answer.delivery else {
             bail!("{}", answer.detail);
         };
+        if let Some(split) = answer.split.filter(|split| split != "lines") {
+            bail!(
+                "the topic has `split: {split}`, so its records would not be the lines of the file; nothing was sent"
+            );
+        }
         // A gateway that does not state the window promises nothing about a repeat that comes late.
         let window = (delivery == "exactly_once")
             .then(|| Duration::from_secs(answer.window_seconds.unwrap_or(0)));
@@ -189,7 +197,12 @@ fn judge(status: StatusCode, answer: Answer, wait: Option<Duration>, lines: usiz
         results, detail, ..
     } = answer;
     if let Some(counts) = answer.counts {
-        Attempt::Done(counts)
+        match counts.written + counts.skipped {
+            stored if stored == lines as u64 => Attempt::Done(counts),
+            stored => Attempt::Miscounted(format!(
+                "the gateway made {stored} records of {lines} lines; see the topic's `split`"
+            )),
+        }
     } else if results.len() == lines {
         Attempt::Partly { results, detail }
     } else if !results.is_empty() || status.is_success() {

@@ -17,7 +17,7 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
         b"CREATE" | b"ALTER" | b"ERASE" | b"RENAME" | b"CINDEX" | b"DINDEX" => {
             return Ok(Change::Schema(table));
         }
-        b"QUERY" | b"GTID" | b"XACOMMIT" | b"XAROLLBACK" | b"MHEARTBEAT" => {
+        b"QUERY" | b"GTID" | b"XACOMMIT" | b"XAROLLBACK" | b"MHEARTBEAT" | b"TIDB_WATERMARK" => {
             return Ok(Change::Nothing);
         }
         // Alibaba's hosted Canal labels its first copy of a table INIT.
@@ -78,6 +78,7 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
         rows,
         is_single,
         old_image,
+        decimals: Vec::new(),
         rewrite,
     }))
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::{Change, OldImage, Operation, Row, Rows, TableName, object};
 use crate::{
-    json::Object,
+    json::{self, Object},
     model::{RequestError, quote, reject},
     routing::Named,
 };
@@ -42,7 +42,10 @@ pub fn read<'t>(message: &Object<'t>, attributes: &'t [Named]) -> Result<Change<
         );
     }
     let table = TableName::new([
-        source_text("db"),
+        // The Vitess connector leaves `db` empty.
+        source_text("db")
+            .filter(|db| !db.is_empty())
+            .or_else(|| source_text("keyspace")),
         source_text("schema"),
         source_text("table"),
     ]);
@@ -70,10 +73,9 @@ pub fn read<'t>(message: &Object<'t>, attributes: &'t [Named]) -> Result<Change<
             "a Debezium change has an `op`; send the envelope, not the flattened row"
         ),
     };
+    let schema = message.get("schema").filter(|_| is_wrapped(message));
     let old_image = match &*connector {
-        b"postgresql" => OldImage::ReplicaIdentity {
-            schema: message.get("schema").filter(|_| is_wrapped(message)),
-        },
+        b"postgresql" => OldImage::ReplicaIdentity { schema },
         _ => OldImage::Whole,
     };
     // A table that is keyed as a whole needs no image, so a missing one is reported only when a row is keyed.
@@ -88,8 +90,32 @@ pub fn read<'t>(message: &Object<'t>, attributes: &'t [Named]) -> Result<Change<
         rows: Box::new(std::iter::once(row)),
         is_single: true,
         old_image,
+        decimals: schema.and_then(decimal_columns).unwrap_or_default(),
         rewrite,
     }))
+}
+
+/// The columns that come as the base64 of an unscaled number, each with its scale.
+fn decimal_columns(schema: &[u8]) -> Option<Vec<(Cow<'_, [u8]>, i16)>> {
+    const DECIMAL: &[u8] = b"org.apache.kafka.connect.data.Decimal";
+    memchr::memmem::find(schema, DECIMAL)?;
+    let is_row =
+        |field: &Object| matches!(field.text("field").as_deref(), Some(b"before" | b"after"));
+    let row = fields_of(&Object::parse(schema)?)?.find(is_row)?;
+    let decimals =
+        fields_of(&row)?.filter(|column| column.text("name").as_deref() == Some(DECIMAL));
+    let with_scale = decimals.take(json::MAX_MEMBERS).map(|column| {
+        let scale = Object::parse(column.get("parameters")?)?.text("scale")?;
+        Some((
+            column.text("field")?,
+            str::from_utf8(&scale).ok()?.parse().ok()?,
+        ))
+    });
+    with_scale.collect()
+}
+
+pub fn fields_of<'t>(schema: &Object<'t>) -> Option<impl Iterator<Item = Object<'t>> + use<'t>> {
+    Some(json::elements(schema.get("fields")?)?.filter_map(Object::parse))
 }
 
 fn is_truncate(statement: &[u8]) -> bool {

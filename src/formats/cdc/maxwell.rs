@@ -37,7 +37,12 @@ pub fn read<'t>(message: &Object<'t>) -> Result<Change<'t>, RequestError> {
             old: message.get("old"),
         })),
         is_single: true,
-        old_image: OldImage::Whole,
+        old_image: if operation == Operation::Update && message.get("old").is_none() {
+            OldImage::Absent
+        } else {
+            OldImage::Whole
+        },
+        decimals: Vec::new(),
         rewrite,
     }))
 }

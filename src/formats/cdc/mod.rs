@@ -50,6 +50,8 @@ struct Rows<'t> {
     rows: Box<dyn Iterator<Item = Row<'t>> + 't>,
     is_single: bool,
     old_image: OldImage<'t>,
+    /// The columns that hold a number in base64, each with its scale.
+    decimals: Vec<(Cow<'t, [u8]>, i16)>,
     /// Writes the message again with one row under the given operation.
     rewrite: fn(&Object, Operation, Row) -> Vec<u8>,
 }
@@ -60,6 +62,8 @@ enum OldImage<'t> {
     Whole,
     /// Nothing shows that MySQL has logged more than the changed columns, as with `binlog_row_image=MINIMAL`.
     MaybeMinimal,
+    /// An update without earlier values, which Maxwell sends under a minimal image.
+    Absent,
 
     /// Only the columns of PostgreSQL's replica identity are real. `schema` is Debezium's, where it sends one.
     ReplicaIdentity {
@@ -210,6 +214,15 @@ impl Changes {
                 quote(change.table.text())
             );
         }
+        if matches!(change.old_image, OldImage::Absent)
+            && !keyer.is_constant()
+            && !keyer.names_one_row()
+        {
+            reject!(
+                MissingKey,
+                "the update has no `old`, so it may have changed the key unseen; set `binlog_row_image=FULL`"
+            );
+        }
         let operation = change.operation;
         let rewrite = change.rewrite;
         let headers = writer.out.headers;
@@ -241,11 +254,16 @@ impl Changes {
                     None => keyer.check_old_image(&image, None, schema)?,
                 }
             }
-            let key = keyer.key(&image, row.image, headers)?;
+            let key_of =
+                |image: &Object, raw: &[u8]| match with_plain_decimals(image, &change.decimals) {
+                    Some(plain) => keyer.key(&object(&plain, "a row")?, &plain, headers),
+                    None => keyer.key(image, raw, headers),
+                };
+            let key = key_of(&image, row.image)?;
             // A message may list an unchanged key column as old, so the keys themselves are compared.
             if let Some(old) = old.filter(|old| keyer.reads_any_of(old)) {
                 let before = overlay(&image, &old);
-                let old_key = keyer.key(&object(&before, "a row")?, &before, headers)?;
+                let old_key = key_of(&object(&before, "a row")?, &before)?;
                 if old_key != key {
                     write(
                         &old_key,
@@ -351,6 +369,27 @@ fn object<'t>(raw: &'t [u8], what: &str) -> Result<Object<'t>, RequestError> {
     Ok(object)
 }
 
+/// The row with digits in its decimal columns, so that a key is the same whichever type its column has.
+fn with_plain_decimals(image: &Object, decimals: &[(Cow<[u8]>, i16)]) -> Option<Vec<u8>> {
+    if decimals.is_empty() {
+        return None;
+    }
+    let scales: hashbrown::HashMap<_, _> = decimals
+        .iter()
+        .map(|(name, scale)| (&**name, *scale))
+        .collect();
+    let digits_of = |(name, raw): &(Cow<[u8]>, &[u8])| {
+        postgres::scaled(&json::string(raw)?, *scales.get(&**name)?)
+    };
+    let digits = Vec::from_iter(image.0.iter().map(digits_of));
+    let members = image
+        .0
+        .iter()
+        .zip(&digits)
+        .map(|((name, raw), digits)| (name.clone(), digits.as_deref().unwrap_or(raw)));
+    Some(Object(members.collect()).write_with(&[]))
+}
+
 /// The row as it was before an update.
 fn overlay(image: &Object, old: &Object) -> Vec<u8> {
     let mut earlier: hashbrown::HashMap<_, _> =
@@ -364,5 +403,8 @@ fn overlay(image: &Object, old: &Object) -> Vec<u8> {
 
 /// Column names from a JSON list; `None` unless it is a list of strings.
 fn column_names(raw: &[u8]) -> Option<Vec<Cow<'_, [u8]>>> {
-    json::elements(raw)?.map(json::string).collect()
+    json::elements(raw)?
+        .take(json::MAX_MEMBERS)
+        .map(json::string)
+        .collect()
 }

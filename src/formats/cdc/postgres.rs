@@ -29,6 +29,9 @@ const ZERO_TEXTS: [&[u8]; 9] = [
 /// A key of more digits than this is no key, and converting it takes time in the square of its length.
 const MAX_NUMERIC_BYTES: usize = 128;
 
+/// PostgreSQL's own limit. Each step of scale is one more digit.
+const MAX_SCALE: u16 = 1000;
+
 pub fn has_unavailable(key: &[u8]) -> bool {
     UNAVAILABLE.iter().any(|placeholder| {
         key.len() >= placeholder.len() && memchr::memmem::find(key, placeholder).is_some()
@@ -56,8 +59,7 @@ pub fn is_zero(raw: &[u8]) -> bool {
 /// The default of a column, which only a message with its `schema` states.
 pub fn column_default<'t>(schema: &'t [u8], column: &[u8]) -> Option<&'t [u8]> {
     let field_named = |parent: &Object<'t>, name: &[u8]| {
-        json::elements(parent.get("fields")?)?
-            .filter_map(Object::parse)
+        super::debezium::fields_of(parent)?
             .find(|field| field.text("field").as_deref() == Some(name))
     };
     let before = field_named(&Object::parse(schema)?, b"before")?;
@@ -68,8 +70,15 @@ pub fn column_default<'t>(schema: &'t [u8], column: &[u8]) -> Option<&'t [u8]> {
 pub fn numeric(raw: &[u8]) -> Option<Vec<u8>> {
     let object = Object::parse(raw).filter(|object| object.0.len() == 2)?;
     let scale: i16 = str::from_utf8(object.get("scale")?).ok()?.parse().ok()?;
-    let mut magnitude =
-        text::base64(&object.text("value")?).filter(|bytes| bytes.len() <= MAX_NUMERIC_BYTES)?;
+    scaled(&object.text("value")?, scale)
+}
+
+/// The same for the base64 of an unscaled number.
+pub fn scaled(unscaled: &[u8], scale: i16) -> Option<Vec<u8>> {
+    let mut magnitude = text::base64(unscaled).filter(|bytes| bytes.len() <= MAX_NUMERIC_BYTES)?;
+    if scale.unsigned_abs() > MAX_SCALE {
+        return None;
+    }
     let is_negative = *magnitude.first()? >= 0x80;
     if is_negative {
         negate(&mut magnitude);

@@ -3,11 +3,11 @@
 use base64::{Engine, engine::general_purpose::STANDARD};
 use num_bigint::{BigInt, Sign};
 
-use super::{Avro, Kind, TypeId};
+use super::{Avro, Kind, TypeId, scalars::write_bytes};
 use crate::{json, schema::MAX_DEPTH};
 
 /// A few bytes can claim any number of items that take no space, such as nulls.
-const MAX_DECODED_BYTES: usize = 64 << 20;
+const MAX_DECODED_BYTES: usize = 16 << 20;
 const MAX_DECIMAL_BYTES: usize = 2000;
 const CUT_SHORT: &str = "it ends before its schema does";
 
@@ -27,13 +27,24 @@ struct Decoder<'a> {
     avro: &'a Avro,
     rest: &'a [u8],
     out: Vec<u8>,
+    names_branches: bool,
 }
 
 impl Avro {
-    pub fn decode(&self, payload: &[u8]) -> Result<Vec<u8>, String> {
+    /// `names_branches` wraps the values of unions whose branches look alike.
+    pub fn decode(&self, payload: &[u8], names_branches: bool) -> Result<Vec<u8>, String> {
+        let mut with_length = Vec::new();
+        if self.is_just_bytes() {
+            write_bytes(payload, &mut with_length);
+        }
         let mut decoder = Decoder {
             avro: self,
-            rest: payload,
+            rest: if self.is_just_bytes() {
+                &with_length
+            } else {
+                payload
+            },
+            names_branches,
             out: Vec::new(),
         };
         decoder.value(self.root, 0)?;
@@ -80,13 +91,24 @@ impl<'a> Decoder<'a> {
             Kind::Float => float(format!("{:?}", f32::from_le_bytes(self.array()?))),
             Kind::Double => float(format!("{:?}", f64::from_le_bytes(self.array()?))),
             Kind::Bytes(size) => format!("\"{}\"", STANDARD.encode(self.bytes(*size)?)),
-            Kind::Enum(symbols) => format!("\"{}\"", self.one_of(symbols)?),
+            Kind::Enum(symbols) => {
+                let symbol = self.one_of(&symbols.list)?;
+                self.string(symbol.as_bytes());
+                return Ok(());
+            }
             Kind::Decimal { scale, size, .. } => decimal(self.bytes(*size)?, *scale)?,
             Kind::UuidBytes(size) => {
+                let bytes = self.bytes(*size)?;
+                let hex = (bytes.len() == 16)
+                    .then(|| const_hex::encode(bytes))
+                    .ok_or("a UUID has 16 bytes")?;
                 format!(
-                    "\"{}\"",
-                    apache_avro::Uuid::from_slice(self.bytes(*size)?)
-                        .map_err(|error| error.to_string())?
+                    "\"{}-{}-{}-{}-{}\"",
+                    &hex[..8],
+                    &hex[8..12],
+                    &hex[12..16],
+                    &hex[16..20],
+                    &hex[20..]
                 )
             }
             Kind::String | Kind::UuidString => {
@@ -94,17 +116,25 @@ impl<'a> Decoder<'a> {
                 self.string(text);
                 return Ok(());
             }
-            Kind::Union(branches) => {
-                let branch = *self.one_of(branches)?;
-                return self.value(branch, depth + 1);
+            Kind::Union(union) => {
+                let branch = *self.one_of(&union.branches)?;
+                let name = &self.avro.types[branch].name;
+                if !self.names_branches || !union.has_lookalikes || name == "null" {
+                    return self.value(branch, depth + 1);
+                }
+                self.out.push(b'{');
+                self.string(name.as_bytes());
+                self.out.push(b':');
+                self.value(branch, depth + 1)?;
+                "}".into()
             }
             Kind::Array(item) => return self.items(*b"[]", *item, depth),
             Kind::Map(item) => return self.items(*b"{}", *item, depth),
-            Kind::Record(fields) => {
+            Kind::Record(record) => {
                 self.out.push(b'{');
-                for (index, field) in fields.iter().enumerate() {
+                for (index, field) in record.fields.iter().enumerate() {
                     self.out.extend((index > 0).then_some(b','));
-                    self.string(field.name.as_bytes());
+                    self.string(record.names.list[index].as_bytes());
                     self.out.push(b':');
                     self.value(field.type_id, depth + 1)?;
                 }

@@ -1,24 +1,18 @@
 //! Avro's binary form of a JSON number, string, boolean or null.
 
-use jiff::{Timestamp, civil, tz::Offset};
-use num_bigint::Sign;
+use jiff::{civil, fmt::temporal::Pieces};
+use num_bigint::{BigInt, Sign};
 
-use super::{Kind, MILLISECOND};
+use super::{Kind, MILLISECOND, encode::Notation};
 use crate::{
     json::{self, Decimal},
-    model::{quote, suggest},
+    model::quote,
+    schema::{Dialect, Misfit},
     text,
 };
 
 /// Far above any database's. The work for a decimal grows with the square of its digits.
 const MAX_DECIMAL_DIGITS: usize = 2000;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum BytesAs {
-    Base64,
-    /// Each byte is the character with its number, as in Avro's JSON encoding and in a schema's defaults.
-    Latin1,
-}
 
 pub fn write_long(number: i64, out: &mut Vec<u8>) {
     let mut zigzag = ((number << 1) ^ (number >> 63)) as u64;
@@ -35,7 +29,7 @@ pub fn write_bytes(bytes: &[u8], out: &mut Vec<u8>) {
 }
 
 /// What the schema asks for, as a message says it.
-pub fn expected(kind: &Kind) -> &'static str {
+pub(super) fn expected(kind: &Kind) -> &'static str {
     match kind {
         Kind::Null => "null",
         Kind::Boolean => "a boolean",
@@ -59,14 +53,20 @@ pub fn expected(kind: &Kind) -> &'static str {
 }
 
 /// `raw` is one validated JSON value.
-pub fn encode(kind: &Kind, raw: &[u8], bytes_as: BytesAs, out: &mut Vec<u8>) -> Result<(), String> {
+pub(super) fn encode(
+    kind: &Kind,
+    raw: &[u8],
+    notation: Notation,
+    out: &mut Vec<u8>,
+) -> Result<(), Misfit> {
+    let is_plain = notation == Notation::Sent(Dialect::Plain);
     let misfit = || {
         let found = match raw {
             [b'{' | b'[' | b'n', ..] => json::kind(raw).to_owned(),
             [b'"', ..] => json::string(raw).map_or_else(|| json::kind(raw).to_owned(), quote),
             _ => String::from_utf8_lossy(&raw[..raw.len().min(80)]).into_owned(),
         };
-        format!("expected {}, found {found}", expected(kind))
+        Misfit::new(format!("expected {}, found {found}", expected(kind)))
     };
     let string = json::string(raw);
     match (kind, string.as_deref()) {
@@ -89,21 +89,31 @@ pub fn encode(kind: &Kind, raw: &[u8], bytes_as: BytesAs, out: &mut Vec<u8>) -> 
         (Kind::Double, _) => out.extend(float::<f64>(raw).ok_or_else(misfit)?.to_le_bytes()),
         (Kind::String, Some(text)) => write_bytes(text, out),
         (Kind::Enum(symbols), Some(text)) => {
-            let Some(index) = symbols.iter().position(|symbol| symbol.as_bytes() == text) else {
-                let symbols: Vec<_> = symbols.iter().map(String::as_str).collect();
-                return Err(format!(
-                    "{} is no symbol of the enum; {}",
-                    quote(text),
-                    suggest(&String::from_utf8_lossy(text), &symbols)
+            let Some(&index) = symbols.places.get(text) else {
+                let cause = format!("{} is no symbol of the enum", quote(text));
+                return Err(Misfit::unknown(
+                    cause,
+                    &String::from_utf8_lossy(text),
+                    &symbols.list,
                 ));
             };
             write_long(index as i64, out);
         }
-        (Kind::Bytes(size), Some(text)) => write_sized(&bytes(text, bytes_as)?, *size, out)?,
-        (Kind::Decimal { size, .. } | Kind::UuidBytes(size), Some(text))
-            if bytes_as == BytesAs::Latin1 =>
-        {
-            write_sized(&bytes(text, bytes_as)?, *size, out)?;
+        (Kind::Bytes(size), Some(text)) => write_sized(&bytes(text, is_plain)?, *size, out)?,
+        (Kind::UuidBytes(size), Some(text)) if !is_plain => {
+            write_sized(&bytes(text, is_plain)?, *size, out)?
+        }
+        (
+            Kind::Decimal {
+                precision, size, ..
+            },
+            Some(text),
+        ) if !is_plain => {
+            let bytes = bytes(text, is_plain)?;
+            if notation != Notation::Default {
+                check_decimal_bytes(&bytes, *precision)?;
+            }
+            write_sized(&bytes, *size, out)?;
         }
         (
             Kind::Decimal {
@@ -116,7 +126,7 @@ pub fn encode(kind: &Kind, raw: &[u8], bytes_as: BytesAs, out: &mut Vec<u8>) -> 
             let number = Decimal::parse(text.unwrap_or(raw)).ok_or_else(misfit)?;
             write_sized(&decimal(&number, *precision, *scale, *size)?, *size, out)?;
         }
-        (Kind::UuidString, Some(text)) if bytes_as == BytesAs::Latin1 || uuid(text).is_some() => {
+        (Kind::UuidString, Some(text)) if !is_plain || uuid(text).is_some() => {
             write_bytes(text, out)
         }
         (Kind::UuidBytes(size), Some(text)) => {
@@ -152,25 +162,59 @@ fn float<F: std::str::FromStr + Into<f64> + Copy>(raw: &[u8]) -> Option<F> {
     }
 }
 
-fn bytes(text: &[u8], bytes_as: BytesAs) -> Result<Vec<u8>, String> {
-    match bytes_as {
-        BytesAs::Base64 => text::base64(text)
-            .ok_or_else(|| format!("expected bytes in base64, found {}", quote(text))),
-        BytesAs::Latin1 => {
-            let bytes: Result<_, _> = String::from_utf8_lossy(text)
-                .chars()
-                .map(u8::try_from)
-                .collect();
-            bytes.map_err(|_| "Avro's JSON has each byte as a character up to \\u00ff".into())
-        }
+/// In Avro's JSON encoding and in a schema's defaults, each byte is the character with its number.
+fn bytes(text: &[u8], is_base64: bool) -> Result<Vec<u8>, Misfit> {
+    if is_base64 {
+        let misfit = || Misfit::new(format!("expected bytes in base64, found {}", quote(text)));
+        return text::base64(text).ok_or_else(misfit);
     }
+    let bytes: Result<_, _> = String::from_utf8_lossy(text)
+        .chars()
+        .map(u8::try_from)
+        .collect();
+    bytes.map_err(|_| Misfit::new("Avro's JSON has each byte as a character up to \\u00ff"))
 }
 
-fn write_sized(bytes: &[u8], size: Option<usize>, out: &mut Vec<u8>) -> Result<(), String> {
+/// Senders put a decimal's digits, or its base64, where Avro's JSON has its bytes. `"19.99"` would then be stored as
+/// 2,114,127,281.21. Up to three digits are let through, since real amounts too often have just those bytes.
+fn check_decimal_bytes(bytes: &[u8], precision: usize) -> Result<(), Misfit> {
+    let is_number = (bytes.len() > 3 || bytes.contains(&b'.'))
+        && bytes.last().is_some_and(u8::is_ascii_digit)
+        && bytes.len() > 2
+        && Decimal::parse(bytes).is_some();
+    let is_base64 =
+        bytes.len().is_multiple_of(4) && bytes.ends_with(b"=") && text::base64(bytes).is_some();
+    let digits = || {
+        BigInt::from_signed_bytes_be(bytes)
+            .magnitude()
+            .to_string()
+            .len()
+    };
+    let cause = if bytes.is_empty() {
+        "is no number".into()
+    } else if bytes.len() > MAX_DECIMAL_DIGITS || digits() > precision {
+        format!("has more digits than the precision of {precision}")
+    } else if is_number || is_base64 {
+        "is another number than it looks like".into()
+    } else {
+        return Ok(());
+    };
+    Err(Misfit::new(format!(
+        "on this route a string holds a decimal's bytes, and read so, {} {cause}; send the decimal as a JSON number",
+        quote(bytes)
+    )))
+}
+
+fn write_sized(bytes: &[u8], size: Option<usize>, out: &mut Vec<u8>) -> Result<(), Misfit> {
     match size {
         None => write_bytes(bytes, out),
         Some(size) if size == bytes.len() => out.extend_from_slice(bytes),
-        Some(size) => return Err(format!("expected {size} bytes, found {}", bytes.len())),
+        Some(size) => {
+            return Err(Misfit::new(format!(
+                "expected {size} bytes, found {}",
+                bytes.len()
+            )));
+        }
     }
     Ok(())
 }
@@ -181,12 +225,12 @@ fn decimal(
     precision: usize,
     scale: usize,
     size: Option<usize>,
-) -> Result<Vec<u8>, String> {
+) -> Result<Vec<u8>, Misfit> {
     let Some(unscaled) = number.unscaled(scale as i64, precision.min(MAX_DECIMAL_DIGITS)) else {
-        return Err(format!(
+        return Err(Misfit::new(format!(
             "the decimal may have {} digits before its point and {scale} after it",
             precision.saturating_sub(scale)
-        ));
+        )));
     };
     let bytes = unscaled.to_signed_bytes_be();
     let filler = if unscaled.sign() == Sign::Minus {
@@ -202,24 +246,39 @@ fn decimal(
 }
 
 fn uuid(text: &[u8]) -> Option<[u8; 16]> {
-    let uuid = apache_avro::Uuid::try_parse_ascii(text)
+    let groups: Vec<_> = text.splitn(5, |&byte| byte == b'-').collect();
+    let is_grouped = groups.iter().map(|group| group.len()).eq([8, 4, 4, 4, 12]);
+    const_hex::decode_to_array(groups.concat())
         .ok()
-        .filter(|_| text.len() == 36)?;
-    Some(uuid.into_bytes())
+        .filter(|_| is_grouped)
 }
 
 /// Digits that are finer than the unit are cut off, as Avro's own conversions do.
 fn time(kind: &Kind, text: &str) -> Option<i64> {
     const DAY: i128 = 86_400 * 1000 * MILLISECOND;
     // jiff would pass over an offset here, or a date's time, and the value would change without a word.
-    let has_offset = text.parse::<Timestamp>().is_ok();
-    let since_epoch =
-        |local: civil::DateTime| Some(Offset::UTC.to_timestamp(local).ok()?.as_nanosecond());
+    let offset = Pieces::parse(text)
+        .ok()
+        .and_then(|pieces| pieces.to_numeric_offset());
+    let has_offset = offset.is_some();
+    // jiff's own timestamps end before 9999-12-31, which is the usual open end.
+    let since_epoch = |local: civil::DateTime| {
+        local
+            .duration_since(civil::date(1970, 1, 1).into())
+            .as_nanos()
+    };
     let (nanoseconds, unit) = match *kind {
-        Kind::Timestamp(unit) => (text.parse::<Timestamp>().ok()?.as_nanosecond(), unit),
-        Kind::LocalTimestamp(unit) if !has_offset => (since_epoch(text.parse().ok()?)?, unit),
+        Kind::Timestamp(unit) => {
+            let pieces = Pieces::parse(text).ok()?;
+            let local = since_epoch(pieces.date().to_datetime(pieces.time()?));
+            (
+                local - i128::from(offset?.seconds()) * 1000 * MILLISECOND,
+                unit,
+            )
+        }
+        Kind::LocalTimestamp(unit) if !has_offset => (since_epoch(text.parse().ok()?), unit),
         Kind::Date if !text.contains(':') => {
-            (since_epoch(text.parse::<civil::Date>().ok()?.into())?, DAY)
+            (since_epoch(text.parse::<civil::Date>().ok()?.into()), DAY)
         }
         Kind::Time(unit) if !text.contains(['-', '+']) => (
             text.parse::<civil::Time>()

@@ -1,11 +1,15 @@
 //! JWTs, checked against a key set with a fixed issuer, audience and algorithms.
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
 use arc_swap::ArcSwap;
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jsonwebtoken::{Algorithm, DecodingKey, Validation, errors::ErrorKind, jwk::Jwk};
 use serde_json::Value;
 
@@ -28,6 +32,7 @@ struct KeySet {
     url: Option<reqwest::Url>,
     keys: ArcSwap<Keys>,
     last_fetch: tokio::sync::Mutex<Option<Instant>>,
+    has_failed: AtomicBool,
 }
 
 pub struct Verifier {
@@ -44,7 +49,7 @@ impl Verifier {
             errors.ok(
                 &at.to("algorithms"),
                 public.ok_or(format!(
-                    "`{name}` is not a public-key algorithm such as RS256, PS256, ES256 or EdDSA"
+                    "`{name}` is not a public-key algorithm that Keyway has; those are RS256, RS384, RS512, PS256, PS384, PS512, ES256, ES384 and EdDSA"
                 )),
             )
         };
@@ -109,7 +114,10 @@ impl Verifier {
             self.set.fetch(MIN_FETCH_INTERVAL).await;
         }
         let keys = self.set.keys.load();
-        if keys.is_empty() {
+        // The issuer may have just begun to sign with a new key.
+        if !keys.iter().any(|key| fits(&key))
+            && (keys.is_empty() || self.set.has_failed.load(Relaxed))
+        {
             reject!(
                 KeySetUnavailable,
                 "the issuer's keys cannot be fetched; the gateway's log says why"
@@ -187,7 +195,9 @@ impl KeySet {
                 .map_err(reqwest::Error::without_url)?;
             parse_keys(&fetch::small_body(response).await?).map_err(anyhow::Error::msg)
         };
-        match fetched.await {
+        let fetched = fetched.await;
+        self.has_failed.store(fetched.is_err(), Relaxed);
+        match fetched {
             Ok(keys) => self.keys.store(Arc::new(keys)),
             Err(error) => tracing::warn!(
                 error = format!("{error:#}"),
@@ -195,6 +205,20 @@ impl KeySet {
             ),
         }
     }
+}
+
+/// Java writes a modulus with the zero byte that keeps its sign positive, which RFC 7518 forbids and tells readers to expect.
+fn without_leading_zero(key: &Value) -> Value {
+    let mut key = key.clone();
+    let modulus = key["n"]
+        .as_str()
+        .and_then(|text| URL_SAFE_NO_PAD.decode(text.trim_end_matches('=')).ok());
+    if let Some(modulus) = modulus {
+        key["n"] = URL_SAFE_NO_PAD
+            .encode(modulus.strip_prefix(&[0]).unwrap_or(&modulus))
+            .into();
+    }
+    key
 }
 
 /// Keys for other uses, or of kinds that are not known, are passed over.
@@ -207,7 +231,8 @@ fn parse_keys(content: &[u8]) -> Result<Keys, &'static str> {
     let signing = listed
         .iter()
         .filter(|key| key["kty"] != "oct" && key["use"] != "enc");
-    let parsed = signing.filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
+    let parsed =
+        signing.filter_map(|key| serde_json::from_value::<Jwk>(without_leading_zero(key)).ok());
     let keys: Keys = parsed
         .filter_map(|jwk| Some((jwk.common.key_id.clone(), DecodingKey::from_jwk(&jwk).ok()?)))
         .collect();
@@ -215,5 +240,22 @@ fn parse_keys(content: &[u8]) -> Result<Keys, &'static str> {
         Err("the key set has no public signing key")
     } else {
         Ok(keys)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn a_modulus_is_the_same_with_a_leading_zero() {
+        assert_eq!(
+            super::without_leading_zero(&json!({"n": "AP8B"})),
+            json!({"n": "_wE"})
+        );
+        assert_eq!(
+            super::without_leading_zero(&json!({"n": "_wE"})),
+            json!({"n": "_wE"})
+        );
     }
 }

@@ -136,13 +136,19 @@ impl Authenticator {
     }
 
     pub async fn caller(&self, headers: &HeaderMap) -> Result<Arc<Caller>, RequestError> {
+        if self.tokens.is_empty() && self.jwt.is_none() {
+            reject!(
+                Unauthenticated,
+                "the request has no signature header of a webhook scheme that is configured"
+            );
+        }
         let Some(token) = presented_token(headers) else {
             reject!(
                 Unauthenticated,
                 "send a token as `Authorization: Bearer`, or as the Basic password"
             )
         };
-        let hash = sha256(&token);
+        let hash = sha256(token.trim_ascii());
         let mut found = None;
         for (known, caller) in &self.tokens {
             if constant_time::verify_slices_are_equal(known.as_bytes(), hash.as_bytes()).is_ok() {
@@ -178,10 +184,15 @@ fn sha256(bytes: &[u8]) -> String {
     const_hex::encode(digest::digest(&digest::SHA256, bytes))
 }
 
+/// HTTP drops the white space around a header's value, so no caller could present it.
+fn trimmed(secret: &config::Secret) -> &str {
+    secret.expose().trim_ascii()
+}
+
 fn token_hash(token: &config::Token) -> Result<String, &'static str> {
     match (
-        token.token.as_ref().map(config::Secret::expose),
-        token.sha256.as_ref().map(config::Secret::expose),
+        token.token.as_ref().map(trimmed),
+        token.sha256.as_ref().map(trimmed),
     ) {
         (Some(""), None) => Err("`token` is empty"),
         (Some(token), None) => Ok(sha256(token.as_bytes())),

@@ -19,7 +19,8 @@ pub struct Signer {
     pub caller: Arc<Caller>,
     scheme: Scheme,
     header: HeaderName,
-    key: hmac::Key,
+    /// White space around a secret is nearly always left from copying it, but a provider may have it too.
+    keys: Vec<hmac::Key>,
 }
 
 impl Signer {
@@ -37,25 +38,30 @@ impl Signer {
             &at.to("scheme"),
             webhook_scheme::signature_header(&hook.scheme),
         );
-        let key = errors.ok(
-            &at.to("secret"),
-            webhook_scheme::key(&hook.scheme, hook.secret.expose()),
-        );
+        let mut secrets = vec![hook.secret.expose().trim(), hook.secret.expose()];
+        secrets.dedup();
+        let keys: Result<_, _> = secrets
+            .iter()
+            .map(|secret| webhook_scheme::key(&hook.scheme, secret))
+            .collect();
+        let keys = errors.ok(&at.to("secret"), keys);
         Some(Self {
             caller,
             scheme: hook.scheme.clone(),
             header: header?,
-            key: key?,
+            keys: keys?,
         })
     }
 
     fn has_signed(&self, claim: &Claim, body: &[u8]) -> bool {
-        let mut mac = hmac::Context::with_key(&self.key);
-        mac.update(claim.preamble.as_bytes());
-        mac.update(body);
-        let expected = mac.sign();
-        claim.signatures.iter().any(|offered| {
-            constant_time::verify_slices_are_equal(offered, expected.as_ref()).is_ok()
+        self.keys.iter().any(|key| {
+            let mut mac = hmac::Context::with_key(key);
+            mac.update(claim.preamble.as_bytes());
+            mac.update(body);
+            let expected = mac.sign();
+            claim.signatures.iter().any(|offered| {
+                constant_time::verify_slices_are_equal(offered, expected.as_ref()).is_ok()
+            })
         })
     }
 
@@ -99,7 +105,11 @@ impl<'a> Signature<'a> {
         let mut candidates = Vec::new();
         let mut refusal = None;
         for signer in signers {
-            let Some(value) = webhook_scheme::header(headers, signer.header.as_str()) else {
+            let value = match signer.scheme {
+                Scheme::Standard => webhook_scheme::standard_header(headers, "signature"),
+                _ => webhook_scheme::header(headers, signer.header.as_str()),
+            };
+            let Some(value) = value else {
                 continue;
             };
             // The headers are judged before the topic is, or the error would tell which topics have a signer.

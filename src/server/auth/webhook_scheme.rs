@@ -32,14 +32,14 @@ pub fn key(scheme: &Scheme, secret: &str) -> Result<hmac::Key, &'static str> {
         }) => hmac::HMAC_SHA512,
         _ => hmac::HMAC_SHA256,
     };
-    if secret.is_empty() {
+    if secret.trim().is_empty() {
         return Err("the secret is empty, so anyone could sign");
     }
     Ok(hmac::Key::new(algorithm, secret.as_bytes()))
 }
 
 fn standard_key(secret: &str) -> Result<hmac::Key, &'static str> {
-    let encoded = secret.strip_prefix("whsec_").unwrap_or(secret);
+    let encoded = secret.trim().trim_start_matches("whsec_");
     match text::base64(encoded.as_bytes()) {
         Some(bytes) if bytes.len() >= 16 => Ok(hmac::Key::new(hmac::HMAC_SHA256, &bytes)),
         _ => Err("expected at least 16 bytes in base64, after an optional `whsec_`"),
@@ -84,8 +84,8 @@ pub fn claim(
 
 fn standard(value: &str, headers: &HeaderMap, now: i64) -> Result<Claim, RequestError> {
     let (Some(id), Some(timestamp)) = (
-        header(headers, "webhook-id"),
-        header(headers, "webhook-timestamp"),
+        standard_header(headers, "id"),
+        standard_header(headers, "timestamp"),
     ) else {
         reject!(
             Unauthenticated,
@@ -125,6 +125,13 @@ fn body_only(value: &str, prefix: &str, encoding: HmacEncoding) -> Claim {
         preamble: String::new(),
         signatures: decode([value], prefix, encoding),
     }
+}
+
+/// Svix, which many providers send through, has the standard's headers under names of its own.
+pub fn standard_header<'a>(headers: &'a HeaderMap, part: &str) -> Option<&'a str> {
+    ["webhook", "svix"]
+        .into_iter()
+        .find_map(|prefix| header(headers, &format!("{prefix}-{part}")))
 }
 
 pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

@@ -11,6 +11,7 @@ use serde::Serialize;
 use self::{groups::Group, places::Places, records::Searched};
 pub use self::{places::Place, records::Record};
 use crate::{
+    config::Role,
     kafka::{Client, KafkaError, TopicReader},
     model::{ErrorCode, RequestError, quote, reject},
     replicas::{
@@ -110,8 +111,21 @@ async fn search(
     let mut matches = records::read(&reader, places.partitions(), &places.stored_keys, bounds)
         .await
         .map_err(unreadable)?;
+    if matches.count == 0
+        && entry.settings.schema.key.is_none()
+        && records::has_framed_keys(&reader).await
+    {
+        notes.push("the topic has keys that are framed with a schema; to find those, give its entry `schema.key`".into());
+    }
     let owner_group = owners::group_name(loaded.config.kafka.owner_group.as_deref(), topic);
     let groups = groups::of_topic(&client, topic, partition_count, &owner_group, &mut notes).await;
+    let subject = entry
+        .settings
+        .schema
+        .value
+        .clone()
+        .unwrap_or_default()
+        .subject(topic, Role::Value);
     for record in &mut matches.latest {
         let has_read = |group: &&Group| {
             group
@@ -125,7 +139,7 @@ async fn search(
             .map(|group| group.name.clone())
             .collect();
         if bounds.with_values
-            && let Err(note) = record.show_value(loaded.schemas.as_ref()).await
+            && let Err(note) = record.show_value(loaded.schemas.as_ref(), &subject).await
             && !notes.contains(&note)
         {
             notes.push(note);

@@ -113,15 +113,42 @@ pub async fn read(
     Ok(matches)
 }
 
+/// Whether the last record of any partition has a key in Confluent's framing, as REST Proxy callers can write.
+pub async fn has_framed_keys(reader: &TopicReader) -> bool {
+    const PARTITIONS_TRIED: u32 = 64;
+    const OFFSETS_TRIED: i64 = 5;
+    let mut ends = BTreeMap::new();
+    for partition in 0..reader.partition_count().min(PARTITIONS_TRIED) {
+        if let Ok(held) = reader.offsets_of(partition).await {
+            ends.insert(
+                partition,
+                held.start.max(held.end - OFFSETS_TRIED)..held.end,
+            );
+        }
+    }
+    let mut is_framed = false;
+    let read = reader.read(&ends, |_, record| {
+        is_framed |= record.key.is_some_and(schema::looks_framed)
+    });
+    read.await.is_ok() && is_framed
+}
+
 impl Record {
     /// Fills in the value as text where it can. If its schema cannot decode it, the error says why.
-    pub async fn show_value(&mut self, schemas: Option<&Schemas>) -> Result<(), String> {
+    pub async fn show_value(
+        &mut self,
+        schemas: Option<&Schemas>,
+        subject: &str,
+    ) -> Result<(), String> {
         let Some(mut bytes) = self.stored_value.take() else {
             return Ok(());
         };
         if let (Some(schemas), Some((id, _))) = (schemas, schema::unframe(&bytes)) {
-            let schema = schemas.by_id(id).await.map_err(|error| error.to_string());
-            match schema.and_then(|schema| schema.serializer.decode(&bytes)) {
+            let schema = schemas
+                .by_id(id, subject)
+                .await
+                .map_err(|error| error.to_string());
+            match schema.and_then(|schema| schema.serializer.show(&bytes)) {
                 Ok(json) => bytes = json,
                 Err(cause) => {
                     self.value_base64 = Some(STANDARD.encode(bytes));

@@ -1,6 +1,10 @@
 //! The metrics that are worked out when Prometheus asks.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Instant,
+};
 
 use prometheus::GaugeVec;
 
@@ -84,13 +88,19 @@ impl Gateway {
                 .push((snapshot.in_force(served), status));
         }
         metrics.routing.reset();
+        let in_force = Vec::from_iter(
+            snapshot
+                .topics
+                .values()
+                .map(|served| snapshot.in_force(served)),
+        );
         for (label, topics) in by_label {
             let labelled = Labelled { label, topics };
             self.set_state_gauges(&snapshot, &labelled);
             self.set_skew_gauges(&labelled);
             self.set_move_gauges(&labelled);
         }
-        metrics.render()
+        metrics.render(&current_labels(&snapshot, &in_force))
     }
 
     fn set_state_gauges(&self, snapshot: &Snapshot, labelled: &Labelled) {
@@ -230,4 +240,41 @@ impl Gateway {
         labelled.set(&self.metrics.move_unsettled, is_unsettled.into());
         labelled.set(&self.metrics.move_pending, pending as f64);
     }
+}
+
+/// Each `topic` label that is in use, with its rules.
+fn current_labels<'a>(
+    snapshot: &'a Snapshot,
+    in_force: &'a [Arc<ServedTopic>],
+) -> BTreeMap<&'a str, BTreeSet<&'a str>> {
+    let config = &snapshot.loaded.config;
+    let side_topics = config
+        .topics
+        .values()
+        .flat_map(config::Topic::side_topics)
+        .map(|(_, name)| name);
+    let fleet_topic = config.fleet.as_ref().map(|fleet| fleet.topic.as_str());
+    let mut labels = BTreeMap::from_iter(
+        side_topics
+            .chain(fleet_topic)
+            .chain([""])
+            .map(|name| (name, BTreeSet::new())),
+    );
+    let entries = snapshot
+        .loaded
+        .entries
+        .values()
+        .map(|entry| (&entry.name, &entry.pipeline));
+    let topics = snapshot
+        .topics
+        .values()
+        .chain(in_force)
+        .map(|served| (&served.label, &served.pipeline));
+    for (label, pipeline) in entries.chain(topics) {
+        labels
+            .entry(label)
+            .or_default()
+            .extend(pipeline.router.rule_names.iter().map(String::as_str));
+    }
+    labels
 }

@@ -26,6 +26,7 @@ impl Gateway {
             let all_follow = self.follow_partition_counts().await;
             self.retire_topics().await;
             self.registry.stop_unused().await;
+            self.keep_schemas();
             let pause = if all_run && all_follow {
                 NEVER
             } else {
@@ -88,6 +89,16 @@ impl Gateway {
             }
         }
         all_follow
+    }
+
+    fn keep_schemas(&self) {
+        let snapshot = self.snapshot();
+        if let Some(schemas) = &snapshot.loaded.schemas {
+            let topics = snapshot.topics.iter();
+            schemas.keep_for(
+                topics.map(|(name, served)| (name.as_str(), &served.entry.settings.schema)),
+            );
+        }
     }
 
     fn is_idle(&self, served: &ServedTopic) -> bool {

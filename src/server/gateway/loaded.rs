@@ -123,7 +123,7 @@ impl LoadedConfig {
             )
         };
         let entry = entry
-            .with_key_schema(found.registered.clone(), &self.errors)
+            .with_key_schema(found.serializer.registered.clone(), &self.errors)
             .map_err(unavailable)?;
         let mut errors = self.errors.clone();
         check_fingerprint(

@@ -2,11 +2,11 @@
 //!
 //! An entry with an exact name starts in the same way if it needs an answer first, such as Kafka's partition count.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{Gateway, Guarded, LoadedConfig, Snapshot};
 use crate::{
-    kafka::TopicState,
+    kafka::{TopicDescription, TopicState},
     model::{ErrorCode, RequestError, quote, reject},
     replicas::fleet::note_without_fleet,
     tasks,
@@ -59,6 +59,25 @@ impl Snapshot {
 }
 
 impl Gateway {
+    /// Counts all the topics that one request would create, so that none is made for a request that is refused.
+    pub fn check_creation(&self, names: &[String]) -> Result<(), RequestError> {
+        let loaded = &self.snapshot().loaded;
+        let mut by_entry = BTreeMap::<_, Vec<_>>::new();
+        for name in names {
+            by_entry
+                .entry(loaded.config.entry_name(name))
+                .or_default()
+                .push(name.as_str());
+        }
+        for (entry, names) in by_entry {
+            if let Some(entry) = entry.and_then(|entry| loaded.entries.get(entry)) {
+                self.cluster_topics
+                    .check_creation(&loaded.config, entry, &names)?;
+            }
+        }
+        Ok(())
+    }
+
     /// The caller's right to the name has been checked.
     pub async fn start_topic(
         self: &Arc<Self>,
@@ -79,7 +98,7 @@ impl Gateway {
         snapshot.check_room(&entry)?;
         if !exists {
             self.cluster_topics
-                .check_creation(&snapshot.loaded.config, &entry, name)?;
+                .check_creation(&snapshot.loaded.config, &entry, &[name])?;
             if when_missing == WhenMissing::Report {
                 return Ok(Start::Creatable(entry));
             }
@@ -204,6 +223,22 @@ impl Gateway {
                 return Err(missing(name));
             }
         }
+    }
+
+    /// The counts of a topic's partitions and replicas, without starting it. They are 0 while Kafka has not said them.
+    pub fn shape_of(&self, name: &str) -> (usize, usize) {
+        let running = self
+            .snapshot()
+            .topics
+            .get(name)
+            .map(|served| served.topic().state());
+        let described = running
+            .as_ref()
+            .and_then(|state| state.description.as_ref().ok());
+        described.map_or_else(
+            || self.cluster_topics.shape_of(name),
+            TopicDescription::shape,
+        )
     }
 
     /// The names that are served, whether or not they run just now.

@@ -8,12 +8,13 @@ use axum::{
     routing::{get, post},
 };
 use bytes::Bytes;
-use http::StatusCode;
-use parking_lot::Mutex;
+use http::{StatusCode, Uri};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::config::SchemaType;
+use super::params;
+use crate::{config::SchemaType, schema::split_context};
 
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,6 +28,7 @@ struct Schema {
     rule_set: Option<Value>,
 }
 
+/// One context, which counts its own ids.
 #[derive(Default)]
 struct Store {
     /// A schema's id is its place here, counted from 1.
@@ -35,7 +37,27 @@ struct Store {
     subjects: BTreeMap<String, Vec<usize>>,
 }
 
-type Shared = State<Arc<Mutex<Store>>>;
+#[derive(Default)]
+struct Contexts(Mutex<BTreeMap<String, Store>>);
+
+impl Contexts {
+    fn of(&self, subject: &str) -> MappedMutexGuard<'_, Store> {
+        let (context, _) = split_context(subject);
+        MutexGuard::map(self.0.lock(), |stores| {
+            stores.entry(context.to_owned()).or_default()
+        })
+    }
+
+    /// That of the request's `subject` parameter.
+    fn asked_for(&self, uri: &Uri) -> MappedMutexGuard<'_, Store> {
+        let (_, subject) = params::query(uri)
+            .find(|(name, _)| name == b"subject")
+            .unwrap_or_default();
+        self.of(&String::from_utf8_lossy(&subject))
+    }
+}
+
+type Shared = State<Arc<Contexts>>;
 type Answer = Result<Json<Value>, (StatusCode, Json<Value>)>;
 
 fn failure(code: u32, message: &str) -> (StatusCode, Json<Value>) {
@@ -94,12 +116,14 @@ fn parse(body: &[u8]) -> Result<Schema, (StatusCode, Json<Value>)> {
 }
 
 async fn register(State(store): Shared, Path(subject): Path<String>, body: Bytes) -> Answer {
-    Ok(Json(store.lock().register(subject, parse(&body)?)))
+    Ok(Json(
+        store.of(&subject).register(subject.clone(), parse(&body)?),
+    ))
 }
 
 async fn look_up(State(store): Shared, Path(subject): Path<String>, body: Bytes) -> Answer {
     let schema = parse(&body)?;
-    let store = store.lock();
+    let store = store.of(&subject);
     let found = (1..)
         .zip(store.versions(&subject)?)
         .find(|(_, id)| store.schemas[*id - 1] == schema);
@@ -108,7 +132,7 @@ async fn look_up(State(store): Shared, Path(subject): Path<String>, body: Bytes)
 }
 
 async fn version(State(store): Shared, Path((subject, version)): Path<(String, String)>) -> Answer {
-    let store = store.lock();
+    let store = store.of(&subject);
     let versions = store.versions(&subject)?;
     let number = if version == "latest" {
         versions.len()
@@ -121,8 +145,8 @@ async fn version(State(store): Shared, Path((subject, version)): Path<(String, S
     Ok(Json(store.describe(&subject, number, *id)))
 }
 
-async fn by_id(State(store): Shared, Path(id): Path<usize>) -> Answer {
-    let store = store.lock();
+async fn by_id(State(store): Shared, Path(id): Path<usize>, uri: Uri) -> Answer {
+    let store = store.asked_for(&uri);
     Ok(Json(json!(
         store
             .schemas
@@ -131,8 +155,8 @@ async fn by_id(State(store): Shared, Path(id): Path<usize>) -> Answer {
     )))
 }
 
-async fn uses(State(store): Shared, Path(id): Path<usize>) -> Json<Value> {
-    let store = store.lock();
+async fn uses(State(store): Shared, Path(id): Path<usize>, uri: Uri) -> Json<Value> {
+    let store = store.asked_for(&uri);
     let in_subject = |(subject, versions): (&String, &Vec<usize>)| {
         Some(
             json!({"subject": subject, "version": 1 + versions.iter().position(|known| *known == id)?}),
@@ -143,17 +167,17 @@ async fn uses(State(store): Shared, Path(id): Path<usize>) -> Json<Value> {
 
 /// Serves on loopback until the process ends. It begins with these Avro schemas, by subject.
 pub fn start(port: u16, avro_schemas: &[(&str, &str)]) -> std::io::Result<SocketAddr> {
-    let mut store = Store::default();
+    let store = Contexts::default();
     for (subject, text) in avro_schemas {
         let schema = parse(json!({"schema": text}).to_string().as_bytes())
             .expect("the demo's schemas are JSON");
-        store.register(subject.to_string(), schema);
+        store.of(subject).register(subject.to_string(), schema);
     }
     let routes = Router::new()
         .route(
             "/subjects",
             get(async |State(store): Shared| {
-                Json(json!(Vec::from_iter(store.lock().subjects.keys())))
+                Json(json!(Vec::from_iter(store.of("").subjects.keys())))
             }),
         )
         .route("/subjects/{subject}", post(look_up))
@@ -162,7 +186,7 @@ pub fn start(port: u16, avro_schemas: &[(&str, &str)]) -> std::io::Result<Socket
         .route("/schemas/ids/{id}", get(by_id))
         .route("/schemas/ids/{id}/versions", get(uses))
         .fallback(async || failure(40400, "there is no such route"))
-        .with_state(Arc::new(Mutex::new(store)));
+        .with_state(Arc::new(store));
     let listener = std::net::TcpListener::bind(("127.0.0.1", port))?;
     listener.set_nonblocking(true)?;
     let address = listener.local_addr()?;

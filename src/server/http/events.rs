@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     formats::Form,
-    model::{RequestError, quote, reject, suggest},
+    model::{RequestError, closest, quote, reject},
     write::{self, Options, Published},
 };
 
@@ -36,8 +36,8 @@ use crate::{
     ),
     request_body(content(
         (Value = "application/json", example = json!([{"order_id": "order-1", "state": "paid"}])),
-        (String = "application/x-ndjson"),
-        (String = "text/plain", example = "one line of a log"),
+        (String = "application/x-ndjson", example = "{\"order_id\":\"order-1\",\"state\":\"paid\"}\n{\"order_id\":\"order-2\",\"state\":\"new\"}\n"),
+        (String = "text/plain", example = "{\"order_id\":\"order-1\",\"note\":\"stored as it is\"}"),
     )),
     responses((status = 200, description = "Every event is written, skipped or routed.", body = Answer)),
 )]
@@ -124,7 +124,8 @@ pub fn publish(
     write::publish(gateway, request, body)
 }
 
-/// An unknown parameter is refused, since a misspelt `dry_run` would write.
+/// Senders tag their URLs with parameters of their own. One that is close to Keyway's is refused, since a misspelt
+/// `dry_run` would write.
 pub fn options(form: Form, request: &Request) -> Result<Options, RequestError> {
     let mut keys: Vec<_> = request
         .headers()
@@ -143,12 +144,24 @@ pub fn options(form: Form, request: &Request) -> Result<Options, RequestError> {
                 "`dry_run` is {}; it must be true or false",
                 quote(value)
             ),
-            _ => reject!(
+            (b"partition", _) => reject!(
                 Malformed,
-                "unknown parameter {}; {}",
-                quote(&name),
-                suggest(&String::from_utf8_lossy(&name), &["key", "dry_run"])
+                "a `partition` goes in a record, on the records route"
             ),
+            _ => {
+                let name = String::from_utf8_lossy(&name);
+                let starts_so = name
+                    .to_ascii_lowercase()
+                    .starts_with("dry")
+                    .then_some("dry_run");
+                if let Some(meant) = closest(&name, ["key", "dry_run"]).or(starts_so) {
+                    reject!(
+                        Malformed,
+                        "unknown parameter {}; did you mean `{meant}`?",
+                        quote(&*name)
+                    );
+                }
+            }
         }
     }
     keys.retain(|key| !key.is_empty());

@@ -40,9 +40,12 @@ pub fn render(version: Version) -> String {
     }
     document["components"]["schemas"]["Answer"]["examples"] =
         json!([{"results": [{"status": "written", "partition": 10, "offset": 41}]}]);
-    let bytes = json!({"schema": {"type": "string", "format": "binary"}});
-    document["paths"]["/v1/topics/{topic}/events"]["post"]["requestBody"]["content"]["application/octet-stream"] =
-        bytes;
+    let events =
+        &mut document["paths"]["/v1/topics/{topic}/events"]["post"]["requestBody"]["content"];
+    // Some generators take an empty schema for no body at all.
+    events["application/json"]["schema"] =
+        json!({"description": "One event of any shape, or a list of them."});
+    events["application/octet-stream"] = json!({"schema": {"type": "string", "format": "binary"}, "example": r#"{"order_id":"order-1"}"#});
     for (path, operations) in document["paths"].as_object_mut().into_iter().flatten() {
         for (method, operation) in operations.as_object_mut().into_iter().flatten() {
             add_problems(path, method, &mut operation["responses"]);
@@ -60,9 +63,7 @@ fn add_problems(path: &str, method: &str, responses: &mut Value) {
     let applies = |code: &&ErrorCode| match code {
         ErrorCode::MethodNotAllowed => false,
         // Only REST Proxy's routes let a caller name a schema.
-        ErrorCode::InvalidSchema | ErrorCode::MissingKeySchema | ErrorCode::MissingValueSchema => {
-            false
-        }
+        ErrorCode::MissingKeySchema | ErrorCode::MissingValueSchema => false,
         ErrorCode::TooManyTopics
         | ErrorCode::KafkaUnavailable
         | ErrorCode::TopicUnavailable

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     config::Role,
     formats::{Form, rest_proxy::Encoding},
-    kafka::PartitionDescription,
+    kafka::{self, PartitionDescription},
     model::{ErrorCode, Outcome, RequestError, Target, reject},
     write::{Access, Options, Published},
 };
@@ -82,16 +82,29 @@ pub fn routes() -> Router<Shared> {
             ),
         )
     };
-    Router::new()
-        .route("/topics", get(list_topics))
-        .route("/topics/{topic}", get(describe_topic).post(produce))
-        .route("/topics/{topic}/partitions", get(describe_partitions))
-        .route(
+    let mut routes = Router::new()
+        .route("/", get(async || reply(json!({}))))
+        .route("/consumers/{*rest}", any(no_consuming));
+    for (path, methods) in [
+        ("/topics", get(list_topics)),
+        ("/topics/{topic}", get(describe_topic).post(produce)),
+        ("/topics/{topic}/partitions", get(describe_partitions)),
+        (
             "/topics/{topic}/partitions/{partition}",
             get(describe_partitions).post(produce),
-        )
-        .route("/brokers", get(list_brokers))
-        .route("/consumers/{*rest}", any(no_consuming))
+        ),
+        (
+            "/topics/{topic}/partitions/{partition}/offsets",
+            get(describe_offsets),
+        ),
+        ("/brokers", get(list_brokers)),
+    ] {
+        // The proxies take a slash at the end too.
+        routes = routes
+            .route(path, methods.clone())
+            .route(&format!("{path}/"), methods);
+    }
+    routes
 }
 
 async fn produce(
@@ -216,18 +229,53 @@ async fn describe_partitions(
     let Some(partition) = partition else {
         return Ok(reply(all));
     };
-    let missing = || {
-        RequestError::new(
-            ErrorCode::NotFound,
-            format!("the topic has no partition {partition}"),
-        )
-    };
     Ok(reply(
-        all.get(partition as usize).ok_or_else(missing)?.clone(),
+        all.get(partition as usize)
+            .ok_or_else(|| no_partition(partition))?
+            .clone(),
     ))
 }
 
-async fn describe(
+async fn describe_offsets(
+    State(gateway): State<Shared>,
+    place: Result<Params<Place>, RequestError>,
+    headers: HeaderMap,
+) -> Result<Response, Failure> {
+    let Params(Place { topic, partition }) = place?;
+    let partition = partition.unwrap_or_default();
+    if describe(&gateway, &topic, &headers).await?["partitions"]
+        .get(partition as usize)
+        .is_none()
+    {
+        return Err(no_partition(partition).into());
+    }
+    let (snapshot, served) = gateway.running_topic(&topic).await?;
+    let asked = gateway
+        .registry
+        .metadata
+        .offsets(served.topic().cached(), vec![partition]);
+    let offsets = kafka::within(snapshot.loaded.config.request_timeout.0, asked)
+        .await
+        .map_err(|error| {
+            RequestError::new(
+                ErrorCode::TopicUnavailable,
+                format!("the partition's offsets cannot be read: {error}"),
+            )
+        })?;
+    let held = &offsets[&partition];
+    Ok(reply(
+        json!({"beginning_offset": held.start, "end_offset": held.end}),
+    ))
+}
+
+fn no_partition(partition: u32) -> RequestError {
+    RequestError::new(
+        ErrorCode::NotFound,
+        format!("the topic has no partition {partition}"),
+    )
+}
+
+pub(super) async fn describe(
     gateway: &Shared,
     name: &str,
     headers: &HeaderMap,

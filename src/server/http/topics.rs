@@ -44,6 +44,10 @@ pub struct Topic {
     /// `plain`, or the change format.
     #[schema(example = "plain")]
     format: String,
+    /// How a body is cut into events, unless that is `auto`: `none`, `lines`, or the JSON pointer of a list.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    split: Option<String>,
     /// The count that keys are spread over, where one is configured.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<i32>, nullable = false, example = 12)]
@@ -123,6 +127,7 @@ impl Topic {
             order_start: order_by.and_then(|order_by| order_by.first()),
             policy: word(pipeline.router.policy),
             format: word(pipeline.format()),
+            split: Some(word(&served.entry.settings.split)).filter(|split| split != "auto"),
             configured_partitions: pipeline.router.partitions,
             actual_partitions: state
                 .partition_count()

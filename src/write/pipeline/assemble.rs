@@ -14,7 +14,7 @@ use crate::{
     json::Found,
     model::{Event, Events, KeyHash, RequestError, Skip, Span, Target, quote, reject},
     routing::{Key, KeyKind, KeyText, Named, Subject, Template},
-    schema::Dialect,
+    schema::{Dialect, Serializer},
     system,
 };
 
@@ -23,6 +23,8 @@ const MAX_GROWTH: usize = 4;
 /// How far decoding may run ahead of the memory budget.
 const RESERVE_EVERY_EVENTS: usize = 512;
 const RESERVE_EVERY_BYTES: usize = 64 << 10;
+/// Encoding a smaller value takes under 1 MiB, which is not worth a turn at the budget.
+const UNCOUNTED_VALUE_BYTES: usize = 2 << 10;
 /// Only for a guess at how many events a body holds.
 const USUAL_EVENT_BYTES: usize = 256;
 
@@ -39,7 +41,7 @@ pub struct Assembler<'a> {
     pub message_start: usize,
     /// The headers that the request gives every event.
     shared_headers: Span,
-    scratch: Vec<u8>,
+    pub scratch: Vec<u8>,
     framed: Vec<u8>,
     /// In a stream, the key of the message being read, and the keys that have failed since this chunk began.
     pub current_key: Option<KeyHash>,
@@ -159,11 +161,10 @@ impl<'a> Assembler<'a> {
             (None, Some(value), None) => value,
             (None, Some(value), Some(schema)) => {
                 let serializer = &schema.as_ref().map_err(RequestError::clone)?.serializer;
-                let encoded = serializer.encode(
-                    crate::text::without_bom(value),
-                    Dialect::Plain,
-                    &mut self.framed,
-                );
+                let value = crate::text::without_bom(value);
+                self.reserve_for_encoding(serializer, value)?;
+                let encoded =
+                    serializer.encode(value, Role::Value, Dialect::Plain, &mut self.framed);
                 encoded.map_err(|misfit| misfit.into_error(Role::Value, serializer))?;
                 &self.framed
             }
@@ -172,7 +173,7 @@ impl<'a> Assembler<'a> {
     }
 
     /// The steps of one event. `scratch` holds a key that has to be put together.
-    fn assemble(
+    pub(super) fn assemble(
         &mut self,
         draft: Draft,
         fields: &Found,
@@ -462,7 +463,22 @@ impl Sink for Assembler<'_> {
         self.current_key = key.ok().flatten().map(|key| KeyHash::of(Some(&key.bytes)));
     }
 
+    fn reserve_for_encoding(
+        &self,
+        serializer: &Serializer,
+        value: &[u8],
+    ) -> Result<(), RequestError> {
+        if value.len() <= UNCOUNTED_VALUE_BYTES {
+            return Ok(());
+        }
+        let bytes = serializer.working_memory(value);
+        self.context.admission.reserve_working_memory(bytes)
+    }
+
     fn add(&mut self, draft: Draft, fields: &Found) -> Result<(), RequestError> {
+        if let Some(schema) = self.value_schema(&draft) {
+            return self.add_with_schema(schema, draft, fields);
+        }
         let mut scratch = std::mem::take(&mut self.scratch);
         let result = self.assemble(draft, fields, &mut scratch);
         self.scratch = scratch;

@@ -62,6 +62,7 @@ pub struct Sorted {
     original: Span,
     /// Whether the drafts are single rows already, which a destination's `format` must not split again.
     has_rows: bool,
+    replaces_illegal_characters: bool,
     body_checksum: u32,
 }
 
@@ -76,6 +77,7 @@ impl Sorted {
     pub(super) fn new(pipeline: &Pipeline, body_checksum: u32) -> Self {
         Self {
             has_rows: pipeline.body.cdc.is_some(),
+            replaces_illegal_characters: pipeline.replaces_illegal_characters,
             body_checksum,
             ..Self::default()
         }
@@ -151,14 +153,18 @@ impl Sorted {
             Ok(name) => name.text,
             Err(error) => reject!(Unroutable, "no destination: {}", error.detail),
         };
-        match str::from_utf8(&name) {
-            Ok(name) if config::is_legal_topic_name(name) => Ok(name.to_owned()),
-            _ => reject!(
-                Unroutable,
-                "the destination {} is no topic's name, which is up to 249 of the characters a-z, A-Z, 0-9, `.`, `_` and `-`",
-                quote(&name)
-            ),
+        let mut name = String::from_utf8_lossy(&name).into_owned();
+        if self.replaces_illegal_characters {
+            name = name.replace(|character| !config::is_legal_in_topic_name(character), "_");
         }
+        if !config::is_legal_topic_name(&name) {
+            reject!(
+                Unroutable,
+                "the destination {} is no topic's name, which is up to 249 of the characters a-z, A-Z, 0-9, `.`, `_` and `-`; `replace_illegal_characters: true` puts `_` for any other",
+                quote(&name)
+            );
+        }
+        Ok(name)
     }
 
     pub(super) fn keep(

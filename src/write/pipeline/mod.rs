@@ -14,6 +14,7 @@ mod stream;
 mod tests;
 mod timestamp;
 mod trace;
+mod with_schema;
 
 use std::sync::atomic::AtomicUsize;
 
@@ -58,6 +59,11 @@ pub trait Admission {
         Ok(())
     }
 
+    /// Takes memory that one event needs only while it is encoded.
+    fn reserve_working_memory(&self, _bytes: usize) -> Result<(), RequestError> {
+        Ok(())
+    }
+
     /// Says whether Kafka would take the event. It is asked only where a dead-letter topic could take it instead.
     fn check(&self, _event: &Event) -> Result<(), RequestError> {
         Ok(())
@@ -78,6 +84,7 @@ pub struct Pipeline {
     body: BodyFormat,
     /// Set on an entrance.
     destination: Option<Template>,
+    replaces_illegal_characters: bool,
     identity: Option<identity::IdentityRules>,
     copy_headers: Vec<(HeaderName, String)>,
     timestamp: Option<(Slot, TimeUnit)>,
@@ -118,6 +125,9 @@ impl Pipeline {
             if let Some(template) = &destination {
                 print.add("destination", template.to_string());
             }
+            if topic.replace_illegal_characters {
+                print.add("replace_illegal_characters", "");
+            }
         }
         Self {
             fingerprint: print.finish(),
@@ -133,6 +143,7 @@ impl Pipeline {
             },
             router,
             destination,
+            replaces_illegal_characters: topic.replace_illegal_characters,
             identity,
             timestamp,
             copy_headers,

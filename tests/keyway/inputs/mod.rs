@@ -3,3 +3,4 @@
 mod bodies;
 mod changes;
 mod files;
+mod senders;

@@ -1,5 +1,6 @@
 //! Schemas and the registry, on the native routes and on REST Proxy's.
 
+mod ecosystem;
 mod native;
 mod rest_proxy_v2;
 mod rest_proxy_v3;
@@ -38,12 +39,18 @@ impl Registry {
 
     /// One that other gateways can use, for as long as the returned process runs.
     pub async fn alone() -> (Self, Gateway) {
-        let host = Gateway::dev("topics: {unused: {partitions: 1}}").await;
+        let mut host = Gateway::new(None, "topics: {unused: {partitions: 1}}");
+        host.binary = Some(env!("CARGO_BIN_EXE_keyway").into());
+        host.start().await;
         (Self::of(&host).await, host)
     }
 
     pub async fn register(&self, subject: &str, schema_type: &str, schema: impl ToString) -> u64 {
         let body = json!({"schemaType": schema_type, "schema": schema.to_string()});
+        self.post(subject, body).await
+    }
+
+    pub async fn post(&self, subject: &str, body: Value) -> u64 {
         let request = self
             .client
             .post(format!("{}/subjects/{subject}/versions", self.url))

@@ -96,9 +96,6 @@ pub fn assert_contains(text: &str, part: &str) {
 pub fn json_server(
     answer: impl Fn(&str) -> (u16, serde_json::Value) + Clone + Send + Sync + 'static,
 ) -> String {
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}/", listener.local_addr().unwrap());
-    listener.set_nonblocking(true).unwrap();
     let routes =
         axum::Router::new().fallback(async move |headers: http::HeaderMap, _: bytes::Bytes| {
             let (status, body) = answer(
@@ -111,6 +108,34 @@ pub fn json_server(
                 axum::Json(body),
             )
         });
+    serve(routes)
+}
+
+/// Passes every GET on to `target`, and calls `on_request` for each.
+pub fn forwarding_server<R>(
+    target: String,
+    on_request: impl Fn() -> R + Clone + Send + Sync + 'static,
+) -> String {
+    serve(axum::Router::new().fallback(async move |uri: http::Uri| {
+        on_request();
+        let reply = gateway::Reply::of(
+            gateway::client()
+                .build()
+                .unwrap()
+                .get(format!("{target}{uri}")),
+        )
+        .await;
+        (
+            http::StatusCode::from_u16(reply.status).unwrap(),
+            reply.text,
+        )
+    }))
+}
+
+fn serve(routes: axum::Router) -> String {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    listener.set_nonblocking(true).unwrap();
     // A thread of its own, since tests block while the gateway calls.
     std::thread::spawn(|| {
         let runtime = tokio::runtime::Builder::new_current_thread()

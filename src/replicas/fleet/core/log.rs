@@ -8,6 +8,7 @@ use std::{
 use super::{
     leases::long_lease,
     record::{Heartbeat, Record},
+    tables::Tables,
 };
 use crate::{
     model::quote,
@@ -56,6 +57,10 @@ enum Belonging {
         writer: String,
         text: String,
     },
+    TablePart {
+        hash: String,
+        part: u32,
+    },
     Pause,
 }
 
@@ -69,6 +74,7 @@ pub struct FleetLog {
     /// By key, every record that has no tombstone yet.
     records: BTreeMap<String, Belonging>,
     unreadable: BTreeMap<String, String>,
+    pub tables: Tables,
     /// How many records have been read.
     pub position: u64,
 }
@@ -79,7 +85,9 @@ impl FleetLog {
         self.position += 1;
         self.unreadable.remove(key);
         let Some(value) = value else {
-            self.records.remove(key);
+            if let Some(Belonging::TablePart { hash, part }) = self.records.remove(key) {
+                self.tables.on_tombstone(&hash, part);
+            }
             return;
         };
         match Record::parse(key, value) {
@@ -126,6 +134,10 @@ impl FleetLog {
                     member.loads.insert(topic, (summary, now));
                 }
                 replica
+            }
+            Record::TablePart { hash, part, bytes } => {
+                self.tables.on_part(hash.clone(), part, bytes, now);
+                return Belonging::TablePart { hash, part };
             }
             Record::Paused { entry } => {
                 self.pauses.insert(entry, self.position);
@@ -307,6 +319,7 @@ impl FleetLog {
                 heartbeat: member.heartbeat.clone(),
             });
         }
+        records.extend(self.tables.records());
         for (
             topic,
             InForce {
@@ -328,10 +341,15 @@ impl FleetLog {
     }
 
     /// The keys of records that no reader will ever need again.
-    pub fn garbage(&self, now: Instant) -> impl Iterator<Item = &String> {
+    pub fn garbage(&mut self, now: Instant) -> Vec<String> {
+        let is_named = |hash: &str| {
+            let mut records = self.records.values();
+            records.any(|record| matches!(record, Belonging::RoutingPart { text, .. } if text.contains(hash)))
+        };
+        self.tables.note_uses(is_named, now);
         let records = self.records.iter();
-        let garbage = records.filter(move |(_, belonging)| self.is_garbage(belonging, now));
-        garbage.map(|(key, _)| key)
+        let garbage = records.filter(|(_, belonging)| self.is_garbage(belonging, now));
+        garbage.map(|(key, _)| key.clone()).collect()
     }
 
     fn is_garbage(&self, belonging: &Belonging, now: Instant) -> bool {
@@ -357,6 +375,7 @@ impl FleetLog {
                 *version <= current.version
                     && !used.any(|used| used.version == *version && used.writer == *writer)
             }),
+            Belonging::TablePart { hash, .. } => self.tables.is_garbage(hash, now),
             // It has one key for good, and a tombstone could meet the record of the next pause.
             Belonging::Pause => false,
         }

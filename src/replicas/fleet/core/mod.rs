@@ -14,6 +14,7 @@ mod record;
 mod released;
 mod replica;
 pub mod stored_routing;
+mod tables;
 
 pub use self::{
     action::{Action, Admission, Opening, Purpose, TopicAction},

@@ -64,7 +64,7 @@ impl FleetLog {
         participants
     }
 
-    /// Whether every replica that has this entry in its file has paused it. `entry` is a topic's name or a pattern.
+    /// Whether every replica that could serve this entry has paused it. `entry` is a topic's name or a pattern.
     pub fn all_have_paused(&self, entry: &str) -> bool {
         self.members.values().all(|member| {
             let heartbeat = &member.heartbeat;
@@ -72,7 +72,9 @@ impl FleetLog {
             let of_pattern = patterns
                 .find(|(pattern, _)| pattern == entry)
                 .map(|(_, wanted)| wanted);
-            let wanted = of_pattern.or(heartbeat.wanted.get(entry));
+            let wanted = of_pattern
+                .or(heartbeat.wanted.get(entry))
+                .or_else(|| member.pattern_for(entry));
             !member.may_write(wanted) || wanted.is_none_or(|wanted| wanted.paused)
         })
     }

@@ -38,6 +38,12 @@ pub enum Record {
         part: u32,
         text: String,
     },
+    /// A part of a large lookup table in zstd, which all routings with that table share.
+    TablePart {
+        hash: String,
+        part: u32,
+        bytes: Vec<u8>,
+    },
     Load {
         replica: String,
         topic: String,
@@ -116,6 +122,7 @@ impl Record {
             } => {
                 format!("{FORMAT}/routing/{topic}/{version}/{writer}/{part}")
             }
+            Self::TablePart { hash, part, .. } => format!("{FORMAT}/table/{hash}/{part}"),
             Self::Load { replica, topic, .. } => format!("{FORMAT}/load/{replica}/{topic}"),
         }
     }
@@ -129,6 +136,7 @@ impl Record {
             Self::Paused { .. } => serde_json::to_vec(&true),
             Self::Decision { decision, .. } => serde_json::to_vec(decision),
             Self::RoutingPart { text, .. } => Ok(text.clone().into_bytes()),
+            Self::TablePart { bytes, .. } => Ok(bytes.clone()),
             Self::Load { summary, .. } => serde_json::to_vec(summary),
         };
         encoded.expect("records have only text and numbers as keys")
@@ -164,6 +172,11 @@ impl Record {
                 writer: writer.into(),
                 part: part.parse()?,
                 text: str::from_utf8(value)?.into(),
+            },
+            [FORMAT, "table", hash, part] => Self::TablePart {
+                hash: hash.into(),
+                part: part.parse()?,
+                bytes: value.to_vec(),
             },
             [FORMAT, "load", replica, topic] => Self::Load {
                 replica: replica.into(),

@@ -17,6 +17,7 @@ use crate::{config::ConfigErrors, producer::core::Now, replicas::owners, topics:
 const HEARTBEATS_PER_LEASE: u32 = 10;
 /// How long a record that was not read back is left before it is written again.
 const WRITE_AGAIN_AFTER: Duration = Duration::from_millis(500);
+const WRITE_TABLE_AGAIN_AFTER: Duration = Duration::from_secs(5);
 const COLLECT_GARBAGE_EVERY: Duration = Duration::from_secs(5);
 /// A heartbeat must fit one record.
 const MAX_LISTED_TOPICS: usize = 2500;
@@ -303,7 +304,16 @@ impl Replica {
             now,
         };
         self.topics.retain(|name, topic| {
-            let proposal = topic.advance(&context);
+            let mut proposal = topic.advance(&context);
+            // All the topics of a pattern ask for the same table.
+            proposal.retain(|record| match record {
+                Record::TablePart { .. } if self.written.contains_key(&record.key()) => false,
+                Record::TablePart { .. } => self
+                    .written
+                    .insert(record.key(), now.instant + WRITE_TABLE_AGAIN_AFTER)
+                    .is_none(),
+                _ => true,
+            });
             if !proposal.is_empty() {
                 actions.push(write(Purpose::Proposal, &proposal));
             }
@@ -442,7 +452,7 @@ impl Replica {
         let mut records: Vec<_> = records.iter().map(Record::pair).collect();
         if now >= self.collected_at + COLLECT_GARBAGE_EVERY {
             self.collected_at = now;
-            records.extend(self.log.garbage(now).map(|key| (key.clone(), None)));
+            records.extend(self.log.garbage(now).into_iter().map(|key| (key, None)));
         }
         if !records.is_empty() {
             actions.push(Action::Write {

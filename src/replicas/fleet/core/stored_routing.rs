@@ -1,19 +1,27 @@
 //! A routing as the fleet topic holds it: the settings that place keys, with their lookup tables.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::FleetLog;
+use super::{
+    FleetLog,
+    tables::{PART_BYTES, TableRef},
+};
 use crate::{
-    config::{self, At, ConfigErrors},
+    config::{self, At, ConfigErrors, TableFile},
     replicas::moves::core::RoutingRef,
+    routing::table,
     write::pipeline::Pipeline,
 };
 
-/// Well below the default `max.message.bytes`.
-const PART_BYTES: usize = 256 << 10;
+/// A larger lookup table is stored by itself, so that many topics can share it.
+const MAX_INLINE_TABLE_BYTES: usize = 64 << 10;
 
 /// A member of `cdc` that only the stored form has.
 const PATTERNS_COME_FIRST: &str = "table_patterns";
@@ -24,6 +32,8 @@ struct StoredRouting {
     /// later one's routing unless that uses a new setting.
     settings: Value,
     tables: BTreeMap<PathBuf, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    shared_tables: BTreeMap<PathBuf, TableRef>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     key_schema: Option<(config::SubjectVersion, config::RegisteredSchema)>,
 }
@@ -40,14 +50,13 @@ pub fn store(topic: &config::Topic, errors: &ConfigErrors) -> Vec<String> {
         settings["cdc"][PATTERNS_COME_FIRST] = true.into();
     }
     let mut tables = BTreeMap::new();
-    for path in topic
-        .routing
-        .rules
-        .iter()
-        .filter_map(|rule| rule.lookup.as_ref())
-    {
-        let content = errors.table(path).unwrap_or_default();
-        tables.insert(path.clone(), String::from_utf8_lossy(content).into_owned());
+    let mut shared = BTreeMap::new();
+    for (path, file) in lookup_tables(topic, errors) {
+        if file.bytes > MAX_INLINE_TABLE_BYTES {
+            shared.insert(path.clone(), TableRef::to(file));
+        } else {
+            tables.insert(path.clone(), rows_only(&file.content().unwrap_or_default()));
+        }
     }
     let key_schema = topic
         .schema
@@ -57,6 +66,7 @@ pub fn store(topic: &config::Topic, errors: &ConfigErrors) -> Vec<String> {
     let text = json!(StoredRouting {
         settings,
         tables,
+        shared_tables: shared,
         key_schema
     })
     .to_string();
@@ -70,20 +80,52 @@ pub fn store(topic: &config::Topic, errors: &ConfigErrors) -> Vec<String> {
     parts
 }
 
+fn lookup_tables<'a>(
+    topic: &'a config::Topic,
+    errors: &'a ConfigErrors,
+) -> impl Iterator<Item = (&'a PathBuf, &'a TableFile)> {
+    let paths = topic
+        .routing
+        .rules
+        .iter()
+        .filter_map(|rule| rule.lookup.as_ref());
+    paths.filter_map(|path| Some((path, errors.table(path)?)))
+}
+
+/// The tables that must be in the fleet topic before the routing is.
+pub fn shared_tables<'a>(
+    topic: &'a config::Topic,
+    errors: &'a ConfigErrors,
+) -> impl Iterator<Item = (&'a PathBuf, &'a TableFile)> {
+    lookup_tables(topic, errors).filter(|(_, file)| file.bytes > MAX_INLINE_TABLE_BYTES)
+}
+
+/// Without titles, notes and comments. Version 0.1 would count a row that is commented out, and get another fingerprint.
+fn rows_only(content: &[u8]) -> String {
+    let mut text = String::from("key,partition\n");
+    let written = table::read_lookup(content, |row| {
+        text += &format!("\"{}\",{}\n", row.key.replace('"', "\"\""), row.number);
+        Ok(())
+    });
+    written.expect("the table has been read before");
+    text
+}
+
 fn placing_settings(topic: &config::Topic) -> Value {
     json!({
-        "partitions": topic.partitions,
-        "key": topic.key,
-        "key_regex": topic.key_regex,
-        "key_encoding": topic.key_encoding,
-        "keyless": topic.keyless,
-        "routing": topic.routing,
-        "allow_partition": topic.allow_partition,
-        "allow_split_keys": topic.allow_split_keys,
-        "format": topic.format,
-        "cdc": topic.cdc,
-        "destination": topic.destination,
-    })
+           "partitions": topic.partitions,
+           "key": topic.key,
+           "key_regex": topic.key_regex,
+           "key_encoding": topic.key_encoding,
+           "keyless": topic.keyless,
+           "routing": topic.routing,
+           "allow_partition": topic.allow_partition,
+           "allow_split_keys": topic.allow_split_keys,
+           "format": topic.format,
+           "cdc": topic.cdc,
+           "destination": topic.destination,
+    "replace_illegal_characters": topic.replace_illegal_characters,
+       })
 }
 
 fn remove_nulls(value: &mut Value) {
@@ -112,7 +154,7 @@ pub fn load(
 ) -> Result<Arc<Pipeline>, String> {
     let fingerprint = &routing.fingerprint;
     let pipeline = match log.routing_text(topic, routing) {
-        Some(text) => build(&text, topic, file, fingerprint),
+        Some(text) => build(&text, log, topic, file, fingerprint),
         None => Err("a part of it is missing".into()),
     };
     pipeline.map_err(|cause| format!("the fleet's routing {fingerprint} cannot be used: {cause}"))
@@ -120,6 +162,7 @@ pub fn load(
 
 fn build(
     text: &str,
+    log: &FleetLog,
     name: &str,
     file: &config::Topic,
     fingerprint: &str,
@@ -141,6 +184,7 @@ fn build(
         format: placing.format,
         cdc: placing.cdc,
         destination: placing.destination,
+        replace_illegal_characters: placing.replace_illegal_characters,
         ..file.clone()
     };
     (topic.schema.key, topic.schema.key_schema) = stored.key_schema.unzip();
@@ -155,11 +199,18 @@ fn build(
             own.identity_covers_key && own.columns == table.columns && own.key == table.key
         });
     }
-    let tables = stored
-        .tables
-        .into_iter()
-        .map(|(path, text)| (path, text.into_bytes().into()));
-    let mut errors = ConfigErrors::with_tables("the fleet topic", tables.collect());
+    let mut tables = HashMap::new();
+    for (path, text) in stored.tables {
+        tables.insert(path, Arc::new(TableFile::new(text.as_bytes())));
+    }
+    for (path, wanted) in stored.shared_tables {
+        let file = log
+            .tables
+            .file(&wanted)
+            .ok_or("a part of its lookup table is missing")?;
+        tables.insert(path, Arc::new(file));
+    }
+    let mut errors = ConfigErrors::with_tables("the fleet topic", tables);
     let mut pipeline = Pipeline::build(&topic, &At::topic(name), &mut errors);
     if !errors.is_empty() {
         return Err(errors.to_string());
@@ -168,7 +219,10 @@ fn build(
         pipeline.fingerprint = fingerprint.to_owned();
     }
     if pipeline.fingerprint != fingerprint {
-        return Err(format!("it gives the fingerprint {}", pipeline.fingerprint));
+        return Err(format!(
+            "this version stores its keys as other bytes, and gives it the fingerprint {}; set `paused: true` on every replica until the change has settled",
+            pipeline.fingerprint
+        ));
     }
     Ok(Arc::new(pipeline))
 }
@@ -186,6 +240,13 @@ fn migrate(stored: &StoredRouting) -> Result<(config::Topic, bool), String> {
         cdc.patterns_come_last = !patterns_come_first;
     }
     let has_idle_flag = patterns_come_first && placing.outranking_table_pattern().is_none();
-    let has_comments = stored.tables.values().any(|text| text.contains("# "));
+    let has_comment = |line: &str| {
+        line.split([',', ';', '|', '\t'])
+            .any(|cell| cell.trim_matches([' ', '"', '\u{feff}']).starts_with("# "))
+    };
+    let has_comments = stored
+        .tables
+        .values()
+        .any(|text| text.lines().any(has_comment));
     Ok((placing, has_idle_flag || has_comments))
 }

@@ -26,6 +26,16 @@ impl Cutter {
         self.buffer.extend_from_slice(bytes);
     }
 
+    /// Lets go of the room that earlier records took, which the buffer would keep for as long as the stream lasts.
+    pub fn shrink(&mut self) {
+        let rest = if self.seen == 0 {
+            self.buffer.trim_ascii_start()
+        } else {
+            &self.buffer
+        };
+        self.buffer = BytesMut::from(rest);
+    }
+
     /// The bytes of records that have not been given out.
     pub fn buffered(&self) -> usize {
         self.buffer.len()

@@ -1,6 +1,7 @@
-//! The produce routes of REST Proxy v3, and the cluster lookup that its clients begin with.
+//! The produce routes of REST Proxy v3.
 
 mod chunks;
+mod metadata;
 mod report;
 mod stream;
 
@@ -12,9 +13,9 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post},
 };
-use http::{HeaderMap, StatusCode, header};
+use http::{StatusCode, header};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     Shared, answer, events,
@@ -22,18 +23,17 @@ use super::{
     problem,
     rest_proxy::Failure,
 };
+use crate::config::Limits;
 use crate::{
     formats::{
         Form,
         rest_proxy_v3::{self, Layout},
     },
     model::{ErrorCode, RequestError, quote, reject},
-    write::{Access, Options},
+    write::Options,
 };
 
 const MEDIA_TYPE: &str = "application/json";
-/// For a broker that does not name its cluster.
-const UNNAMED_CLUSTER: &str = "keyway";
 
 /// The cluster's id is only repeated in reports, as REST Proxy does.
 #[derive(Deserialize)]
@@ -43,17 +43,28 @@ struct Place {
 }
 
 pub fn routes() -> Router<Shared> {
-    let v3 = Router::new()
-        .route("/v3/clusters", get(list_clusters))
-        .route("/v3/clusters/{cluster}", get(describe_cluster))
-        .route(
+    let mut v3 = Router::new();
+    for (path, methods) in [
+        ("/v3/clusters", get(metadata::list_clusters)),
+        ("/v3/clusters/{cluster}", get(metadata::describe_cluster)),
+        ("/v3/clusters/{cluster}/topics", get(metadata::list_topics)),
+        (
+            "/v3/clusters/{cluster}/topics/{topic}",
+            get(metadata::describe_topic),
+        ),
+        (
             "/v3/clusters/{cluster}/topics/{topic}/records",
             post(stream::produce),
-        )
-        .route(
+        ),
+        (
             "/v3/clusters/{cluster}/topics/{topic}/records:batch",
             post(produce_batch),
-        );
+        ),
+    ] {
+        v3 = v3
+            .route(path, methods.clone())
+            .route(&format!("{path}/"), methods);
+    }
     // Clients of Confluent Cloud put this before the path.
     Router::new().nest("/kafka", v3.clone()).merge(v3)
 }
@@ -108,7 +119,11 @@ async fn produce_batch(
     let records = rest_proxy_v3::records(
         crate::text::without_bom(&content),
         Layout::Batch,
-        usize::MAX,
+        &Limits {
+            depth: usize::MAX,
+            events: content.len(),
+            ..Limits::default()
+        },
     )?;
     let mut successes = Vec::new();
     let mut failures = Vec::new();
@@ -133,74 +148,4 @@ async fn produce_batch(
         answer::respond(MEDIA_TYPE, body, None, published),
     )
         .into_response())
-}
-
-async fn list_clusters(
-    State(gateway): State<Shared>,
-    headers: HeaderMap,
-) -> Result<Response, Failure> {
-    let cluster = cluster(&gateway, &headers).await?;
-    let list = json!({
-        "kind": "KafkaClusterList",
-        "metadata": {"self": format!("{}/v3/clusters", base_url(&gateway, &headers)), "next": null},
-        "data": [cluster],
-    });
-    Ok(problem::json(MEDIA_TYPE, list.to_string()))
-}
-
-async fn describe_cluster(
-    State(gateway): State<Shared>,
-    headers: HeaderMap,
-) -> Result<Response, Failure> {
-    Ok(problem::json(
-        MEDIA_TYPE,
-        cluster(&gateway, &headers).await?.to_string(),
-    ))
-}
-
-fn base_url(gateway: &Shared, headers: &HeaderMap) -> String {
-    let scheme = if gateway.snapshot().loaded.tls.is_some() {
-        "https"
-    } else {
-        "http"
-    };
-    let host = headers
-        .get(header::HOST)
-        .and_then(|host| host.to_str().ok());
-    host.map(|host| format!("{scheme}://{host}"))
-        .unwrap_or_default()
-}
-
-/// Generated clients require every link, though Keyway serves none of their targets.
-async fn cluster(gateway: &Shared, headers: &HeaderMap) -> Result<Value, RequestError> {
-    Access::of(&gateway.snapshot(), headers).await?;
-    let state = gateway.registry.metadata.cluster();
-    if !state.was_ever_up {
-        reject!(KafkaUnavailable, "Kafka has not answered yet");
-    }
-    let id = state.id.as_deref().unwrap_or(UNNAMED_CLUSTER);
-    let url = format!("{}/v3/clusters/{id}", base_url(gateway, headers));
-    let mut cluster = json!({
-        "kind": "KafkaCluster",
-        "metadata": {"self": url, "resource_name": format!("crn:///kafka={id}")},
-        "cluster_id": id,
-    });
-    for (link, path) in [
-        (
-            "controller",
-            format!("brokers/{}", state.brokers.first().unwrap_or(&0)).as_str(),
-        ),
-        ("acls", "acls"),
-        ("brokers", "brokers"),
-        ("broker_configs", "broker-configs"),
-        ("consumer_groups", "consumer-groups"),
-        ("topics", "topics"),
-        (
-            "partition_reassignments",
-            "topics/-/partitions/-/reassignment",
-        ),
-    ] {
-        cluster[link] = json!({"related": format!("{url}/{path}")});
-    }
-    Ok(cluster)
 }

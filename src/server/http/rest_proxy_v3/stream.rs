@@ -58,7 +58,10 @@ struct Session {
     /// Once records have failed whose keys are not known, no later one may be written.
     broken: Option<RequestError>,
     chunk_records: usize,
+    /// For the keys that have failed.
     permit: Permit,
+    /// For what has been read and not yet written. A quiet stream has none, and so keeps no pause waiting.
+    unwritten: Option<Permit>,
     reports: mpsc::Sender<(Bytes, Option<Permit>)>,
 }
 
@@ -77,6 +80,7 @@ pub async fn produce(
     let (reports, mut unread) = mpsc::channel(MAX_UNREAD_CHUNKS);
     let session = Session {
         permit: gateway.streams.take(0)?,
+        unwritten: None,
         gateway,
         place,
         headers: parts.headers,
@@ -157,8 +161,15 @@ impl Session {
             let mut records = Vec::new();
             let cut = self.gather(reading, &config.limits, &mut records);
             let is_quiet = records.is_empty();
+
             self.write(&records, config.request_timeout.0).await?;
             cut?;
+            if !is_quiet {
+                drop(records);
+                reading.cutter.shrink();
+                self.unwritten = None;
+                self.cover(reading.cutter.buffered())?;
+            }
             if self.gateway.is_stopping() && !reading.has_ended {
                 reject!(
                     DeliveryInterrupted,
@@ -234,10 +245,31 @@ impl Session {
             return Ok(());
         };
         let data = frame.into_data().unwrap_or_default();
-        let failed_keys = self.stream.failed_keys.len() * FAILED_KEY_BYTES;
         self.permit
-            .cover_body(reading.cutter.buffered() + data.len() + failed_keys)?;
-        reading.cutter.push(&data);
+            .cover_body(self.stream.failed_keys.len() * FAILED_KEY_BYTES)?;
+        if !data.trim_ascii().is_empty() || reading.cutter.buffered() > 0 {
+            self.cover(reading.cutter.buffered() + data.len())?;
+            reading.cutter.push(&data);
+        }
+        Ok(())
+    }
+
+    /// A topic that runs is charged itself, so that its streams cannot use up the share of all others.
+    fn cover(&mut self, bytes: usize) -> Result<(), RequestError> {
+        if let Some(permit) = &mut self.unwritten {
+            return permit.cover_body(bytes);
+        }
+        if bytes > 0 {
+            let snapshot = self.gateway.snapshot();
+            let topic = snapshot
+                .topics
+                .get(&self.place.topic)
+                .map(|served| served.topic());
+            self.unwritten = Some(match topic.filter(|topic| !topic.is_paused()) {
+                Some(topic) => topic.take_memory(bytes)?,
+                None => self.gateway.streams.take(bytes)?,
+            });
+        }
         Ok(())
     }
 

@@ -19,6 +19,7 @@ use super::{
     stored_routing,
 };
 use crate::{
+    config::Moves,
     kafka::TopicState,
     producer::core::{LeaseTerm, Now},
     replicas::{
@@ -145,7 +146,7 @@ impl FollowedTopic {
         self.wanted.wish()
     }
 
-    /// Does all that can be done now. It returns the records of a proposal, of which the last is a decision.
+    /// Does all that can be done now. It returns the records of a proposal, or those that one needs first.
     pub(super) fn advance(&mut self, context: &Context) -> Vec<Record> {
         self.renew_term(context);
         let Some(observed) = self.observed.take() else {
@@ -235,10 +236,7 @@ impl FollowedTopic {
             next_misfit: next.and_then(|moving| misfit(&moving.to)),
             is_compacted: kafka.limits.compacted
                 && !moves.is_some_and(|moves| moves.allow_compacted),
-            hold: moves.map_or_else(
-                || crate::config::Moves::default().hold.0,
-                |moves| moves.hold.0,
-            ),
+            hold: Moves::hold_of(moves),
             elapsed: self
                 .moving
                 .as_ref()
@@ -356,6 +354,9 @@ impl FollowedTopic {
             }
             _ if is_pending || !context.may_propose => return records,
             (Step::Propose(decision), _) => *decision,
+            _ if let tables @ [_, ..] = &self.missing_tables(context)[..] => {
+                return tables.to_vec();
+            }
             (Step::Begin { is_paused }, Some(current)) => {
                 let to = self.store(version, context, &mut records);
                 current.begin(to, self.sources(current, &observed.kafka), is_paused)
@@ -371,6 +372,13 @@ impl FollowedTopic {
             decision: Box::new(decision),
         });
         records
+    }
+
+    fn missing_tables(&self, context: &Context) -> Vec<Record> {
+        let shared = stored_routing::shared_tables(&self.entry.settings, &context.file.tables);
+        shared
+            .flat_map(|(_, file)| context.log.tables.missing_parts(file, context.now.instant))
+            .collect()
     }
 
     fn store(&self, version: u64, context: &Context, records: &mut Vec<Record>) -> RoutingRef {

@@ -43,8 +43,7 @@ impl Moving {
 
     pub fn stage_ends_at(&self, decided: &Move, settings: Option<&Moves>) -> Instant {
         if decided.is_holding() {
-            return self.phase_since
-                + settings.map_or_else(|| Moves::default().hold.0, |moves| moves.hold.0);
+            return self.phase_since + Moves::hold_of(settings);
         }
         self.phase_since + decided.pause()
     }
