@@ -84,13 +84,13 @@ impl From<&Peer> for Contestant {
     }
 }
 
-fn free_port() -> anyhow::Result<u16> {
+pub fn free_port() -> anyhow::Result<u16> {
     Ok(std::net::TcpListener::bind("127.0.0.1:0")?
         .local_addr()?
         .port())
 }
 
-fn under_test() -> PathBuf {
+pub fn under_test() -> PathBuf {
     std::env::var_os("KEYWAY_BINARY").map_or(env!("CARGO_BIN_EXE_keyway").into(), PathBuf::from)
 }
 
@@ -189,7 +189,7 @@ impl Contestant {
     }
 
     /// The one of `keyway dev`, with a schema for the topic `bench`.
-    async fn registry() -> anyhow::Result<(Self, String)> {
+    pub async fn registry() -> anyhow::Result<(Self, String)> {
         let (port, registry_port) = (free_port()?, free_port()?);
         let mut command = Command::new(under_test());
         command.args(
@@ -222,7 +222,7 @@ impl Contestant {
         .await
     }
 
-    async fn spawn(
+    pub async fn spawn(
         name: &str,
         command: &mut Command,
         port: u16,

@@ -1,6 +1,7 @@
 //! The benchmark. `scripts/bench` runs it on real Kafka, and docs/performance.md explains its output.
 
 mod baseline;
+mod bounds;
 mod cluster;
 mod contestant;
 mod distance;
@@ -22,7 +23,7 @@ use crate::{
 
 #[derive(Parser)]
 struct Options {
-    /// Loads by name, or the groups `main`, `distance`, `features` and `scale`
+    /// Loads by name, or the groups `main`, `distance`, `features`, `scale` and its part `bounds`
     #[arg(default_value = "main")]
     loads: Vec<String>,
     /// A running gateway that keys by the field `k`, and writes to the topic that replaces {topic} in its URL
@@ -77,6 +78,19 @@ async fn main() -> anyhow::Result<()> {
                 .any(|name| name == load.name || name == load.group)
         })
         .collect();
+    let mut trials = bounds::TRIALS.to_vec();
+    trials.retain(|(trial, _)| {
+        options
+            .loads
+            .iter()
+            .any(|name| [trial, "bounds", "scale"].contains(&name.as_str()))
+    });
+    if !trials.is_empty() {
+        bounds::run(&cluster, &trials).await?;
+        if chosen.is_empty() {
+            return Ok(());
+        }
+    }
     anyhow::ensure!(
         !chosen.is_empty(),
         "the loads are {:?}",

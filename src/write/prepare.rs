@@ -21,7 +21,7 @@ use crate::{
     model::{ErrorCode, Events, RequestError, Target, reject},
     producer::Admitted,
     replicas::fleet::{Gate, RoutingLease},
-    schema::Which,
+    schema::{Choice, Which},
     server::gateway::{Gateway, LoadedConfig},
     topics::ServedTopic,
 };
@@ -225,14 +225,22 @@ impl Preparation<'_> {
                 || choice.which != Which::Unstated
                 || settings.schema.of(choice.role).is_some()
         });
-        let chosen = choices.into_iter().map(async |choice| {
+        let choose = async |choice: Choice| {
             let found = match registry {
                 Ok(registry) => registry.chosen(topic, &settings.schema, &choice).await,
                 Err(cause) => Err(RequestError::new(ErrorCode::InvalidSchema, cause)),
             };
             (choice, found)
-        });
-        let (value, chosen) = join(value, join_all(chosen)).await;
+        };
+        // A text may be registered, and so become the version that the others ask for.
+        let mut chosen = Vec::new();
+        for text in
+            Vec::from_iter(choices.extract_if(.., |choice| matches!(choice.which, Which::Text(_))))
+        {
+            chosen.push(choose(text).await);
+        }
+        let (value, others) = join(value, join_all(choices.into_iter().map(choose))).await;
+        chosen.extend(others);
         // A stream's record may bring the first version of the subject with it. A schema that can never be used fails
         // each event by itself, so that a dead-letter topic gets them.
         match value {

@@ -15,6 +15,7 @@ import requests
 import yaml
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.schema_registry import SchemaRegistryClient
 
 ROOT = Path(__file__).parents[2]
 BINARY = os.environ["KEYWAY_BINARY"]
@@ -118,3 +119,16 @@ class Gateway:
 @pytest.fixture
 def gateway(spawn, tmp_path):
     return lambda topics, **settings: Gateway(spawn, tmp_path, topics, **settings)
+
+
+@pytest.fixture
+def registry(spawn):
+    url = os.environ.get("SCHEMA_REGISTRY_URL")
+    if not url:
+        port = free_port()
+        url = f"http://127.0.0.1:{port}"
+        spawn(BINARY, "dev", "--port", 0, "--admin-port", 0, "--registry-port", port)
+    eventually(lambda: requests.get(f"{url}/subjects").ok)
+    client = SchemaRegistryClient({"url": url})
+    client.url = url
+    return client

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import pytest
 from conftest import ROOT, new_topic, read, run
@@ -17,6 +18,22 @@ def test_a_generated_client_retries_a_partly_failed_request(gateway, language):
     assert "window_full: 2 left" in output
     first, *others = (record.value() for record in read(topic))
     assert (json.loads(first), others) == ({"state": "paid"}, [b"shipped", b"\x00\xff", None])
+
+
+def test_openapi_python_client_sends_events(gateway, tmp_path):
+    topic = new_topic(1)
+    url = gateway({topic: {"partitions": 1, "key": "{/id}"}}).url
+    options = ["--meta", "none", "--output-path", "keyway_client"]
+    run("openapi-python-client", "generate", "--path", ROOT / "openapi/openapi.json", *options, cwd=tmp_path)
+    program = f"""
+from keyway_client import Client
+from keyway_client.api.events import send_events
+for body in [{{"id": "a"}}, [{{"id": "b"}}]]:
+    answer = send_events.sync("{topic}", client=Client("{url}"), body=body, idempotency_key="1")
+    assert answer.results[0].status == "written", answer
+"""
+    run(sys.executable, "-c", program, cwd=tmp_path)
+    assert [record.key() for record in read(topic)] == [b"a", b"b"]
 
 
 def test_schemathesis_finds_nothing_outside_the_document(gateway, tmp_path):

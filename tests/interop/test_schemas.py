@@ -6,7 +6,6 @@ The registry is the one in `keyway dev`, unless SCHEMA_REGISTRY_URL names anothe
 import base64
 import datetime as dt
 import json
-import os
 import random
 import struct
 import sys
@@ -16,30 +15,17 @@ from decimal import Decimal, getcontext
 import pytest
 import requests
 from confluent_kafka import Producer
-from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
+from confluent_kafka.schema_registry import Schema, SchemaReference
 from confluent_kafka.schema_registry.avro import AvroDeserializer, AvroSerializer
 from confluent_kafka.schema_registry.json_schema import JSONDeserializer
 from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
-from conftest import BINARY, BROKERS, eventually, free_port, new_topic, read, run
+from conftest import BROKERS, new_topic, read, run
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 
 SEEDS = range(40)
 EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.UTC)
 getcontext().prec = 100
-
-
-@pytest.fixture
-def registry(spawn):
-    url = os.environ.get("SCHEMA_REGISTRY_URL")
-    if not url:
-        port = free_port()
-        url = f"http://127.0.0.1:{port}"
-        spawn(BINARY, "dev", "--port", 0, "--admin-port", 0, "--registry-port", port)
-    eventually(lambda: requests.get(f"{url}/subjects").ok)
-    client = SchemaRegistryClient({"url": url})
-    client.url = url
-    return client
 
 
 def as_json(value):

@@ -2,11 +2,13 @@
 
 import json
 import time
+from datetime import UTC, datetime
 
 import requests
 import stripe
 from conftest import BINARY, BROKERS, ROOT, eventually, free_port, new_topic, read
 from slack_sdk.signature import SignatureVerifier
+from svix.webhooks import Webhook
 
 
 def test_stripe_example(spawn, tmp_path, monkeypatch):
@@ -27,7 +29,7 @@ def test_stripe_example(spawn, tmp_path, monkeypatch):
 
     eventually(lambda: deliver(0, 2, {"id": "pi_1"}).ok)
     assert all(deliver(number, pending, {"id": "pi_1"}).ok for pending in [2, 1] for number in range(5))
-    assert deliver(9, 1, {"object": "balance"}).ok and len(read(others)) == 1
+    assert deliver(9, 1, {"id": {}}).ok and len(read(others)) == 1
     events = [json.loads(record.value()) for record in read(topic)]
     assert [(event["id"], event["pending_webhooks"]) for event in events] == [(f"evt_{n}", 2) for n in range(5)]
 
@@ -45,3 +47,14 @@ def test_slack(gateway):
     assert deliver({"type": "url_verification", "challenge": "abc"}).json() == {"challenge": "abc"}
     assert deliver({"type": "event_callback", "event": {"channel": "C1", "text": "grüß dich"}}).ok
     assert [record.key() for record in read(topic)] == [b"C1"]
+
+
+def test_svix(gateway):
+    topic, secret, now = new_topic(1), "whsec_c2VjcmV0IG9mIHR3ZW50eS1mb3VyIGJ5", datetime.now(UTC)
+    auth = {"webhooks": [{"name": "mail", "secret": secret, "topics": [topic]}]}
+    url = gateway({topic: {"partitions": 1, "key": "{/data/id}"}}, auth=auth).events(topic)
+    body = json.dumps({"data": {"id": "m-1"}})
+    signature = Webhook(secret).sign("msg_1", now, body)
+    headers = {"svix-id": "msg_1", "svix-timestamp": str(int(now.timestamp())), "svix-signature": signature}
+    assert requests.post(url, data=body, headers=headers).ok
+    assert [record.key() for record in read(topic)] == [b"m-1"]

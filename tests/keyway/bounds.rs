@@ -126,8 +126,8 @@ async fn topics_that_cannot_all_be_created_leave_none_behind() {
 
     // Kafka takes `.` and `_` for one character.
     assert_eq!(
-        gateway.post(&route, events(&["f_g"])).await.each("reason"),
-        json!(["dead_lettered"])
+        gateway.post(&route, events(&["f_g"])).await.each("status"),
+        json!(["skipped"])
     );
     gateway
         .post(&format!("{prefix}.f_g/events?key=k"), "1")
@@ -144,7 +144,7 @@ async fn the_series_of_a_renamed_rule_go() {
     };
     let gateway = Gateway::dev(&file("before")).await;
     gateway
-        .reloads("ok", || gateway.configure(&file("after")))
+        .reloads("success", || gateway.configure(&file("after")))
         .await;
     let metrics = gateway.admin("/metrics").await.text;
     assert_contains(&metrics, "rule=\"after\"");

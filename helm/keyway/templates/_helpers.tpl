@@ -91,9 +91,12 @@ Helm reads 007 as 7 and no as false, and rounds long numbers, which would send k
 {{- div (add 999 (mul (regexFind "^[0-9]+" . | int64) (get (dict "ms" 1 "s" 1000 "m" 60000) (regexFind "[a-z]+$" .)))) 1000 -}}
 {{- end }}
 
-{{/* The budget and 128 MiB for the program. A window counts twice, since the ids of moved keys can take a further `window_memory`. */}}
+{{/* The budget and 128 MiB for the program, and 64 MiB for the schemas that callers name. A window counts twice, since the ids of moved keys can take a further `window_memory`. */}}
 {{- define "keyway.memory" -}}
 {{- $bytes := add (include "keyway.bytes" .Values.config.limits.memory) 134217728 -}}
+{{- if .Values.config.schema_registry -}}
+{{- $bytes = add $bytes 67108864 -}}
+{{- end -}}
 {{- range .Values.config.topics -}}
 {{- if and . (or .order_by (eq (.delivery | default "") "exactly_once")) -}}
 {{- $bytes = add $bytes (mul 2 (include "keyway.bytes" (.window_memory | default "128MiB"))) -}}

@@ -1,4 +1,3 @@
-
 use super::*;
 
 type Pairs = Result<Vec<(String, u64)>, String>;

@@ -42,10 +42,11 @@ pub fn render(version: Version) -> String {
         json!([{"results": [{"status": "written", "partition": 10, "offset": 41}]}]);
     let events =
         &mut document["paths"]["/v1/topics/{topic}/events"]["post"]["requestBody"]["content"];
-    // Some generators take an empty schema for no body at all.
+
     events["application/json"]["schema"] =
         json!({"description": "One event of any shape, or a list of them."});
-    events["application/octet-stream"] = json!({"schema": {"type": "string", "format": "binary"}, "example": r#"{"order_id":"order-1"}"#});
+    // With `application/octet-stream` here, openapi-python-client tests the body against `Any`, which raises.
+    events["*/*"] = json!({"schema": {"type": "string", "format": "binary"}, "example": r#"{"order_id":"order-1"}"#});
     for (path, operations) in document["paths"].as_object_mut().into_iter().flatten() {
         for (method, operation) in operations.as_object_mut().into_iter().flatten() {
             add_problems(path, method, &mut operation["responses"]);

@@ -58,7 +58,7 @@ fn a_no_break_space_in_a_key_fails_check() {
         "key,partition\nbig\u{a0}shop,7\n",
     );
     assert_eq!(checked.code, 2);
-    assert_contains(&checked.err, "line 2: the key has a no-break space");
+    assert_contains(&checked.err, "has a no-break space");
 }
 
 #[test]

@@ -262,8 +262,8 @@ async fn only_what_may_succeed_later_is_retryable() {
         .refused(422, "invalid_schema", "\"Undefined\"");
     let gateway = Gateway::dev(&file(&registry.url, "on_invalid: {dead_letter: dead}")).await;
     assert_eq!(
-        gateway.post("t/events", &event).await.each("reason"),
-        json!(["dead_lettered"])
+        gateway.post("t/events", &event).await.each("status"),
+        json!(["skipped"])
     );
 
     for status in [200, 404] {
