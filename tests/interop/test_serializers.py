@@ -76,7 +76,9 @@ def test_what_java_reads_and_writes_as_avro_json_is_stored_as_the_same_value(gat
         answer = requests.post(f"{running.url}/topics/{context.topic}", data=body.encode(), headers=headers)
         assert answer.ok, answer.text
         again = [record.value() for record in read(context.topic)][len(values) :]
-        assert [deserializer(value, context) for value in again] == [deserializer(value, context) for value in values]
+        # Java writes a map's entries in an order of its own.
+        for first, second in zip(values, again, strict=True):
+            assert first == second or deserializer(first, context) == deserializer(second, context)
 
 
 def test_plain_bytes_and_contexts_are_framed_as_confluent_does(gateway, registry):
