@@ -8,6 +8,7 @@ use super::{Credentials, print};
 use crate::replicas::fleet::{MoveState, MoveStatus};
 
 const ASK_EVERY: Duration = Duration::from_millis(250);
+const REPEAT_AFTER: Duration = Duration::from_secs(30);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// A rolling restart can take the replica away for a moment.
 const UNREACHABLE_FOR: Duration = Duration::from_secs(30);
@@ -44,6 +45,7 @@ impl FollowMove {
         let started = Instant::now();
         let mut answered_at = None::<Instant>;
         let mut last_line = String::new();
+        let mut printed_at = started;
         while started.elapsed() < *self.timeout {
             let response = match client.get(&url).send().await {
                 Err(_) if answered_at.is_some_and(|at| at.elapsed() < UNREACHABLE_FOR) => {
@@ -62,7 +64,8 @@ impl FollowMove {
             }
             // A count of records changes with every answer, and is not worth a line each time.
             let words = |line: &str| line.replace(|character: char| character.is_ascii_digit(), "");
-            if words(&line) != words(&last_line) {
+            if words(&line) != words(&last_line) || printed_at.elapsed() >= REPEAT_AFTER {
+                printed_at = Instant::now();
                 bar.suspend(|| print(format!("{line}\n")));
             }
             last_line = line;
@@ -104,7 +107,19 @@ impl FollowMove {
                 status.to
             ),
             MoveState::Waiting => format!("{topic} waits{reason}"),
-            MoveState::Moving => format!("{topic} holds the moving keys{reason}"),
+            MoveState::Moving => match &status.deferred {
+                Some(queue) => {
+                    let left = queue
+                        .seconds_left
+                        .map(|seconds| format!(", and about {seconds} s are left"))
+                        .unwrap_or_default();
+                    format!(
+                        "{topic} has deferred {} events, the oldest for {:.0} s{left}{reason}",
+                        queue.events, queue.oldest_seconds
+                    )
+                }
+                None => format!("{topic} holds the moving keys{reason}"),
+            },
         }
     }
 }

@@ -9,6 +9,7 @@ mod decode;
 mod errors;
 mod fleet;
 mod gateway;
+mod overflow;
 mod patterns;
 mod redact;
 mod routing;
@@ -25,6 +26,7 @@ pub use choice::word;
 pub use errors::{At, ConfigErrors, Input};
 pub use fleet::*;
 pub use gateway::*;
+pub use overflow::*;
 pub use patterns::*;
 pub use redact::is_sensitive;
 pub use routing::*;
@@ -52,6 +54,9 @@ pub fn parse(content: &[u8], errors: &mut ConfigErrors) -> Option<Parsed> {
     root.prepare(&At::default(), errors);
     let shown = redact::redacted(&root);
     let mut config: Config = decode::decode(root, errors)?;
+    for topic in config.topics.values_mut() {
+        topic.add_implied_settings();
+    }
     // `topics` is sorted by name, and of two patterns the one that comes first in the file wins.
     for name in shown["topics"]
         .as_object()

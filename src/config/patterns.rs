@@ -12,10 +12,11 @@ const DEFAULT_MAX_TOPICS: usize = 1000;
 const DEFAULT_STOP_WHEN_IDLE: Time = Time::seconds(600);
 
 /// Topics in which Kafka, schema registries, Kafka Connect, Kafka Streams and other fleets keep their own state.
-const RESERVED: [&str; 9] = [
+const RESERVED: [&str; 10] = [
     "_*",
     "keyway.fleet",
     "keyway.fleet.*",
+    "keyway.overflow.*",
     "*-changelog",
     "*-repartition",
     "kafkasql-*",
@@ -129,6 +130,12 @@ impl Config {
                 .as_ref()
                 .is_some_and(|fleet| fleet.topic == topic)
             || side_topics.any(|(_, side)| side == topic)
+            || self.topics.values().any(|entry| {
+                entry
+                    .overflow
+                    .as_ref()
+                    .is_some_and(|overflow| overflow.topic.as_deref() == Some(topic))
+            })
     }
 }
 

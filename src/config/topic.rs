@@ -4,7 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Cdc, Create, Ddl, Literal, Moves, Partitions, Routing, Size, Time, TopicSchemas, choice::choice,
+    Cdc, Create, Ddl, Literal, Moves, Overflow, Pace, Partitions, Routing, Size, Time,
+    TopicSchemas, choice::choice,
 };
 
 choice!(KeyEncoding: Text, Json, Int, Long, Uuid);
@@ -37,6 +38,10 @@ pub struct Topic {
     pub allow_split_keys: bool,
     /// Carries out a change of `partitions` or `routing` by itself, with no pause and in order. Needs `fleet`.
     pub moves: Option<Moves>,
+    /// Lets keys move behind any lag: their events wait in an overflow topic, and are answered 200. Implies `moves`.
+    pub overflow: Option<Overflow>,
+    /// Defers a tenant that floods the topic, so that it delays nobody else. Implies `overflow`.
+    pub pace: Option<Pace>,
     /// Answers 503 to writes. Without `moves`, a reload changes routing only while the topic is paused and drained.
     pub paused: bool,
     /// Start, reload and `check` fail unless the routing has this fingerprint. Its long form also guards `delivery`, `id`, `order_by` and `window`.

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::{
-    At, Config, ConfigErrors, Delivery, Policy, Time, Topic, TopicSchemas, Version,
-    is_legal_topic_name, is_pattern,
+    At, Config, ConfigErrors, Ddl, Delivery, OVERFLOW_PREFIX, Policy, Time, Topic, TopicSchemas,
+    Version, is_legal_topic_name, is_pattern,
 };
 
 /// Each start of a topic copies the table of those that run.
@@ -25,6 +25,7 @@ pub fn validate(config: &Config, errors: &mut ConfigErrors) {
         topic_name(&name.replace('*', "x"), &At::topic(name), errors);
         pattern(name, topic, config, errors);
         schemas(name, topic, config, errors);
+        overflow(name, topic, config, errors);
         if topic.is_entrance() {
             entrance(name, topic, errors);
         } else if topic.replace_illegal_characters {
@@ -112,6 +113,57 @@ fn schemas(name: &str, topic: &Topic, config: &Config, errors: &mut ConfigErrors
     }
 }
 
+fn overflow(name: &str, topic: &Topic, config: &Config, errors: &mut ConfigErrors) {
+    if name.starts_with(OVERFLOW_PREFIX) && !is_pattern(name) {
+        errors.add(
+            &At::topic(name),
+            "this is the name of an overflow topic, which no caller may write to",
+        );
+    }
+    let (Some(settings), Some(overflow)) = (&topic.overflow, topic.overflow_topic(name)) else {
+        return;
+    };
+    let at = At::topic(name).to("overflow");
+    topic_name(&overflow.replace('*', "x"), &at.to("topic"), errors);
+    let is_taken = |(other, entry): (&String, &Topic)| {
+        *other == overflow
+            || entry.side_topics().any(|(_, side)| side == overflow)
+            || (other != name && entry.overflow_topic(other).as_ref() == Some(&overflow))
+    };
+    if settings.topic.is_some() && is_pattern(name) {
+        errors.add(
+            &at.to("topic"),
+            "each topic of a pattern needs an overflow topic of its own; leave this out",
+        );
+    } else if config.topics.iter().any(is_taken)
+        || config
+            .fleet
+            .as_ref()
+            .is_some_and(|fleet| fleet.topic == overflow)
+    {
+        errors.add(
+            &at.to("topic"),
+            format!("`{overflow}` has another use in this file"),
+        );
+    }
+    if settings.max_delay.0 < Duration::from_secs(1) {
+        errors.add(&at.to("max_delay"), "must be at least 1s");
+    }
+    if topic
+        .cdc
+        .as_ref()
+        .is_some_and(|cdc| cdc.ddl == Some(Ddl::Broadcast))
+    {
+        errors.add(&at, "a schema change that goes to every partition would overtake the rows that wait; give `cdc.ddl` a topic");
+    }
+    if topic.pace.is_some() && topic.routing.policy == Policy::RoundRobin {
+        errors.add(
+            &At::topic(name).to("pace"),
+            "this keeps keys in order, which `policy: round_robin` gives up",
+        );
+    }
+}
+
 fn entrance(name: &str, topic: &Topic, errors: &mut ConfigErrors) {
     let at = At::topic(name);
     if is_pattern(name) {
@@ -129,7 +181,9 @@ fn entrance(name: &str, topic: &Topic, errors: &mut ConfigErrors) {
         ),
         ("allow_partition", topic.allow_partition),
         ("allow_split_keys", topic.allow_split_keys),
-        ("moves", topic.moves.is_some()),
+        ("moves", topic.moves.is_some() && topic.overflow.is_none()),
+        ("overflow", topic.overflow.is_some() && topic.pace.is_none()),
+        ("pace", topic.pace.is_some()),
         ("delivery", topic.delivery != Delivery::Ordered),
         ("order_by", topic.order_by.is_some()),
         ("create", topic.create.is_some()),

@@ -12,7 +12,8 @@ use hashbrown::HashSet;
 use kafka_protocol::{
     ResponseError,
     messages::{
-        ApiKey, FetchRequest, ListOffsetsRequest,
+        ApiKey, DeleteRecordsRequest, FetchRequest, ListOffsetsRequest,
+        delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic},
         fetch_request::{FetchPartition, FetchTopic},
         fetch_response::PartitionData,
         list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic},
@@ -169,6 +170,23 @@ impl PartitionLog {
         Ok(offers)
     }
 
+    pub async fn delete_before(&self, offset: i64) -> Result<(), KafkaError> {
+        let partition = DeleteRecordsPartition::default()
+            .with_partition_index(self.partition as i32)
+            .with_offset(offset);
+        let topic = DeleteRecordsTopic::default()
+            .with_name(topic_name(&self.topic))
+            .with_partitions(vec![partition]);
+        let request = DeleteRecordsRequest::default()
+            .with_topics(vec![topic])
+            .with_timeout_ms(2000);
+        let response = self.client.send(&self.leader, &request).await?;
+        for partition in response.topics.iter().flat_map(|topic| &topic.partitions) {
+            check(partition.error_code)?;
+        }
+        Ok(())
+    }
+
     /// With an end of `i64::MAX`, the reader follows the log for good.
     pub fn read(&self, offsets: Range<i64>) -> LogReader {
         LogReader {
@@ -184,6 +202,8 @@ impl PartitionLog {
 pub struct Fetched {
     batches: Vec<StoredBatch>,
     pub offsets: Range<i64>,
+    /// Where the log ended at that moment.
+    pub log_end: i64,
 }
 
 impl Fetched {
@@ -223,7 +243,9 @@ impl LogReader {
             return Ok(None);
         }
         let start = self.unread.start;
-        let batches = self.fetch().await?;
+        let data = self.request().await?;
+        let log_end = data.high_watermark;
+        let batches = self.committed_batches(data)?;
         if self.unread.start > start {
             self.progressed_at = system::now();
         } else if self.unread.end != i64::MAX && system::elapsed(self.progressed_at) > SILENCE {
@@ -231,12 +253,12 @@ impl LogReader {
         }
         Ok(Some(Fetched {
             batches,
+            log_end: log_end.max(self.unread.start),
             offsets: start..self.unread.start.min(self.unread.end),
         }))
     }
 
-    async fn fetch(&mut self) -> Result<Vec<StoredBatch>, KafkaError> {
-        let data = self.request().await?;
+    fn committed_batches(&mut self, data: PartitionData) -> Result<Vec<StoredBatch>, KafkaError> {
         let mut unstarted_aborts = data.aborted_transactions.unwrap_or_default();
         unstarted_aborts.sort_by_key(|aborted| std::cmp::Reverse(aborted.first_offset));
         let mut aborting_producers = HashSet::new();

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{EventIdentity, KeyHash, RequestError};
+use super::{EventIdentity, KeyHash, Queue, RequestError};
 
 /// Kafka's framing of one record, at its largest.
 pub const RECORD_OVERHEAD: usize = 40;
@@ -81,9 +81,21 @@ pub struct Event {
     pub target: Target,
     pub via: Via,
     pub leaves: Leaves,
+    /// Set on a deferred event. `partition` is where its key belongs all the same.
+    pub queue: Option<Queue>,
+    /// Whether the move under way changes where its key's events are written, and so has to hold and await it.
+    pub is_leaving: bool,
 }
 
 impl Event {
+    /// The partition that its caller is told.
+    pub fn final_partition(&self) -> u32 {
+        match (self.queue, self.leaves) {
+            (Some(_), Leaves::For(partition)) => partition.into(),
+            _ => self.partition,
+        }
+    }
+
     /// The most that this event adds to a Kafka batch.
     pub fn wire_size(&self) -> usize {
         self.size as usize + RECORD_OVERHEAD + self.headers.len as usize * HEADER_OVERHEAD

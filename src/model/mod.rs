@@ -1,5 +1,6 @@
 //! Events, their outcomes and the error codes: the words that every other module shares.
 
+mod deferred;
 mod error;
 mod events;
 mod failed_keys;
@@ -7,4 +8,4 @@ mod identity;
 mod outcome;
 
 pub(crate) use self::error::reject;
-pub use self::{error::*, events::*, failed_keys::*, identity::*, outcome::*};
+pub use self::{deferred::*, error::*, events::*, failed_keys::*, identity::*, outcome::*};

@@ -2,17 +2,18 @@
 
 mod connections;
 pub mod core;
+mod fenced;
 mod task;
 
 use std::{sync::Arc, time::Instant};
 
 use tokio::sync::{mpsc, oneshot};
 
-pub use self::task::now;
 use self::{
     core::{LeaseTerm, Now, PartitionOverloaded, Partitions, PendingEvents, Recovery, TopicKey},
     task::{Command, Task},
 };
+pub use self::{fenced::FencedWriter, task::now};
 use crate::{
     config::Config,
     kafka::{CachedTopic, MetadataCache},

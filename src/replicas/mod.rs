@@ -5,5 +5,6 @@
 
 pub mod fleet;
 pub mod moves;
+pub mod overflow;
 pub mod owners;
 pub mod peers;

@@ -12,6 +12,7 @@ mod moved;
 mod subject;
 pub mod table;
 mod template;
+mod tenant;
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -23,6 +24,7 @@ pub use self::{
     key::{Key, Keying},
     subject::{Named, Subject, TABLE_PARTS, is_attribute_name, readable_header},
     template::{KeyKind, KeyText, Template},
+    tenant::{TenantId, TenantParts},
 };
 pub use crate::json::Decimal;
 use crate::{

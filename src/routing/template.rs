@@ -162,25 +162,45 @@ impl Template {
     /// The value at `source` if the key is cut at the first occurrence of each separator.
     /// Parts are not escaped, so `x.y.z` can come from `x` and `y.z`, and also from `x.y` and `z`.
     pub fn first_reading<'a>(&self, key: &'a [u8], source: &Source) -> Option<&'a [u8]> {
+        let is_source = |part: &Part| matches!(part, Part::FirstOf(sources) if sources == std::slice::from_ref(source));
+        self.part_of(key, self.0.iter().position(is_source)?)
+    }
+
+    /// For each part of `other` that reads the event, the place of the same part here.
+    pub(super) fn places_of(&self, other: &Template) -> Option<Vec<usize>> {
+        let text = |part: &Part| match part {
+            Part::FirstOf(sources) => Some(alternatives(sources)),
+            Part::Text(_) => None,
+        };
+        let place = |wanted: String| {
+            self.0
+                .iter()
+                .position(|own| text(own).as_ref() == Some(&wanted))
+        };
+        other.0.iter().filter_map(text).map(place).collect()
+    }
+
+    /// The value of the part at this place, by the same reading.
+    pub(super) fn part_of<'a>(&self, key: &'a [u8], place: usize) -> Option<&'a [u8]> {
         let mut rest = key;
         for (index, part) in self.0.iter().enumerate() {
-            let sources = match part {
-                Part::Text(text) => {
-                    rest = rest.strip_prefix(text.as_bytes())?;
-                    continue;
-                }
-                Part::FirstOf(sources) => sources,
-            };
+            if let Part::Text(text) = part {
+                rest = rest.strip_prefix(text.as_bytes())?;
+                continue;
+            }
             let length = match &self.0[index + 1..] {
                 [] => rest.len(),
                 [Part::Text(ending)] => rest.len().checked_sub(ending.len())?,
+                [Part::Text(separator), ..] if let &[byte] = separator.as_bytes() => {
+                    1 + rest.get(1..)?.iter().position(|&own| own == byte)?
+                }
                 [Part::Text(separator), ..] => {
                     1 + memchr::memmem::find(rest.get(1..)?, separator.as_bytes())?
                 }
                 [Part::FirstOf(_), ..] => return None,
             };
             let value = rest.split_off(..length)?;
-            if sources == std::slice::from_ref(source) {
+            if index == place {
                 return Some(value);
             }
         }

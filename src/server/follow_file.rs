@@ -104,7 +104,14 @@ impl Reloader {
             }
             Err(ReloadError::Draining(errors)) => {
                 self.retry_at = Some(Instant::now());
-                self.set_error(Some(errors.to_string()));
+                let cause = errors.to_string();
+                if self.gateway.reload_error().as_ref() != Some(&cause) {
+                    tracing::warn!(
+                        cause,
+                        "the new configuration has to wait; the old one stays in force"
+                    );
+                }
+                self.set_error(Some(cause));
             }
         }
     }

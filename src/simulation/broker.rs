@@ -8,8 +8,8 @@ use kafka_protocol::{
     ResponseError,
     messages::{
         add_partitions_to_txn_response::*, api_versions_response::ApiVersion,
-        create_topics_response::*, describe_configs_response::*, fetch_response::*,
-        list_offsets_response::*, metadata_response::*, produce_response::*, *,
+        create_topics_response::*, delete_records_response::*, describe_configs_response::*,
+        fetch_response::*, list_offsets_response::*, metadata_response::*, produce_response::*, *,
     },
     protocol::{Decodable, Encodable, decode_request_header_from_buffer},
 };
@@ -23,12 +23,12 @@ use super::{
     cluster::{BROKERS, Partition},
     coordinator::code,
     replica::Link,
-    scenario::{FLEET_TOPIC, TOPIC},
+    scenario::{FLEET_TOPIC, OVERFLOW_TOPIC, TOPIC},
     world::{World, millis, one_in},
 };
 use crate::kafka::{PartitionResponse, StoredBatch};
 
-const OFFERED: [ApiKey; 20] = {
+const OFFERED: [ApiKey; 21] = {
     use ApiKey::*;
     [
         ApiVersions,
@@ -51,6 +51,7 @@ const OFFERED: [ApiKey; 20] = {
         OffsetFetch,
         ListGroups,
         DescribeGroups,
+        DeleteRecords,
     ]
 };
 const EARLIEST: i64 = -2;
@@ -141,6 +142,7 @@ impl Connection {
             ApiKey::OffsetFetch => self.offset_fetch(request!()).encode(&mut out, version),
             ApiKey::ListGroups => self.list_groups(request!()).encode(&mut out, version),
             ApiKey::DescribeGroups => self.describe_groups(request!()).encode(&mut out, version),
+            ApiKey::DeleteRecords => self.delete_records(request!()).encode(&mut out, version),
             other => panic!("the model does not offer {other:?}"),
         };
         encoded.unwrap();
@@ -267,7 +269,11 @@ impl Connection {
                 world.fail(format!("replica {} sends {cause}", self.replica));
             }
         }
-        self.travel(of_topic.is_some()).await?;
+        let is_deferring = request
+            .topic_data
+            .iter()
+            .any(|topic| topic.name.as_str() == OVERFLOW_TOPIC);
+        self.travel(of_topic.is_some() || is_deferring).await?;
         let mut response = ProduceResponse::default();
         for topic in &request.topic_data {
             let mut answered = TopicProduceResponse::default().with_name(topic.name.clone());
@@ -313,23 +319,37 @@ impl Connection {
         for topic in request.topics {
             let mut answered = ListOffsetsTopicResponse::default().with_name(topic.name.clone());
             for wanted in topic.partitions {
-                let end = self.with_partition(&topic.name, wanted.partition_index, |partition| {
-                    partition.end()
-                });
-                let offset = if wanted.timestamp == EARLIEST {
-                    0
-                } else {
-                    end.unwrap_or(-1)
-                };
+                let offset =
+                    self.with_partition(&topic.name, wanted.partition_index, |partition| {
+                        if wanted.timestamp == EARLIEST {
+                            partition.start
+                        } else {
+                            partition.end()
+                        }
+                    });
                 let entry = ListOffsetsPartitionResponse::default()
                     .with_partition_index(wanted.partition_index);
-                answered
-                    .partitions
-                    .push(entry.with_error_code(code(&end)).with_offset(offset));
+                answered.partitions.push(
+                    entry
+                        .with_error_code(code(&offset))
+                        .with_offset(offset.unwrap_or(-1)),
+                );
             }
             response.topics.push(answered);
         }
         response
+    }
+
+    fn delete_records(&self, request: DeleteRecordsRequest) -> DeleteRecordsResponse {
+        let topic = &request.topics[0];
+        let wanted = &topic.partitions[0];
+        let deleted = self.with_partition(&topic.name, wanted.partition_index, |partition| {
+            partition.start = wanted.offset.max(partition.start)
+        });
+        let partition = DeleteRecordsPartitionResult::default().with_error_code(code(&deleted));
+        DeleteRecordsResponse::default().with_topics(vec![
+            DeleteRecordsTopicResult::default().with_partitions(vec![partition]),
+        ])
     }
 
     async fn fetch(&self, request: FetchRequest) -> FetchResponse {
@@ -339,7 +359,8 @@ impl Connection {
         let first_id = id();
         let read = || {
             self.with_partition(topic, wanted.partition, |partition| {
-                let is_in_range = wanted.fetch_offset <= partition.end();
+                let is_in_range =
+                    (partition.start..=partition.end()).contains(&wanted.fetch_offset);
                 let records = is_in_range.then(|| partition.read_from(wanted.fetch_offset));
                 records.ok_or(ResponseError::OffsetOutOfRange)
             })?
@@ -360,7 +381,9 @@ impl Connection {
         if topic.as_str() == FLEET_TOPIC && self.link() == Link::ReadsFleetLate {
             sleep(millis(100..700)).await;
         }
+        let end = self.with_partition(topic, wanted.partition, |partition| partition.end());
         let data = PartitionData::default()
+            .with_high_watermark(end.unwrap_or(-1))
             .with_error_code(code(&records))
             .with_records(records.ok());
         let answered = FetchableTopicResponse::default().with_topic(topic.clone());

@@ -14,13 +14,13 @@ use super::{
 };
 use crate::{
     formats::Form,
-    model::{ErrorCode, Outcome},
+    model::{ErrorCode, Outcome, Queue},
     server::gateway::Gateway,
     system,
     write::{self, Options, Request},
 };
 
-/// What a caller learns of one event, with the partition that the answer names.
+/// What a caller learns of one event, with the partition that the answer names, or the number of its queue.
 pub type Told = (Outcome, u32);
 
 const NO_ANSWER: Told = (Outcome::Unknown(ErrorCode::DeliveryInterrupted), 0);
@@ -31,9 +31,17 @@ pub async fn run(world: Rc<World>, keys: [usize; 2]) {
     let caller = Caller { world: &world };
     let mut last = [0; 2];
     // Some keys are quiet, so that a partition can stand still from one move to the next.
-    let longest_pause = [150, 400, 2500][keys[0] / 2 % 3];
+    let longest_pause = || {
+        // Where there is `pace`, each floods for a while.
+        let shift = if world.scenario.has_overflow {
+            world.elapsed().as_secs() as usize / 12
+        } else {
+            0
+        };
+        [150, 400, 2500][(keys[0] / 2 + shift) % 3]
+    };
     while !world.callers_stop.get() {
-        sleep(millis(1..longest_pause)).await;
+        sleep(millis(1..longest_pause())).await;
         let mut next = |which: usize| {
             last[which] += 1;
             EventId {
@@ -169,7 +177,7 @@ async fn publish(gateway: &Arc<Gateway>, events: &[EventId]) -> Vec<Told> {
                 .events
                 .list
                 .iter()
-                .map(|event| event.partition);
+                .map(|event| event.queue.map_or(event.partition, Queue::number));
             published.outcomes().zip(partitions).collect()
         }
         Err(error) => vec![(Outcome::NotWritten(error.code), 0); events.len()],

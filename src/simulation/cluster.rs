@@ -20,6 +20,8 @@ pub struct Partition {
     /// Checks sequence numbers and epochs as Kafka does.
     pub state: ModelPartition,
     pub leader_epoch: i32,
+    /// The records before it have been deleted.
+    pub start: i64,
     /// Each batch with the offset after it.
     batches: Vec<(i64, Bytes)>,
 }

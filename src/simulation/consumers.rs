@@ -118,10 +118,16 @@ impl Consumer {
             }
         }
         *position = partition.end();
-        let keeps_up =
-            self.world.scenario.trouble == Trouble::None || self.world.callers_stop.get();
+        let scenario = &self.world.scenario;
+        let keeps_up = (scenario.trouble == Trouble::None && !scenario.has_overflow)
+            || self.world.callers_stop.get();
         if !keeps_up && one_in(40) {
-            reading.busy_until = now + millis(300..3000);
+            let longest = if scenario.has_overflow && one_in(6) {
+                12_000
+            } else {
+                3000
+            };
+            reading.busy_until = now + millis(300..longest);
         }
     }
 

@@ -8,13 +8,17 @@ use std::{
 use super::{
     callers::Told,
     consumers::GROUPS,
-    scenario::{FLEET_TOPIC, Kind, Scenario, TOPIC},
+    places::Places,
+    scenario::{FLEET_TOPIC, Kind, OVERFLOW_TOPIC, Scenario, TOPIC},
     world::World,
 };
 use crate::{
-    kafka::StoredBatch,
-    model::{Outcome, UNKNOWN_OFFSET},
-    replicas::{fleet::core::FleetLog, moves::core::Decision},
+    kafka::{StoredBatch, StoredRecord},
+    model::{DEFERRED_HEADER, DeferredHeader, ErrorCode, Outcome, Queue, UNKNOWN_OFFSET},
+    replicas::{
+        fleet::core::FleetLog,
+        moves::core::{Decision, RoutingRef},
+    },
     routing::Home,
     system,
     write::pipeline::Pipeline,
@@ -59,6 +63,13 @@ struct Appended {
     processed_at: [Option<Moment>; GROUPS.len()],
 }
 
+/// A record of the overflow topic. Its partition is its queue's number.
+struct Deferred {
+    record: Appended,
+    /// Where its copy is among the topic's records.
+    copy: Option<usize>,
+}
+
 /// The topic from its creation to its deletion.
 #[derive(Default)]
 struct Life {
@@ -75,6 +86,7 @@ pub struct Totals {
     failed: u64,
     /// How often a key's record was on another partition than the one before it.
     changes_of_partition: u64,
+    copies: u64,
     moments: u64,
 }
 
@@ -84,6 +96,7 @@ impl Totals {
         self.duplicates += other.duplicates;
         self.failed += other.failed;
         self.changes_of_partition += other.changes_of_partition;
+        self.copies += other.copies;
         self.moments += other.moments;
     }
 
@@ -92,6 +105,7 @@ impl Totals {
             && self.duplicates > 200
             && self.failed > 200
             && self.changes_of_partition > 100
+            && self.copies > 2000
     }
 }
 
@@ -99,6 +113,8 @@ impl Totals {
 pub struct History {
     now: Moment,
     lives: Vec<Life>,
+    /// By deferral and offset.
+    deferred: BTreeMap<(u64, i64), Deferred>,
     first_sent: BTreeMap<EventId, Moment>,
     /// For each event, how many of its sendings may have written it.
     may_be_written: BTreeMap<EventId, usize>,
@@ -138,24 +154,27 @@ impl History {
 
     /// Why a record of the batch must not go to this partition now: its key lives elsewhere, or has been cut off here.
     pub fn misplaced(&self, partition: u32, batch: &StoredBatch) -> Option<String> {
-        batch
-            .records()
-            .find_map(|record| self.misplaced_record(partition, record.key?, record.value?))
+        // A copier relies on its fence, so what it sends counts only if it is appended.
+        let mut records = batch.records().filter(|record| header_of(record).is_none());
+        records.find_map(|record| self.misplaced_record(partition, &record))
     }
 
-    fn misplaced_record(&self, partition: u32, key: &[u8], value: &[u8]) -> Option<String> {
+    fn misplaced_record(&self, partition: u32, record: &StoredRecord) -> Option<String> {
         let decision = self.decision()?;
-        let home = |fingerprint| match self.routings[fingerprint].router.home(Some(key)) {
+        let home = |routing: &RoutingRef| match self.routings[&routing.fingerprint]
+            .router
+            .home(record.key)
+        {
             Home::At(partition, _) => partition,
             other => panic!("a key is {other:?}"),
         };
-        let old = home(&decision.routing.fingerprint);
-        let allowed = match &decision.moving {
-            Some(moving) if moving.switched.contains(&old) => Some(home(&moving.to.fingerprint)),
-            Some(moving) if moving.cuts().is_some() && home(&moving.to.fingerprint) != old => None,
-            _ => Some(old),
-        };
-        let event = EventId::parse(value);
+        let allowed = Places {
+            decision,
+            key: record.key?,
+            home,
+        }
+        .of_record(header_of(record));
+        let event = EventId::parse(record.value?);
         (allowed != Some(partition)).then(|| {
             format!(
                 "{event:?} to partition {partition}, where decision {} allows {allowed:?}",
@@ -177,7 +196,7 @@ impl History {
             if topic == FLEET_TOPIC {
                 let key = str::from_utf8(key).unwrap();
                 if record.value.is_some()
-                    && !["1/replica", "1/load", "1/routing"]
+                    && !["1/replica", "1/load", "1/routing", "1/tenants"]
                         .iter()
                         .any(|kind| key.starts_with(kind))
                 {
@@ -189,28 +208,54 @@ impl History {
                     .apply(key, record.value, record.timestamp, system::now());
                 continue;
             }
-            let appended = Appended {
+            let partition = if topic == OVERFLOW_TOPIC {
+                Queue::FOR_MOVES.number() + partition
+            } else {
+                partition
+            };
+            let mut appended = Appended {
                 event: EventId::parse(record.value.unwrap()),
                 partition,
                 offset,
                 at: self.tick(),
-                misplaced: self.misplaced_record(partition, key, record.value.unwrap()),
+                misplaced: self.misplaced_record(partition, &record),
                 is_acknowledged: false,
                 processed_at: Default::default(),
             };
             world.trace(|| format!("{:?} is at {partition}@{offset}", appended.event));
-            let life = self.lives.last_mut().unwrap();
-            let copies = life.copies.entry(appended.event).or_default();
-            *copies += 1;
-            if *copies > 1 && world.scenario.has_ids() {
-                world.fail(format!("{:?} is written twice", appended.event));
-            }
             if let Some(cause) = appended
                 .misplaced
                 .as_ref()
                 .filter(|_| world.scenario.has_owners())
             {
                 world.fail(format!("an owner writes {cause}"));
+            }
+            let life = self.lives.last_mut().unwrap();
+            match header_of(&record).map(|header| (header.deferral, header.offset)) {
+                Some((deferral, None)) => {
+                    self.deferred.insert(
+                        (deferral, offset),
+                        Deferred {
+                            record: appended,
+                            copy: None,
+                        },
+                    );
+                    continue;
+                }
+                Some((deferral, Some(offset))) => {
+                    let deferred = self.deferred.get_mut(&(deferral, offset)).unwrap();
+                    if deferred.copy.replace(life.records.len()).is_some() {
+                        world.fail(format!("{:?} is copied twice", appended.event));
+                    }
+                    appended.is_acknowledged = deferred.record.is_acknowledged;
+                    self.totals.copies += 1;
+                }
+                None => {}
+            }
+            let copies = life.copies.entry(appended.event).or_default();
+            *copies += 1;
+            if *copies > 1 && world.scenario.has_ids() {
+                world.fail(format!("{:?} is written twice", appended.event));
             }
             life.by_offset
                 .insert((partition, offset), life.records.len());
@@ -241,7 +286,9 @@ impl History {
             }
             let Outcome::Written { offset, duplicate } = outcome else {
                 self.totals.failed += 1;
-                if world.scenario.refuses_nobody() {
+                if world.scenario.refuses_nobody()
+                    && outcome != Outcome::NotWritten(ErrorCode::RateLimited)
+                {
                     world.fail(format!(
                         "{event:?} gets {outcome:?} though nothing has gone wrong"
                     ));
@@ -269,16 +316,26 @@ impl History {
             .iter()
             .rposition(|life| life.began < sent)
             .unwrap_or(0);
-        let is_meant = |record: &&mut Appended| {
+        let is_meant = |record: &Appended| {
             record.event == event
                 && (offset == UNKNOWN_OFFSET
                     || (record.partition, record.offset) == (partition, offset))
         };
+        let deferred = self
+            .deferred
+            .values_mut()
+            .rev()
+            .find(|deferred| is_meant(&deferred.record));
+        if let Some(copy) = deferred.as_ref().and_then(|deferred| deferred.copy) {
+            self.lives.last_mut().unwrap().records[copy].is_acknowledged = true;
+        }
         let mut records = self.lives[first_life..]
             .iter_mut()
             .flat_map(|life| &mut life.records)
             .rev();
-        let record = records.find(is_meant);
+        let record = deferred
+            .map(|deferred| &mut deferred.record)
+            .or_else(|| records.find(|record| is_meant(record)));
         let record = record.ok_or_else(|| {
             format!("{event:?} is answered `written` at {partition}@{offset}, and is not there")
         })?;
@@ -294,6 +351,13 @@ impl History {
             moments: self.now,
             ..self.totals.clone()
         };
+        if let Some(lost) = self
+            .deferred
+            .values()
+            .find(|deferred| deferred.record.is_acknowledged && deferred.copy.is_none())
+        {
+            return Err(format!("{:?} is never copied", lost.record));
+        }
         let mut copies = BTreeMap::<EventId, usize>::new();
         for (index, life) in self.lives.iter().enumerate() {
             // On a plain topic, only a copy that was acknowledged has an order.
@@ -301,6 +365,9 @@ impl History {
             records.retain(|record| record.is_acknowledged || scenario.has_owners());
             let mut last_of_key = BTreeMap::new();
             for &record in &records {
+                if let Some(cause) = &record.misplaced {
+                    return Err(format!("a copier writes {cause}"));
+                }
                 if let Some(earlier) = last_of_key.insert(record.event.key, record) {
                     totals.changes_of_partition += u64::from(earlier.partition != record.partition);
                     judge_processing(earlier, record)?;
@@ -356,6 +423,10 @@ impl History {
         }
         Ok(())
     }
+}
+
+fn header_of(record: &StoredRecord) -> Option<DeferredHeader> {
+    DeferredHeader::decode(record.header(DEFERRED_HEADER)?)
 }
 
 /// A group may process partitions in any order. So a key's record in another partition must not even be written

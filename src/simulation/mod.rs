@@ -4,7 +4,7 @@
 //! the scheduler and the sockets are replaced. A seed decides the requests and their retries, the edits, the faults,
 //! every delay and the order in which tasks run.
 //!
-//! `SIMULATION_SEEDS=A..B` runs other seeds, `SIMULATION_ONLY='Timed Network'` only those of such a scenario, and
+//! `SIMULATION_SEEDS=A..B` runs other seeds, `SIMULATION_ONLY='Timed Network Overflow'` only those of such a scenario, and
 //! `SIMULATION_TRACE=1` prints what happens.
 
 mod broker;
@@ -14,6 +14,7 @@ mod consumers;
 mod coordinator;
 mod judge;
 mod operator;
+mod places;
 mod replica;
 mod scenario;
 mod scheduler;

@@ -145,8 +145,13 @@ impl Operator {
         let earlier = self.file.routing;
         self.file.has_moves = true;
         self.set_routing(self.other_routing()).await;
-        self.world.wait_for_decisions(fastrand::u64(..7)).await;
-        if one_in(5) {
+        let (steps, takes_back) = if self.world.scenario.has_overflow {
+            (20, one_in(3))
+        } else {
+            (7, false)
+        };
+        self.world.wait_for_decisions(fastrand::u64(..steps)).await;
+        if takes_back || one_in(5) {
             self.set_routing(earlier).await;
         }
     }

@@ -5,13 +5,15 @@
 use std::time::Duration;
 
 pub const TOPIC: &str = "orders";
+pub const OVERFLOW_TOPIC: &str = "keyway.overflow.orders";
 pub const FLEET_TOPIC: &str = "keyway.fleet";
 pub const REPLICAS: usize = 3;
 pub const KEYS: usize = 12;
 pub const FIRST_PARTITIONS: u32 = 4;
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// So many seeds in a row have every kind of topic with every kind of trouble.
-pub const COMBINATIONS: u64 = (KINDS.len() * TROUBLES.len()) as u64;
+pub const COMBINATIONS: u64 =
+    (KINDS.len() * (TROUBLES.len() + TROUBLES_WITH_OVERFLOW.len())) as u64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -51,10 +53,14 @@ const TROUBLES: [Trouble; 7] = [
     Trouble::All,
 ];
 
+const TROUBLES_WITH_OVERFLOW: [Trouble; 3] = [Trouble::None, Trouble::Replicas, Trouble::Network];
+
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
     pub kind: Kind,
     pub trouble: Trouble,
+    /// Whether the file has `overflow` and `pace`, the groups lag, and callers flood now and then.
+    pub has_overflow: bool,
     pub lease: Duration,
     pub wait: Duration,
 }
@@ -93,18 +99,34 @@ impl Routing {
 impl Scenario {
     pub fn of(seed: u64) -> Self {
         let kind = KINDS[seed as usize % KINDS.len()];
-        let trouble = TROUBLES[seed as usize / KINDS.len() % TROUBLES.len()];
+        let index = (seed % COMBINATIONS) as usize / KINDS.len();
+        let has_overflow = index >= TROUBLES.len();
+        let trouble = if has_overflow {
+            TROUBLES_WITH_OVERFLOW[index - TROUBLES.len()]
+        } else {
+            TROUBLES[index]
+        };
         let is_calm = matches!(trouble, Trouble::None | Trouble::StuckPartition);
         Self {
             kind,
             trouble,
+            has_overflow,
             lease: Duration::from_secs(if is_calm { 10 } else { fastrand::u64(1..=3) }),
             wait: Duration::from_millis(if is_calm { 3000 } else { 400 }),
         }
     }
 
     pub fn has_words(&self, words: &str) -> bool {
-        let own = [format!("{:?}", self.kind), format!("{:?}", self.trouble)];
+        let moves = if self.has_overflow {
+            "Overflow"
+        } else {
+            "Holds"
+        };
+        let own = [
+            format!("{:?}", self.kind),
+            format!("{:?}", self.trouble),
+            moves.into(),
+        ];
         words
             .split_whitespace()
             .all(|word| own.iter().any(|own| own == word))
@@ -150,6 +172,15 @@ impl Scenario {
             )),
         }
         settings.extend(file.has_moves.then(|| "moves: {hold: 4s}".into()));
+        let rate = match self.kind {
+            Kind::Plain | Kind::ExactlyOnce => 6,
+            Kind::Counted => 3,
+            Kind::Timed => 1,
+        };
+        settings.extend(
+            self.has_overflow
+                .then(|| format!("overflow: {{max_delay: 25s}}, pace: {{rate: {rate}}}")),
+        );
         settings.extend(file.is_paused.then(|| "paused: true".into()));
         format!(
             "kafka: {{brokers: ['broker:0', 'broker:1', 'broker:2']}}\n\

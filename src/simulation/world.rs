@@ -185,6 +185,14 @@ impl World {
             || (self.busy_callers.get() > 0).then(|| "a caller's events are never taken".into());
         self.wait_until_none(SETTLES_WITHIN, unanswered).await;
         self.cluster.borrow_mut().stuck_partition = None;
+        let waiting = || {
+            self.history
+                .borrow()
+                .decision()
+                .filter(|decision| !decision.is_at_rest())
+                .map(|decision| format!("keys stay deferred: {:?}", decision.overflow))
+        };
+        self.wait_until_none(SETTLES_WITHIN, waiting).await;
         sleep(Duration::from_secs(6)).await;
         self.verdict.borrow_mut().get_or_insert(Ok(()));
     }

@@ -90,6 +90,13 @@ metrics! {
     GaugeVec move_unsettled "keyway_move_unsettled" [topic] "1 while the file's routing is not the one in force, or a move is under way.";
     GaugeVec move_pending "keyway_move_pending_partitions" [topic] "Partitions whose keys a move has yet to switch.";
     IntCounterVec held_requests "keyway_move_held_requests_total" [topic] "Requests that were kept back because one of their keys was being moved.";
+    IntCounterVec deferred "keyway_deferred_events_total" [topic] "Events that this replica has offered to the overflow topic.";
+    GaugeVec overflow_events "keyway_overflow_events" [topic, reason] "Deferred events that have yet to be copied, over the whole fleet.";
+    GaugeVec overflow_age "keyway_overflow_oldest_seconds" [topic, reason] "How long the oldest of them has waited.";
+    GaugeVec overflow_queues "keyway_overflow_queues" [topic, reason] "Queues in use: one for a move, and one for each deferred tenant.";
+    GaugeVec overflow_limit "keyway_overflow_max_delay_seconds" [topic] "The topic's overflow.max_delay.";
+    GaugeVec overflow_stuck "keyway_overflow_stuck" [topic] "1 while a queue cannot be copied.";
+    GaugeVec overflow_ready "keyway_overflow_ready" [topic] "1 if another key or tenant could be deferred now.";
     GaugeVec pattern_topics "keyway_pattern_topics" [topic] "Topics that run under a pattern.";
     GaugeVec pattern_limit "keyway_pattern_max_topics" [topic] "The pattern's max_topics.";
     GaugeVec fleet_replicas "keyway_fleet_replicas" [] "Replicas that the fleet topic shows as live.";

@@ -14,7 +14,7 @@ use tokio::{sync::Semaphore, time::timeout};
 
 use crate::{
     config::Config,
-    kafka::{Client, KafkaError, NewTopic, TopicDescription, TopicError, TopicState},
+    kafka::{Client, CreateError, KafkaError, NewTopic, TopicDescription, TopicError, TopicState},
     model::{ErrorCode, RequestError, reject},
     system,
     topics::TopicEntry,
@@ -25,6 +25,9 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(25);
 /// Each takes a connection to a broker.
 const MAX_QUESTIONS_AT_ONCE: usize = 8;
+
+/// One queue for moves, and seven for tenants.
+pub const OVERFLOW_PARTITIONS: u32 = 8;
 
 /// Creates a topic with so many partitions. The in-memory broker does not answer CreateTopics.
 pub type CreateInMemory = Box<dyn Fn(&str, Option<u32>) + Send + Sync>;
@@ -245,6 +248,53 @@ impl ClusterTopics {
                 ),
                 _ => tokio::time::sleep(ASK_AGAIN_AFTER).await,
             }
+        }
+    }
+
+    /// It is as durable as its topic, takes records as large, and never drops one by itself.
+    pub async fn create_overflow(&self, name: &str, of: &TopicState) -> Result<(), String> {
+        if let Some(create) = &self.create_in_memory {
+            create(name, Some(OVERFLOW_PARTITIONS));
+            return Ok(());
+        }
+        let (_, replicas) = of
+            .description
+            .as_ref()
+            .map_err(|error| error.detail.clone())?
+            .shape();
+        let max_message_bytes = of.limits.max_message_bytes.to_string();
+        let mut configs = vec![
+            ("cleanup.policy", "delete"),
+            ("retention.ms", "-1"),
+            ("retention.bytes", "-1"),
+            ("message.timestamp.type", "CreateTime"),
+            ("max.message.bytes", &max_message_bytes),
+        ];
+        for shared in [
+            "min.insync.replicas",
+            "unclean.leader.election.enable",
+            "message.timestamp.before.max.ms",
+            "message.timestamp.after.max.ms",
+        ] {
+            configs.extend(of.configs.get(shared).map(|value| (shared, value.as_str())));
+        }
+        let mut new = NewTopic {
+            name,
+            partitions: Some(OVERFLOW_PARTITIONS),
+            replicas: Some(replicas as i16),
+            configs,
+        };
+        let created = async {
+            match self.client.create_topic(&new).await {
+                // Hosted services allow only some settings. What the topic then has is checked before any key is deferred.
+                Err(CreateError::Refused(_)) => new.configs.truncate(5),
+                result => return result,
+            }
+            self.client.create_topic(&new).await
+        };
+        match timeout(2 * TIMEOUT, created).await {
+            Ok(result) => result.map_err(|error| error.to_string()),
+            Err(_) => Err("Kafka does not answer".into()),
         }
     }
 

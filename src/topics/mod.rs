@@ -6,6 +6,7 @@
 
 pub mod cluster_topics;
 mod entry;
+mod meter;
 mod served;
 pub mod skew;
 mod topic;
@@ -17,7 +18,8 @@ use tokio::sync::Mutex;
 
 pub use self::{
     entry::TopicEntry,
-    served::{ServedTopic, Targets},
+    meter::{Counts, Meter},
+    served::{OverflowTopic, ServedTopic, Targets},
     topic::Topic,
 };
 use crate::{
@@ -43,6 +45,8 @@ struct Running {
     /// Whether requests that name another topic may write to it.
     is_side_topic: bool,
     is_entrance: bool,
+    /// For an overflow topic, the topic whose events it takes. It runs for as long as that one has a request.
+    part_of: Option<String>,
 }
 
 type RunningTopics = BTreeMap<String, Running>;
@@ -136,8 +140,10 @@ impl Registry {
 
     /// Lets the topic stop once its last request has ended.
     pub async fn release(&self, name: &str) {
-        if let Some(topic) = self.running.lock().await.get_mut(name) {
-            topic.is_wanted = topic.is_side_topic;
+        for (own, topic) in self.running.lock().await.iter_mut() {
+            if own == name || topic.part_of.as_deref() == Some(name) {
+                topic.is_wanted = topic.is_side_topic;
+            }
         }
     }
 
@@ -181,12 +187,54 @@ impl Registry {
         own.topic.skew().limit_memory(skew_memory(config, entry));
         let ownership = own.ownership.clone();
         let topic = own.topic.clone();
+        let overflow = self.serve_overflow(running, &topic, entry).await;
         let targets = targets(running, topic, &entry.settings);
-        Arc::new(ServedTopic::new(
+        let served = ServedTopic::new(
             entry.clone(),
             entry.pipeline.clone(),
             targets,
             ownership,
+            label,
+            &self.metrics,
+        );
+        Arc::new(served.with_overflow(overflow))
+    }
+
+    async fn serve_overflow(
+        &self,
+        running: &mut RunningTopics,
+        topic: &Topic,
+        entry: &TopicEntry,
+    ) -> Option<OverflowTopic> {
+        let name = entry.settings.overflow_topic(topic.name())?;
+        let label = entry.label(topic.name());
+        let overflow = self
+            .want(
+                running,
+                &name,
+                &entry.settings.overflow_topic(label)?,
+                Source::Kafka,
+            )
+            .await;
+        overflow.part_of = Some(topic.name().to_owned());
+        overflow.topic.cached().do_not_warn();
+        self.metadata.assume(
+            overflow.topic.cached(),
+            config::Assumed {
+                max_message_bytes: entry.settings.assume.max_message_bytes,
+                ..config::Assumed::default()
+            },
+        );
+        let keys = (topic.key(), overflow.topic.key());
+        self.producer
+            .tell(move |partitions, _| partitions.set_overflow_topic(keys.0, keys.1));
+        self.change_ownership(overflow, OwnerSettings::of(&entry.settings))
+            .await;
+        let owned = overflow.ownership.as_ref().map(|(_, owned)| owned.clone());
+        Some(OverflowTopic::new(
+            overflow.topic.clone(),
+            owned,
+            overflow.label.clone(),
             label,
             &self.metrics,
         ))
@@ -241,6 +289,7 @@ impl Registry {
             ownership: None,
             is_wanted: true,
             is_side_topic: false,
+            part_of: None,
             is_entrance,
         }
     }
@@ -288,7 +337,9 @@ impl Registry {
             .filter(|topic| !topic.is_wanted)
             .all(is_drained);
         let can_stop = |topic: &Running| {
-            !topic.is_wanted && is_drained(topic) && (all_are_drained || !topic.is_side_topic)
+            !topic.is_wanted
+                && is_drained(topic)
+                && (all_are_drained || (!topic.is_side_topic && topic.part_of.is_none()))
         };
         let unused: Vec<_> = running.extract_if(.., |_, topic| can_stop(topic)).collect();
         join_all(

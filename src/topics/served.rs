@@ -8,7 +8,7 @@ use super::{Topic, TopicEntry};
 use crate::{
     config::{Policy, word},
     kafka::TopicState,
-    model::{Events, Outcome, RequestError, Skip, Target, Via},
+    model::{Events, Outcome, Queue, RequestError, Skip, Target, Via},
     producer::core::TopicKey,
     replicas::owners::{OwnedTopic, OwnerSettings},
     telemetry::metrics::Metrics,
@@ -50,6 +50,38 @@ impl Targets {
     }
 }
 
+/// Where a topic's deferred events wait. It has owners whenever that topic does.
+#[derive(Clone)]
+pub struct OverflowTopic {
+    pub topic: Arc<Topic>,
+    pub owned: Option<Arc<OwnedTopic>>,
+    /// The `topic` label of its own metrics.
+    pub label: String,
+    deferred: IntCounter,
+}
+
+impl OverflowTopic {
+    pub(super) fn new(
+        topic: Arc<Topic>,
+        owned: Option<Arc<OwnedTopic>>,
+        label: String,
+        of_label: &str,
+        metrics: &Metrics,
+    ) -> Self {
+        let deferred = metrics.deferred.with_label_values(&[of_label]);
+        Self {
+            topic,
+            owned,
+            label,
+            deferred,
+        }
+    }
+
+    pub fn count_deferred(&self, events: usize) {
+        self.deferred.inc_by(events as u64);
+    }
+}
+
 pub struct ServedTopic {
     pub entry: Arc<TopicEntry>,
     /// The entry's, unless the fleet has another routing in force.
@@ -57,6 +89,7 @@ pub struct ServedTopic {
     /// The `topic` label of its metrics.
     pub label: String,
     pub targets: Targets,
+    pub overflow: Option<OverflowTopic>,
     ownership: Option<(OwnerSettings, Arc<OwnedTopic>)>,
     rule_matches: Vec<IntCounter>,
     skipped: [IntCounter; 3],
@@ -101,6 +134,7 @@ impl ServedTopic {
             pipeline,
             targets,
             ownership,
+            overflow: None,
         }
     }
 
@@ -113,14 +147,19 @@ impl ServedTopic {
         if Arc::ptr_eq(&pipeline, &self.pipeline) {
             return self.clone();
         }
-        Arc::new(Self::new(
+        let served = Self::new(
             self.entry.clone(),
             pipeline,
             self.targets.clone(),
             self.ownership.clone(),
             &self.label,
             metrics,
-        ))
+        );
+        Arc::new(served.with_overflow(self.overflow.clone()))
+    }
+
+    pub(super) fn with_overflow(self, overflow: Option<OverflowTopic>) -> Self {
+        Self { overflow, ..self }
     }
 
     pub fn topic(&self) -> &Arc<Topic> {
@@ -133,6 +172,14 @@ impl ServedTopic {
 
     pub fn owned(&self) -> Option<&Arc<OwnedTopic>> {
         self.ownership.as_ref().map(|(_, owned)| owned)
+    }
+
+    /// For the number of a partition or a queue, the owners of its topic and its partition there.
+    pub fn owner_of(&self, number: u32) -> Option<(&Arc<OwnedTopic>, u32)> {
+        match Queue::from_number(number) {
+            Some(queue) => Some((self.overflow.as_ref()?.owned.as_ref()?, queue.partition())),
+            None => Some((self.owned()?, number)),
+        }
     }
 
     /// The partitions that the routing names or that Kafka has, whichever are more.

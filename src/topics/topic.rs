@@ -19,7 +19,7 @@ use crate::{
     model::RequestError,
     producer::core::TopicKey,
     system,
-    topics::skew,
+    topics::{Meter, skew},
     write::budget::{Account, Budget, Permit},
 };
 
@@ -29,6 +29,7 @@ pub struct Topic {
     account: Arc<Account>,
     paused: AtomicBool,
     skew: Mutex<skew::Window>,
+    meter: Mutex<Meter>,
     /// When it was started, and how many milliseconds later its last request came.
     started: Instant,
     used_after_ms: AtomicU64,
@@ -48,6 +49,7 @@ impl Topic {
             account: Account::new(budget),
             paused: AtomicBool::new(false),
             skew: Mutex::default(),
+            meter: Mutex::default(),
         }
     }
 
@@ -69,6 +71,10 @@ impl Topic {
 
     pub fn skew(&self) -> MutexGuard<'_, skew::Window> {
         self.skew.lock()
+    }
+
+    pub fn meter(&self) -> MutexGuard<'_, Meter> {
+        self.meter.lock()
     }
 
     /// A share of the memory budget, for a body of this size.

@@ -9,7 +9,9 @@ use arc_swap::Guard;
 
 use crate::{
     kafka::TopicState,
-    model::{BATCH_OVERHEAD, Event, Events, RequestError, Target, Via, reject},
+    model::{
+        BATCH_OVERHEAD, DEFERRED_HEADER_BYTES, Event, Events, RequestError, Target, Via, reject,
+    },
     system,
     topics::{ServedTopic, Topic},
     write::{budget::Permit, pipeline::Admission},
@@ -83,6 +85,8 @@ struct Check<'a> {
     now_ms: i64,
     /// On a topic with a window, how much longer than the window Kafka keeps a record.
     spare_retention_ms: Option<i64>,
+    /// An event that fits only without the header of a deferred one could be accepted and then never be copied.
+    reserved_bytes: usize,
 }
 
 impl<'a> Check<'a> {
@@ -97,13 +101,18 @@ impl<'a> Check<'a> {
             state,
             now_ms: system::epoch_ms(),
             spare_retention_ms,
+            reserved_bytes: if target == Target::Own && served.overflow.is_some() {
+                DEFERRED_HEADER_BYTES
+            } else {
+                0
+            },
         }
     }
 
     fn event(&self, event: &Event) -> Result<(), RequestError> {
         let name = self.topic.name();
         let limit = self.state.limits.max_message_bytes;
-        let size = BATCH_OVERHEAD + event.wire_size();
+        let size = BATCH_OVERHEAD + event.wire_size() + self.reserved_bytes;
         if size > limit {
             reject!(
                 EventTooLarge,

@@ -14,7 +14,7 @@ use tokio::time::timeout_at;
 
 use super::{pipeline::Routings, progress::Progress};
 use crate::{
-    model::{Attempt, ErrorCode, Events, Leaves, Outcome, RequestError, Target, reject},
+    model::{Attempt, ErrorCode, Events, Leaves, Outcome, Queue, RequestError, Target, reject},
     producer::{Admitted, Submission, core::PartitionOverloaded},
     replicas::{
         fleet::{Gate, RoutingLease},
@@ -139,7 +139,8 @@ impl Dispatch<'_> {
         self.origin == Origin::Caller && system::now() + ANSWER_MARGIN + RETRY_PAUSE < self.deadline
     }
 
-    /// Splits by destination. Leaving keys go apart from the others, so that a hold waits for them alone.
+    /// Splits by destination. Leaving keys go apart from the others, so that a hold waits for them alone, and so do
+    /// deferred ones, which are for another topic.
     fn split(&self, offer: Offer, mut start: impl FnMut(Work)) {
         let owned = self
             .served
@@ -149,7 +150,11 @@ impl Dispatch<'_> {
         if offer.indexes.is_empty() {
             return;
         }
-        if owned.is_none() && !is_moving {
+        let is_deferring = offer
+            .lease
+            .as_ref()
+            .is_some_and(|lease| !lease.routings().deferred.is_empty());
+        if owned.is_none() && !is_moving && !is_deferring {
             return start(Work::Send(Destination::ThisReplica, offer));
         }
         // A copy for every partition has an order with all the other events, so nothing is taken apart around it.
@@ -162,29 +167,39 @@ impl Dispatch<'_> {
         // Each partition is looked up once. Its events must stay together, or two owners could reorder them.
         let mut destinations = vec![Destination::ThisReplica];
         let mut destination_of = HashMap::new();
-        let mut groups: Vec<[Vec<u32>; 2]> =
-            vec![[Vec::with_capacity(offer.indexes.len()), Vec::new()]];
+        // By destination, by whether they are leaving, and by whether they are deferred.
+        let mut groups: Vec<[[Vec<u32>; 2]; 2]> = vec![Default::default()];
+        groups[0][0][0].reserve(offer.indexes.len());
         for &index in &offer.indexes {
             let event = events.get(index);
             // Side topics are plain, so this replica writes them itself.
             let mut place = 0;
-            if let Some(owned) = owned.filter(|_| event.target == Target::Own) {
-                let find = || place_of(&mut destinations, owned.destination(event.partition));
-                place = *destination_of.entry(event.partition).or_insert_with(find);
+            if owned.is_some() && event.target == Target::Own {
+                let number = event.queue.map_or(event.partition, Queue::number);
+                let find = || {
+                    let owner = self.served.owner_of(number);
+                    place_of(
+                        &mut destinations,
+                        owner.map_or(Destination::Nobody, |(owned, partition)| {
+                            owned.destination(partition)
+                        }),
+                    )
+                };
+                place = *destination_of.entry(number).or_insert_with(find);
                 groups.resize_with(destinations.len(), Default::default);
             }
-            let is_leaving = has_broadcast || event.leaves != Leaves::No;
-            groups[place][usize::from(is_leaving)].push(index);
+            let is_leaving = has_broadcast || event.is_leaving;
+            groups[place][usize::from(is_leaving)][usize::from(event.queue.is_some())].push(index);
         }
         for (destination, [staying, leaving]) in destinations.into_iter().zip(groups) {
-            if !staying.is_empty() {
+            for indexes in staying.into_iter().filter(|indexes| !indexes.is_empty()) {
                 let lease = offer.lease.as_ref().map(RoutingLease::for_staying_keys);
-                start(Work::Send(destination.clone(), offer.part(staying, lease)));
+                start(Work::Send(destination.clone(), offer.part(indexes, lease)));
             }
-            if !leaving.is_empty() {
+            for indexes in leaving.into_iter().filter(|indexes| !indexes.is_empty()) {
                 start(Work::Send(
-                    destination,
-                    offer.part(leaving, offer.lease.clone()),
+                    destination.clone(),
+                    offer.part(indexes, offer.lease.clone()),
                 ));
             }
         }
@@ -215,7 +230,7 @@ impl Dispatch<'_> {
     ) -> Result<Vec<Attempt>, PartitionOverloaded> {
         let mut attempts = match destination {
             Destination::ThisReplica => {
-                let submission = Submission {
+                let mut submission = Submission {
                     admitted: offer.admitted.clone(),
                     indexes: offer.indexes.clone(),
                     topics: self.served.targets.keys(),
@@ -223,6 +238,11 @@ impl Dispatch<'_> {
                     lease: offer.lease.as_ref().map(|lease| lease.term().clone()),
                     awaited: offer.lease.as_ref().map(RoutingLease::awaited),
                 };
+                if offer.admitted.events.get(offer.indexes[0]).queue.is_some()
+                    && let Err(error) = self.redirect_to_queues(&mut submission, offer)
+                {
+                    return Ok(not_written(error.code, &offer.indexes));
+                }
                 self.registry.producer.submit(submission).await?
             }
             Destination::Peer(address) => Box::pin(self.forward(&address, offer)).await,
@@ -242,6 +262,30 @@ impl Dispatch<'_> {
             }
         }
         Ok(attempts)
+    }
+
+    fn redirect_to_queues(
+        &self,
+        submission: &mut Submission,
+        offer: &Offer,
+    ) -> Result<(), RequestError> {
+        let (Some(lease), Some(overflow)) = (&offer.lease, &self.served.overflow) else {
+            reject!(FleetUnavailable, "the topic has no `overflow`")
+        };
+        let events =
+            lease
+                .routings()
+                .as_queued(&offer.admitted.events, &offer.indexes, system::epoch_ms());
+        let mut permit = self.served.topic().take_memory(0)?;
+        permit.cover_events(&events)?;
+        overflow.count_deferred(events.list.len());
+        submission.indexes = (0..events.list.len() as u32).collect();
+        submission.admitted = Arc::new(Admitted {
+            events: Arc::new(events),
+            permit,
+        });
+        submission.topics = [overflow.topic.key(); 3];
+        Ok(())
     }
 
     async fn forward(&self, address: &str, offer: &mut Offer) -> Vec<Attempt> {
@@ -274,6 +318,11 @@ impl Dispatch<'_> {
         } = returned;
         let give_up_at = self.deadline - ANSWER_MARGIN;
         if let Some(owned) = self.served.owned() {
+            let is_deferred = admitted.events.get(indexes[0]).queue.is_some();
+            let overflow = self.served.overflow.as_ref().filter(|_| is_deferred);
+            let owned = overflow
+                .and_then(|overflow| overflow.owned.as_ref())
+                .unwrap_or(owned);
             let look_again =
                 async { tokio::join!(tokio::time::sleep(RETRY_PAUSE), owned.refresh_owners()) };
             timeout_at(give_up_at.into(), look_again).await.ok();
@@ -341,9 +390,10 @@ impl Offer {
 
     fn copy_partitions_to(&self, events: &mut Arc<Events>) {
         for &index in &self.indexes {
-            let partition = self.admitted.events.get(index).partition;
-            if events.get(index).partition != partition {
-                Arc::make_mut(events).list[index as usize].partition = partition;
+            let placed = self.admitted.events.get(index);
+            let known = events.get(index);
+            if (known.final_partition(), known.queue) != (placed.final_partition(), placed.queue) {
+                Arc::make_mut(events).list[index as usize] = *placed;
             }
         }
     }

@@ -2,10 +2,11 @@
 
 use std::{sync::Arc, time::Instant};
 
-use super::pipeline::NextRouting;
+use super::{pace, pipeline::NextRouting};
 use crate::{
-    model::{Events, Leaves, RequestError},
+    model::{Events, RequestError},
     replicas::fleet::{Gate, RoutingLease},
+    system,
     topics::ServedTopic,
 };
 
@@ -33,6 +34,25 @@ pub async fn place(
     };
     let mut lease = gate.enter(None, hold_until).await?;
     let mut events = decode(lease.served(), lease.routings().next.as_ref())?;
+    lease.routings().defer_all(&mut events)?;
+    let partition_count = || served.topic().state().writable.len();
+    if let Some((until, flooding)) = pace::count(gate, &lease, &events) {
+        let until = until.min(hold_until);
+        while system::now() < until
+            && flooding
+                .iter()
+                .any(|&index| events.get(index).queue.is_none())
+        {
+            let before = lease.routings().clone();
+            let version = lease.version();
+            drop(lease);
+            gate.enter(Some(version), until).await.ok();
+            lease = gate.enter(None, hold_until).await?;
+            lease
+                .routings()
+                .place_all_again(&mut events, &before, partition_count())?;
+        }
+    }
     let is_held = |lease: &RoutingLease, events: &Events| {
         lease.is_moving() && events.list.iter().any(|event| lease.holds(event))
     };
@@ -45,10 +65,10 @@ pub async fn place(
         // The replica could otherwise never confirm the hold that this request waits in.
         drop(lease);
         lease = gate.enter(Some(version), hold_until).await?;
-        let partition_count = served.topic().state().writable.len();
+
         lease
             .routings()
-            .place_all_again(&mut events, &before, partition_count)?;
+            .place_all_again(&mut events, &before, partition_count())?;
     }
     Ok(Placed {
         served: lease.served().clone(),
@@ -59,7 +79,7 @@ pub async fn place(
 
 /// A request without a leaving key must not delay a hold, however long its events wait for their turn.
 fn narrow(lease: RoutingLease, events: &Events) -> RoutingLease {
-    if lease.is_moving() && events.list.iter().all(|event| event.leaves == Leaves::No) {
+    if lease.is_moving() && events.list.iter().all(|event| !event.is_leaving) {
         return lease.for_staying_keys();
     }
     lease
@@ -82,7 +102,10 @@ pub async fn place_dry(
     let next = lease
         .as_ref()
         .and_then(|lease| lease.routings().next.as_ref());
-    let events = decode(&served, next)?;
+    let mut events = decode(&served, next)?;
+    if let Some(lease) = &lease {
+        lease.routings().defer_all(&mut events)?;
+    }
     Ok(Placed {
         served,
         events,
@@ -107,11 +130,18 @@ pub fn place_forwarded(
         });
     };
     let lease = gate.try_enter(None).ok()?;
-    if lease.checks_forwarded() {
-        let given: Vec<u32> = events.list.iter().map(|event| event.partition).collect();
+    if lease.checks_forwarded() || events.list.iter().any(|event| event.queue.is_some()) {
+        let given = Vec::from_iter(
+            events
+                .list
+                .iter()
+                .map(|event| (event.partition, event.queue)),
+        );
         lease.routings().place_forwarded(&mut events).ok()?;
         for (event, given) in events.list.iter().zip(given) {
-            if event.partition != given || (lease.has_drained() && lease.holds(event)) {
+            if (event.partition, event.queue) != given
+                || (lease.has_drained() && lease.holds(event))
+            {
                 return None;
             }
         }

@@ -13,6 +13,7 @@ mod entrance;
 mod forwarded;
 mod hold;
 mod outcomes;
+mod pace;
 pub mod pipeline;
 mod prepare;
 mod progress;

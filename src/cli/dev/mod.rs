@@ -10,6 +10,7 @@ use anyhow::Context;
 use parking_lot::Mutex;
 
 use super::print;
+use crate::topics::cluster_topics::OVERFLOW_PARTITIONS;
 use crate::{
     config::{self, Config, ConfigErrors, Kafka, Time},
     kafka::MockBroker,
@@ -157,6 +158,9 @@ fn adapt(config: &mut Config, broker: &mut MockBroker, ports: [Option<u16>; 2]) 
                 count
             },
         );
+        if let Some(overflow) = topic.overflow_topic(name) {
+            broker.ensure_topic(&overflow, OVERFLOW_PARTITIONS);
+        }
     }
     if let Some(fleet) = &config.fleet {
         broker.ensure_topic(&fleet.topic, 1);

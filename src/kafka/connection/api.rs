@@ -32,6 +32,7 @@ apis! {
     Metadata 4..=12, MetadataRequest => MetadataResponse;
     DescribeConfigs 1..=4, DescribeConfigsRequest => DescribeConfigsResponse;
     CreateTopics 2..=7, CreateTopicsRequest => CreateTopicsResponse;
+    DeleteRecords 0..=2, DeleteRecordsRequest => DeleteRecordsResponse;
     InitProducerId 0..=4, InitProducerIdRequest => InitProducerIdResponse;
     Produce 3..=10, ProduceRequest => ProduceResponse;
     ListOffsets 2..=5, ListOffsetsRequest => ListOffsetsResponse;

@@ -122,15 +122,20 @@ impl StoredBatch {
 impl<'a> StoredRecord<'a> {
     /// The value of the last header of this name.
     pub fn header(&self, wanted: &str) -> Option<&'a [u8]> {
+        let named = self
+            .headers()
+            .filter(|(name, _)| *name == wanted.as_bytes());
+        named.last()?.1
+    }
+
+    pub fn headers(&self) -> impl Iterator<Item = (&'a [u8], Option<&'a [u8]>)> + use<'a> {
         let mut rest = self.headers;
-        let mut found = None;
-        while let Some(name) = take_field(&mut rest) {
-            let value = take_field(&mut rest)?;
-            if name == Some(wanted.as_bytes()) {
-                found = value;
-            }
-        }
-        found
+        std::iter::from_fn(move || {
+            Some((
+                take_field(&mut rest)?.unwrap_or_default(),
+                take_field(&mut rest)?,
+            ))
+        })
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::{
     time::timeout_at,
 };
 
-use super::core::{Admission, Opening};
+use super::core::{Admission, Opening, REPORT_TENANTS_EVERY};
 use crate::{
     model::{ErrorCode, Event, Leaves, RequestError, reject},
     producer::core::LeaseTerm,
@@ -22,6 +22,7 @@ use crate::{
     write::pipeline::Routings,
 };
 
+const FLOOD_ENDS_AFTER: Duration = Duration::from_secs(3);
 const FIRST_ROUTING_WAIT: Duration = Duration::from_secs(1);
 
 /// Wakes the fleet's task when the last request lets go of it.
@@ -92,11 +93,17 @@ impl RoutingLease {
         let Some(moving) = &self.placement.opening.moving else {
             return false;
         };
-        match event.leaves {
-            Leaves::No => false,
-            Leaves::For(_) | Leaves::ForNowhere => moving.is_holding(),
-            Leaves::WithAll => moving.is_holding() || !moving.switched.is_empty(),
-        }
+        let needs_one_side = event.leaves == Leaves::WithAll && !moving.switched.is_empty();
+        event.is_leaving && (moving.is_holding() || needs_one_side)
+    }
+
+    /// Whether a tenant that floods would be deferred in a moment.
+    pub fn may_defer(&self) -> bool {
+        self.placement.opening.may_defer
+    }
+
+    pub fn opening(&self) -> &Opening {
+        &self.placement.opening
     }
 
     /// Whether every replica has confirmed the hold. Any event of a leaving key that is forwarded after that comes
@@ -144,6 +151,14 @@ struct History {
     replaced: Vec<Replaced>,
 }
 
+#[derive(Default)]
+struct Tenants {
+    /// When the fleet's task was last told of a tenant that is worth reporting.
+    noted_at: Option<Instant>,
+    /// When requests began to show a flood that is not deferred, and when the last did.
+    flood: Option<(Instant, Instant)>,
+}
+
 pub struct Gate {
     state: ArcSwap<State>,
     /// The topic under the last routing that was in force here. It outlasts a time when the gate is not open.
@@ -151,6 +166,7 @@ pub struct Gate {
     history: Mutex<History>,
     changed: watch::Sender<()>,
     requests_ended: Arc<Notify>,
+    tenants: Mutex<Tenants>,
 }
 
 impl Gate {
@@ -165,6 +181,7 @@ impl Gate {
             history: Mutex::default(),
             changed: watch::Sender::new(()),
             requests_ended,
+            tenants: Mutex::default(),
         })
     }
 
@@ -259,6 +276,32 @@ impl Gate {
                 .iter()
                 .any(|replaced| replaced.any.strong_count() > 0)
     }
+
+    /// A request has had events of a tenant that is worth reporting.
+    pub fn note_tenants(&self, is_flood: bool) {
+        let now = system::now();
+        let mut tenants = self.tenants.lock();
+        let going_on = tenants
+            .flood
+            .filter(|(_, last)| now < *last + FLOOD_ENDS_AFTER);
+        if is_flood {
+            tenants.flood = Some((going_on.map_or(now, |(since, _)| since), now));
+        }
+        if (is_flood && going_on.is_none())
+            || tenants
+                .noted_at
+                .is_none_or(|at| now >= at + REPORT_TENANTS_EVERY)
+        {
+            tenants.noted_at = Some(now);
+            self.requests_ended.notify_one();
+        }
+    }
+
+    pub fn flooded_since(&self) -> Option<Instant> {
+        self.tenants.lock().flood.map(|(since, _)| since)
+    }
+
+
 
     /// The topic under the routing in force, if that is known.
     pub fn served(&self) -> Option<Arc<ServedTopic>> {

@@ -3,13 +3,15 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    Fleet,
+    Fleet, Gate,
     core::{Answer, Job, Question},
     routing_note,
 };
 use crate::{
+    model::Queue,
     replicas::{
         moves::{self, GroupWatcher},
+        overflow,
         owners::probe_transactional_id,
     },
     system,
@@ -20,6 +22,7 @@ use crate::{
 pub async fn run(
     fleet: Arc<Fleet>,
     served: Arc<ServedTopic>,
+    gate: Arc<Gate>,
     name_in_fleet: String,
     number: u64,
     job: Job,
@@ -53,37 +56,64 @@ pub async fn run(
         Question::Cuts {
             version,
             partitions,
+        }
+        | Question::Ends {
+            version,
+            partitions,
         } => {
             let report = |cause| answer(Answer::Cuts(Err(cause)));
-            let cuts = moves::read_cuts(metadata, topic, version, &partitions, report).await;
+            let cuts = moves::read_cuts(metadata, &served, version, &partitions, report).await;
             answer(Answer::Cuts(Ok(cuts)));
         }
         Question::Owned { .. } => {
             let key = served.topic().key();
+            let overflow = served
+                .overflow
+                .as_ref()
+                .map(|overflow| overflow.topic.key());
             let mut known = BTreeSet::new();
             loop {
                 let earlier = known.clone();
                 let more = registry.producer.wait_for(move |partitions, now| {
-                    Some(partitions.written_only_here(key, now))
-                        .filter(|owned| !owned.is_subset(&earlier))
+                    let mut owned = partitions.written_only_here(key, now);
+                    let queues = overflow
+                        .map(|key| partitions.written_only_here(key, now))
+                        .unwrap_or_default();
+                    owned.extend(
+                        Queue::all(u32::MAX)
+                            .filter(|queue| queues.contains(&queue.partition()))
+                            .map(Queue::number),
+                    );
+                    Some(owned).filter(|owned| !owned.is_subset(&earlier))
                 });
                 known.extend(more.await);
                 answer(Answer::Owned(known.clone()));
             }
         }
         Question::Inherit(question) => {
-            let Some(owned) = served.owned() else { return };
             let report = |progress| answer(Answer::Inherit(progress));
             moves::inherit(
                 metadata,
-                topic,
-                owned,
+                &served,
                 &question,
-                &job.routings,
+                &job.placings,
                 job.next_offsets,
                 report,
             )
             .await
         }
+        Question::Copy(question) => {
+            let report = |copied| answer(Answer::Copied(copied));
+            overflow::copy(registry, &served, &gate, &question, job.copied, report).await
+        }
+        Question::Tenant {
+            queue,
+            deferral,
+            start,
+            parts,
+        } => answer(Answer::Tenant(
+            overflow::read_tenant(metadata, &served, queue, deferral, start, &parts).await,
+        )),
+        Question::DeleteSpent(spent) => overflow::delete_spent(metadata, &served, &spent).await,
     }
 }

@@ -9,15 +9,19 @@ mod gate;
 mod history;
 mod jobs;
 mod loads;
+mod overflow_status;
 mod routing_note;
 mod status;
 mod task;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use aws_lc_rs::hmac;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use xxhash_rust::xxh3::xxh3_64;
 
 use self::{
@@ -28,6 +32,7 @@ pub use self::{
     fleet_topic::{RIGHTS_REMEDY, check_configs},
     gate::{Gate, RoutingLease},
     history::{Period, remembered_routings},
+    overflow_status::{OverflowStatus, QueueStatus, Reason},
     routing_note::{ROUTING_GROUP, note_without_fleet},
     status::{MoveState, MoveStatus},
 };
@@ -43,6 +48,8 @@ pub struct Fleet {
     topic: FleetTopic,
     /// Tells the fleet's task that there is something new to act on.
     changed: Arc<Notify>,
+    /// The topics that have deferrals, whether or not they run here.
+    deferring: watch::Sender<BTreeSet<String>>,
     state: Mutex<State>,
 }
 
@@ -88,6 +95,7 @@ impl Fleet {
             topic: FleetTopic::start(registry.clone(), &settings.topic).await,
             registry,
             changed: Arc::default(),
+            deferring: watch::Sender::default(),
             state: Mutex::new(State {
                 replica,
                 running: BTreeMap::new(),
@@ -179,9 +187,33 @@ impl Fleet {
 
     /// Lets the core take steps until no gate changes, since what it may confirm depends on what the gates then say.
     fn advance(self: &Arc<Self>, state: &mut State) {
+        let decisions = state
+            .replica
+            .log
+            .decisions()
+            .filter(|(_, decision)| decision.overflow.is_some());
+        let deferring = BTreeSet::from_iter(decisions.map(|(name, _)| name.clone()));
+        self.deferring
+            .send_if_modified(|known| std::mem::replace(known, deferring) != *known);
         loop {
+            let now = crate::producer::now();
             for (name, Running { served, gate, .. }) in &state.running {
+                let mut tenants = BTreeMap::new();
+                if let Some(pace) = &served.entry.settings.pace {
+                    let mut meter = served.topic().meter();
+                    // If no replica has more, the fleet has at most half of the rate.
+                    meter.set_share(
+                        f64::from(pace.rate.get())
+                            / (2 * state.replica.log.members.len().max(1)) as f64,
+                    );
+                    tenants = meter.report(now.epoch_ms / 1000);
+                }
                 let observed = Observed {
+                    overflow: served
+                        .overflow
+                        .as_ref()
+                        .map(|overflow| overflow.topic.state()),
+                    tenants,
                     kafka: served.topic().state(),
                     is_paused: served.entry.settings.paused
                         && served.topic().is_paused_and_drained(),
@@ -190,7 +222,6 @@ impl Fleet {
                 };
                 state.replica.observe(name, observed);
             }
-            let now = crate::producer::now();
             state
                 .replica
                 .on_outage(self.topic.outage_seen_at(), now.instant);
@@ -225,7 +256,14 @@ impl Fleet {
             }
             TopicAction::Ask { number, job } => {
                 let kind = job.question.kind();
-                let work = jobs::run(self.clone(), running.served.clone(), name, number, job);
+                let work = jobs::run(
+                    self.clone(),
+                    running.served.clone(),
+                    running.gate.clone(),
+                    name,
+                    number,
+                    job,
+                );
                 running
                     .jobs
                     .insert(kind, tasks::spawn_scoped("fleet job", work));
@@ -282,7 +320,19 @@ impl Fleet {
     pub fn is_moving(&self, topic: &str) -> bool {
         let state = self.state.lock();
         let decision = state.replica.log.decision(topic);
-        decision.is_some_and(|decision| decision.moving.is_some())
+        decision.is_some_and(|decision| decision.moving.is_some() || decision.overflow.is_some())
+    }
+
+    pub fn deferring_topics(&self) -> watch::Receiver<BTreeSet<String>> {
+        self.deferring.subscribe()
+    }
+
+    /// The overflow topic that this replica cannot stop using, and whether events may be waiting in it.
+    pub fn needed_overflow(&self, topic: &str) -> Option<(String, bool)> {
+        let replica = &self.state.lock().replica;
+        let decision = replica.log.decision(topic)?;
+        let needed = replica.topics.get(topic)?.needed_overflow(decision)?;
+        Some((needed.to_owned(), decision.queues_in_use().next().is_some()))
     }
 
     /// Whether a change of the topic could now rely on its pause, or has already begun.

@@ -4,9 +4,13 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::Fleet;
+use super::{Fleet, QueueStatus};
 use crate::{
-    replicas::moves::{GroupWatcher, core::GroupQuestion},
+    model::Queue,
+    replicas::moves::{
+        GroupWatcher,
+        core::{GroupQuestion, Phase},
+    },
     system,
 };
 
@@ -45,12 +49,15 @@ pub struct MoveStatus {
     pub to: String,
     pub reason: Option<String>,
     pub partitions: Vec<SourcePartition>,
+    /// Set while the moving keys' events wait in the overflow topic.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deferred: Option<QueueStatus>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct SourcePartition {
     pub partition: u32,
-    /// `waiting`, `holding` or `switched`.
+    /// `waiting`, `holding`, `deferred` or `switched`.
     pub state: String,
     pub cut: Option<i64>,
     /// The records that each group had left before the cut, at the last look.
@@ -107,40 +114,61 @@ impl Fleet {
             to: followed.entry.pipeline.fingerprint.clone(),
             reason: error.or_else(|| followed.reason.clone()),
             partitions: Vec::new(),
+            deferred: None,
         };
-        let Some(moving) = decision.and_then(|decision| decision.moving.as_ref()) else {
-            if decision.is_some_and(|decision| followed.wish().is(&decision.routing))
-                && followed.reason.is_none()
-            {
-                status.state = MoveState::Settled;
-                status.reason = None;
-            }
+        let Some(decision) = decision else {
             return Some(status);
         };
-        status.to = moving.to.fingerprint.clone();
-        if moving.is_holding() {
-            status.state = MoveState::Moving;
-        }
-        for &partition in moving.pending.union(&moving.switched) {
-            let stage = if moving.switched.contains(&partition) {
-                "switched"
-            } else if moving.is_holding() {
-                "holding"
-            } else {
-                "waiting"
-            };
+        let source = |partition: u32, state: &str, cuts: Option<&BTreeMap<u32, i64>>| {
             let unread = followed
                 .unread()
                 .iter()
                 .filter(|unread| unread.partition == partition);
-            status.partitions.push(SourcePartition {
+            SourcePartition {
                 partition,
-                state: stage.into(),
-                cut: moving.cuts().and_then(|cuts| cuts.get(&partition).copied()),
+                state: state.into(),
+                cut: cuts.and_then(|cuts| cuts.get(&partition).copied()),
                 unread: unread
                     .map(|unread| (unread.group.clone(), unread.records))
                     .collect(),
-            });
+            }
+        };
+        if let Some(moving) = decision.held_move() {
+            status.to = moving.to.fingerprint.clone();
+            if moving.is_holding() {
+                status.state = MoveState::Moving;
+            }
+            for partition in moving.sources() {
+                let stage = match (moving.switched.contains(&partition), moving.is_holding()) {
+                    (true, _) => "switched",
+                    (false, true) => "holding",
+                    (false, false) => "waiting",
+                };
+                status
+                    .partitions
+                    .push(source(partition, stage, moving.cuts()));
+            }
+        } else if let Some((deferral, to, sources)) = decision.deferred_move() {
+            status.to = to.fingerprint.clone();
+            status.deferred =
+                QueueStatus::of(topic, followed, &state.log, Queue::FOR_MOVES, deferral);
+            let (move_state, stage, cuts) = match &deferral.phase {
+                Phase::Planned => (MoveState::Waiting, "waiting", None),
+                Phase::Waiting(cuts) => (MoveState::Moving, "deferred", Some(cuts)),
+                Phase::Copying { .. } => (MoveState::Moving, "deferred", None),
+            };
+            status.state = move_state;
+            status.partitions.extend(
+                sources
+                    .iter()
+                    .map(|&partition| source(partition, stage, cuts)),
+            );
+        // What a tenant's deferral waits for says nothing of the routing.
+        } else if followed.wish().is(&decision.routing)
+            && (followed.reason.is_none() || decision.overflow.is_some())
+        {
+            status.state = MoveState::Settled;
+            status.reason = None;
         }
         Some(status)
     }
@@ -150,7 +178,7 @@ impl Fleet {
         let Some((mut watcher, count)) = self.group_watcher(topic) else {
             return Ok(BTreeMap::new());
         };
-        let survey = tokio::time::timeout(LAG_TIMEOUT, watcher.look_at_ends()).await;
+        let survey = tokio::time::timeout(LAG_TIMEOUT, watcher.look()).await;
         let survey = survey.map_err(|_| "Kafka does not answer")??;
         let mut none = BTreeMap::new();
         for (name, progress) in &survey.groups {
@@ -183,6 +211,7 @@ impl Fleet {
             ignored: state.replica.file.ignored_groups(topic, &served.entry),
             partitions: (0..count).collect(),
             cuts: None,
+            tells_markers: true,
         };
         let cached = served.topic().cached().clone();
         Some((

@@ -92,14 +92,7 @@ impl GroupWatcher {
         }
     }
 
-    /// One look, at how far the groups are from the partitions' present ends.
-    pub async fn look_at_ends(&mut self) -> Result<&Survey, String> {
-        let ends = self.look().await?.ends();
-        self.look_for_markers(&ends).await;
-        Ok(&self.survey)
-    }
-
-    async fn look(&mut self) -> Result<&Survey, String> {
+    pub async fn look(&mut self) -> Result<&Survey, String> {
         let count = self.topic.state().partition_count();
         let count = count.ok_or("Kafka does not describe the topic")?;
         let is_first_look = self.found_at.is_none();
@@ -121,6 +114,9 @@ impl GroupWatcher {
         }
         if let Some((_, cuts)) = self.question.cuts.clone() {
             self.look_for_markers(&cuts).await;
+        } else if self.question.tells_markers {
+            self.survey.only_markers_from.clear();
+            self.look_for_markers(&self.survey.ends()).await;
         }
         Ok(&self.survey)
     }

@@ -1,19 +1,24 @@
 //! Reads the old partitions of moved keys, as far as [`super::core::Inheritance`] asks.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::Duration,
+};
 
 use futures_util::future::join_all;
 
 use super::{
     core::{InheritQuestion, Progress, Until},
-    offsets::{BACKOFF, TIMEOUT},
+    offsets::{BACKOFF, TIMEOUT, offsets_of},
 };
 use crate::{
-    kafka::{CachedTopic, KafkaError, MetadataCache, within},
-    replicas::owners::{InheritError, OwnedTopic},
-    routing::Home,
+    kafka::{KafkaError, MetadataCache, TopicId, within},
+    model::Queue,
+    replicas::owners::InheritError,
     system,
-    write::pipeline::Pipeline,
+    topics::ServedTopic,
+    write::pipeline::Placing,
 };
 
 /// A round that takes no longer has left so little behind that a hold can afford to read it.
@@ -25,19 +30,17 @@ const LONGEST_ROUND: Duration = Duration::from_secs(10);
 /// Goes on from `next_offsets` until it is dropped.
 pub async fn inherit(
     metadata: &MetadataCache,
-    topic: &CachedTopic,
-    owned: &OwnedTopic,
+    served: &ServedTopic,
     question: &InheritQuestion,
-    routings: &[Arc<Pipeline>],
+    placings: &[Placing],
     next_offsets: BTreeMap<u32, i64>,
     report: impl Fn(Progress),
 ) {
     let reading = Reading {
         metadata,
-        topic,
-        owned,
+        served,
         question,
-        routings,
+        placings,
         next_offsets: next_offsets.into(),
         report,
     };
@@ -64,10 +67,9 @@ pub async fn inherit(
 
 struct Reading<'a, R> {
     metadata: &'a MetadataCache,
-    topic: &'a CachedTopic,
-    owned: &'a OwnedTopic,
+    served: &'a ServedTopic,
     question: &'a InheritQuestion,
-    routings: &'a [Arc<Pipeline>],
+    placings: &'a [Placing],
     next_offsets: parking_lot::Mutex<BTreeMap<u32, i64>>,
     report: R,
 }
@@ -78,28 +80,38 @@ impl<R: Fn(Progress)> Reading<'_, R> {
         (self.report)(Progress::Reached { partition, offset });
     }
 
+    /// The life of the partition's or queue's topic, and whether the question's offsets are known to be of it.
+    fn life_of(&self, number: u32) -> (Option<TopicId>, bool) {
+        match Queue::from_number(number) {
+            Some(_) => (self.question.overflow_id, self.question.is_same_overflow),
+            None => (self.question.topic_id, self.question.is_same_log),
+        }
+    }
+
     async fn read_round(&self) -> Result<(), InheritError> {
         let count = self
-            .topic
+            .served
+            .topic()
             .state()
             .partition_count()
             .ok_or(KafkaError::NoLeader)?;
-        let mut unread = Vec::new();
+        let mut unread = BTreeSet::new();
         for (&partition, &until) in &self.question.partitions {
             let next = self.next_offsets.lock().get(&partition).copied();
+            let is_missing = match Queue::from_number(partition) {
+                Some(_) => self.served.overflow.is_none(),
+                None => partition >= count,
+            };
             match until {
                 Until::Offset(end) if next >= Some(end) => {}
-                Until::Offset(end) if partition >= count && !self.question.is_same_log => {
-                    (self.report)(Progress::BeyondEnd {
-                        partition,
-                        offset: end,
-                    })
+                Until::Offset(offset) if is_missing && !self.life_of(partition).1 => {
+                    (self.report)(Progress::BeyondEnd { partition, offset })
                 }
-                Until::End if partition >= count => {}
-                _ => unread.push(partition),
+                Until::End if is_missing => {}
+                _ => drop(unread.insert(partition)),
             }
         }
-        let offsets = within(TIMEOUT, self.metadata.offsets(self.topic, unread)).await?;
+        let offsets = within(TIMEOUT, offsets_of(self.metadata, self.served, &unread)).await?;
         let readings = offsets
             .into_iter()
             .map(|(partition, offsets)| self.read_partition(partition, offsets));
@@ -111,33 +123,32 @@ impl<R: Fn(Progress)> Reading<'_, R> {
         partition: u32,
         offsets: Range<i64>,
     ) -> Result<(), InheritError> {
+        let (topic_id, is_same_log) = self.life_of(partition);
+        let (owned, index) = self
+            .served
+            .owner_of(partition)
+            .ok_or(KafkaError::NoLeader)?;
         let wanted_end = match self.question.partitions[&partition] {
             Until::Offset(end) => end,
             Until::End => offsets.end,
         };
-        if offsets.end < wanted_end && self.question.is_same_log {
+        if offsets.end < wanted_end && is_same_log {
             return Err(KafkaError::StaleMetadata.into());
         }
         let next = self.next_offsets.lock().get(&partition).copied();
         let start = match next {
             Some(next) => next.max(offsets.start),
-            None => self.owned.window_start(partition, &offsets).await?,
+            None => owned.window_start(index, &offsets).await?,
         };
         let has_left = |key: Option<&[u8]>| {
-            let stays = |routing: &Arc<Pipeline>| matches!(routing.router.home(key), Home::At(home, _) if home == partition);
+            let stays = |placing: &Placing| placing.place_of(key) == Some(partition);
             // A routing that this replica cannot use may put any key elsewhere.
-            self.routings.len() < self.question.routings.len() || !self.routings.iter().all(stays)
+            self.placings.is_empty() || !self.placings.iter().all(stays)
         };
         let end = wanted_end.min(offsets.end);
         let report = |offset| self.reached(partition, offset);
-        self.owned
-            .inherit(
-                self.question.topic_id,
-                partition,
-                start..end,
-                has_left,
-                report,
-            )
+        owned
+            .inherit(topic_id, index, start..end, has_left, report)
             .await?;
         self.reached(partition, end.max(start));
         if end < wanted_end {

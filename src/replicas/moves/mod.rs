@@ -8,5 +8,5 @@ mod offsets;
 pub use self::{
     groups::{GroupWatcher, prompt_commits},
     inherit::inherit,
-    offsets::read_cuts,
+    offsets::{BACKOFF, TIMEOUT, read_cuts},
 };

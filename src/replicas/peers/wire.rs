@@ -6,8 +6,8 @@ use bytes::{Buf, BufMut, Bytes, TryGetError};
 
 use crate::{
     model::{
-        Attempt, ErrorCode, Event, EventId, EventIdentity, Events, Header, Outcome, Position, Span,
-        Via,
+        Attempt, ErrorCode, Event, EventId, EventIdentity, Events, Header, Leaves, Outcome,
+        Position, Span, Via,
     },
     system,
 };
@@ -17,6 +17,8 @@ const NULL: u32 = u32::MAX;
 const HAS_ID: u8 = 1;
 const HAS_POSITION: u8 = 2;
 const IS_BROADCAST: u8 = 4;
+/// Its queue and its final partition follow. No replica of version 0.1 serves a topic that has such events.
+const IS_DEFERRED: u8 = 8;
 /// The kinds of attempt.
 const NOT_TAKEN: u8 = 0;
 const WRITTEN: u8 = 1;
@@ -68,7 +70,11 @@ pub fn encode_events(events: &Events, indexes: &[u32], deadline: Deadline) -> Ve
         out.put_u32(event.size);
         out.put_u32(event.headers.len);
         out.put_i64(event.timestamp);
-        put_identity(&mut out, events.identity(index), event.via);
+        put_identity(&mut out, events.identity(index), event);
+        if let Some(queue) = event.queue {
+            out.put_u8(queue.into());
+            out.put_u16(event.final_partition() as u16);
+        }
         put_bytes(&mut out, events.key(event));
         put_bytes(&mut out, events.value(event));
         for (name, value) in events.headers(event) {
@@ -79,11 +85,14 @@ pub fn encode_events(events: &Events, indexes: &[u32], deadline: Deadline) -> Ve
     out
 }
 
-fn put_identity(out: &mut Vec<u8>, identity: EventIdentity, via: Via) {
+fn put_identity(out: &mut Vec<u8>, identity: EventIdentity, event: &Event) {
     let mut flags =
         identity.id.map_or(0, |_| HAS_ID) | identity.position.map_or(0, |_| HAS_POSITION);
-    if via == Via::Broadcast {
+    if event.via == Via::Broadcast {
         flags |= IS_BROADCAST;
+    }
+    if event.queue.is_some() {
+        flags |= IS_DEFERRED;
     }
     out.put_u8(flags);
     let id = identity.id.unwrap_or_default();
@@ -118,6 +127,15 @@ pub fn decode_events(message: Bytes) -> Result<(Events, Deadline), TryGetError> 
         let timestamp = rest.try_get_i64()?;
         let flags = rest.try_get_u8()?;
         events.identities.push(take_identity(&mut rest, flags)?);
+        let mut queue = None;
+        let mut leaves = Leaves::No;
+        if flags & IS_DEFERRED != 0 {
+            queue = rest.try_get_u8()?.try_into().ok();
+            let next = rest.try_get_u16()?;
+            if u32::from(next) != partition {
+                leaves = Leaves::For(next);
+            }
+        }
         let key = take_span(&mut rest, &message)?;
         let value = take_span(&mut rest, &message)?;
         for _ in 0..headers.len {
@@ -133,6 +151,8 @@ pub fn decode_events(message: Bytes) -> Result<(Events, Deadline), TryGetError> 
             headers,
             timestamp,
             partition,
+            queue,
+            leaves,
             size,
             via: if flags & IS_BROADCAST == 0 {
                 Via::Policy

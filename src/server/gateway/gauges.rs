@@ -12,7 +12,10 @@ use super::{Gateway, Snapshot};
 use crate::{
     config,
     producer::core::TopicStatus,
-    replicas::{fleet::MoveState, owners::OwnerSettings},
+    replicas::{
+        fleet::{MoveState, Reason},
+        owners::OwnerSettings,
+    },
     telemetry::metrics::UNLABELLED,
     topics::ServedTopic,
 };
@@ -87,7 +90,18 @@ impl Gateway {
                 .or_default()
                 .push((snapshot.in_force(served), status));
         }
-        metrics.routing.reset();
+        // These have a series only for as long as a topic has the routing, or `overflow`.
+        for gauge in [
+            &metrics.routing,
+            &metrics.overflow_events,
+            &metrics.overflow_age,
+            &metrics.overflow_queues,
+            &metrics.overflow_limit,
+            &metrics.overflow_stuck,
+            &metrics.overflow_ready,
+        ] {
+            gauge.reset();
+        }
         let in_force = Vec::from_iter(
             snapshot
                 .topics
@@ -99,6 +113,7 @@ impl Gateway {
             self.set_state_gauges(&snapshot, &labelled);
             self.set_skew_gauges(&labelled);
             self.set_move_gauges(&labelled);
+            self.set_overflow_gauges(&labelled);
         }
         metrics.render(&current_labels(&snapshot, &in_force))
     }
@@ -240,6 +255,46 @@ impl Gateway {
         labelled.set(&self.metrics.move_unsettled, is_unsettled.into());
         labelled.set(&self.metrics.move_pending, pending as f64);
     }
+
+    fn set_overflow_gauges(&self, labelled: &Labelled) {
+        let metrics = &self.metrics;
+        let statuses = labelled
+            .topics
+            .iter()
+            .filter_map(|(served, _)| self.fleet.as_ref()?.overflow_status(served.topic().name()));
+        let statuses = Vec::from_iter(statuses);
+        let Some(first) = statuses.first() else {
+            return;
+        };
+        let queues = statuses.iter().flat_map(|status| &status.queues);
+        for (reason, word) in [(Reason::Move, "move"), (Reason::Pace, "pace")] {
+            let queues = queues.clone().filter(|queue| queue.reason == reason);
+            let set = |gauge: &GaugeVec, value| {
+                gauge.with_label_values(&[labelled.label, word]).set(value)
+            };
+            set(
+                &metrics.overflow_events,
+                queues.clone().map(|queue| queue.events).sum::<u64>() as f64,
+            );
+            set(
+                &metrics.overflow_age,
+                queues
+                    .clone()
+                    .map(|queue| queue.oldest_seconds)
+                    .fold(0.0, f64::max),
+            );
+            set(&metrics.overflow_queues, queues.count() as f64);
+        }
+        labelled.set(&metrics.overflow_limit, first.max_delay_seconds);
+        labelled.set(
+            &metrics.overflow_stuck,
+            queues.clone().any(|queue| queue.error.is_some()).into(),
+        );
+        labelled.set(
+            &metrics.overflow_ready,
+            statuses.iter().all(|status| status.error.is_none()).into(),
+        );
+    }
 }
 
 /// Each `topic` label that is in use, with its rules.
@@ -260,6 +315,13 @@ fn current_labels<'a>(
             .chain([""])
             .map(|name| (name, BTreeSet::new())),
     );
+    for overflow in snapshot
+        .topics
+        .values()
+        .filter_map(|served| served.overflow.as_ref())
+    {
+        labels.entry(&overflow.label).or_default();
+    }
     let entries = snapshot
         .loaded
         .entries

@@ -83,6 +83,39 @@ impl Gateway {
     }
 }
 
+impl Gateway {
+    /// Deferred events have been answered 200, and only a replica that serves their topic as before can copy them.
+    pub(super) fn refuse_stranding(
+        &self,
+        changed: &[String],
+        old: &Snapshot,
+        loaded: &LoadedConfig,
+        errors: &mut ConfigErrors,
+    ) {
+        let Some(fleet) = &self.fleet else { return };
+        for (name, served) in old
+            .topics
+            .iter()
+            .filter(|(_, served)| served.overflow.is_some())
+        {
+            let Some((needed, has_events)) = fleet.needed_overflow(name) else {
+                continue;
+            };
+            let kept = loaded
+                .entry_for(name)
+                .map(|entry| entry.settings.overflow_topic(name));
+            let is_dropped = served.entry.settings.overflow_topic(name).as_ref() == Some(&needed)
+                && kept.clone().flatten().as_ref() != Some(&needed);
+            let at = At::topic(&served.entry.name);
+            if has_events && (is_dropped || changed.contains(name)) {
+                errors.add(&at, format!("events of `{name}` wait in `{needed}`; this edit takes effect once they have been copied, and until then the topic and its `overflow` have to stay"));
+            } else if is_dropped && kept.is_some() {
+                errors.add(&at, format!("`{needed}` has ids that are within the `window` of `{name}`; this edit takes effect once that has passed"));
+            }
+        }
+    }
+}
+
 /// `name` is a topic's or a pattern's.
 fn entry_of<'a>(loaded: &'a LoadedConfig, name: &str) -> Option<&'a Arc<TopicEntry>> {
     loaded.entries.get(name).or_else(|| loaded.entry_for(name))

@@ -4,9 +4,12 @@
 //! been idle, or when Kafka has deleted it. The registry stops it once its last request has ended.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
+
+use futures_util::future::OptionFuture;
 
 use super::{Gateway, Snapshot, WhenMissing};
 use crate::{kafka::TopicState, system, topics::ServedTopic};
@@ -15,19 +18,29 @@ use crate::{kafka::TopicState, system, topics::ServedTopic};
 const TRY_AGAIN_AFTER: Duration = Duration::from_millis(500);
 /// Topics that fall idle about the same time are stopped together.
 const IDLE_GRACE: Duration = Duration::from_millis(250);
+const CREATE_AGAIN_AFTER: Duration = Duration::from_secs(10);
 const NEVER: Duration = Duration::from_secs(86_400);
 
 impl Gateway {
     pub(super) async fn tend_topics(self: Arc<Self>) {
         let mut metadata = self.registry.metadata.changes();
         let mut drained = self.registry.budget.drained();
+        let mut deferring = self.fleet.as_ref().map(|fleet| fleet.deferring_topics());
+        let mut creations = BTreeMap::new();
         loop {
-            let all_run = self.start_exact_names().await;
+            let with_deferrals = deferring
+                .as_mut()
+                .map(|names| names.borrow_and_update().clone());
+            let all_run = self.start_exact_names().await
+                & self
+                    .start_deferring(with_deferrals.unwrap_or_default())
+                    .await;
+            self.create_overflow_topics(&mut creations).await;
             let all_follow = self.follow_partition_counts().await;
             self.retire_topics().await;
             self.registry.stop_unused().await;
             self.keep_schemas();
-            let pause = if all_run && all_follow {
+            let pause = if all_run && all_follow && creations.is_empty() {
                 NEVER
             } else {
                 TRY_AGAIN_AFTER
@@ -43,12 +56,13 @@ impl Gateway {
                 (at.max(now) + IDLE_GRACE).min(now + pause)
             });
             tokio::select! {
-                biased;
-                () = self.topics_changed.notified() => {}
-                _ = metadata.changed() => {}
-                _ = drained.changed() => {}
-                () = tokio::time::sleep_until(wake_up.into()) => {}
-            }
+                            biased;
+                            () = self.topics_changed.notified() => {}
+                            _ = metadata.changed() => {}
+                            _ = drained.changed() => {}
+            Some(_) = OptionFuture::from(deferring.as_mut().map(|names| names.changed())) => {}
+                            () = tokio::time::sleep_until(wake_up.into()) => {}
+                        }
         }
     }
 
@@ -63,6 +77,64 @@ impl Gateway {
             }
         }
         all_run
+    }
+
+    /// A pattern's topic whose events wait needs a copier, even if no request comes. Says whether all run.
+    async fn start_deferring(self: &Arc<Self>, names: BTreeSet<String>) -> bool {
+        let snapshot = self.snapshot();
+        let mut all_run = true;
+        for name in &names {
+            if snapshot
+                .loaded
+                .entry_for(name)
+                .is_some_and(|entry| entry.settings.overflow.is_some())
+            {
+                let started = self.start_topic(name, WhenMissing::Report).await;
+                all_run &= !started.is_err_and(|error| error.code.retryable());
+            }
+        }
+        all_run
+    }
+
+    /// `attempts` has, for each one that is missing, when its creation was last tried, and why that failed.
+    async fn create_overflow_topics(
+        &self,
+        attempts: &mut BTreeMap<String, (Instant, Option<String>)>,
+    ) {
+        let earlier = std::mem::take(attempts);
+        for served in self.snapshot().topics.values() {
+            let state = served.topic().state();
+            let Some(overflow) = served.overflow.as_ref().filter(|overflow| {
+                overflow.topic.cached().is_missing() && state.description.is_ok()
+            }) else {
+                continue;
+            };
+            let name = overflow.topic.name();
+            let mut attempt = earlier.get(name).cloned();
+            if attempt
+                .as_ref()
+                .is_none_or(|(at, _)| system::elapsed(*at) >= CREATE_AGAIN_AFTER)
+            {
+                let error = self
+                    .cluster_topics
+                    .create_overflow(name, &state)
+                    .await
+                    .err();
+                if let Some(cause) = error
+                    .as_ref()
+                    .filter(|_| attempt.is_none_or(|(_, last)| last != error))
+                {
+                    tracing::warn!(
+                        topic = name,
+                        cause,
+                        "the overflow topic cannot be created, so no key is deferred"
+                    );
+                }
+                attempt = Some((system::now(), error));
+                self.registry.metadata.request_refresh();
+            }
+            attempts.extend(attempt.map(|attempt| (name.to_owned(), attempt)));
+        }
     }
 
     /// A topic that follows Kafka's count wants a new routing as soon as that changes. Says whether all do.

@@ -22,7 +22,7 @@ pub(super) type Wanted = BTreeMap<String, Arc<TopicEntry>>;
 pub enum ReloadError {
     /// The file has to change.
     Invalid(ConfigErrors),
-    /// A paused topic still has requests under way.
+    /// A paused topic still has requests under way, or a topic has deferred events.
     Draining(ConfigErrors),
     /// Kafka does not accept the new settings, though it may later.
     Unreachable(ConfigErrors),
@@ -80,6 +80,13 @@ impl Gateway {
         let wanted = self.wanted_topics(&loaded, &old, &mut errors).await;
         let changed = self.guarded_changes(&loaded, &wanted);
         guard::refuse_unpaused(&changed, &old, &loaded, &mut errors);
+
+        if errors.is_empty() {
+            self.refuse_stranding(&changed, &old, &loaded, &mut errors);
+            if !errors.is_empty() {
+                return Err(Box::new(ReloadError::Draining(errors)));
+            }
+        }
 
         let client = match self.registry.metadata.try_settings(&loaded.kafka).await {
             Ok(client) => client,

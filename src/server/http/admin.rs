@@ -37,6 +37,7 @@ pub fn router(gateway: Shared) -> Router {
         .route("/v1/status", get(admin_status::status))
         .route("/v1/topics/{topic}/skew", get(admin_fleet::skew))
         .route("/v1/topics/{topic}/move", get(admin_fleet::move_status))
+        .route("/v1/topics/{topic}/overflow", get(admin_fleet::overflow))
         .route("/v1/topics/{topic}/find", get(admin_find::find))
         .route("/v1/fleet", get(admin_fleet::replicas))
         .route("/v1/topics/{topic}/route", post(route))

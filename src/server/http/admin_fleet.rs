@@ -1,4 +1,4 @@
-//! The admin routes of the fleet: its replicas, a topic's move, and skew over all replicas.
+//! The admin routes of the fleet: its replicas, a topic's move and deferrals, and skew over all replicas.
 
 use axum::{Json, extract::State};
 use http::{HeaderMap, Uri};
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     model::{RequestError, quote, reject},
-    replicas::fleet::{Fleet, MoveStatus},
+    replicas::fleet::{Fleet, MoveStatus, OverflowStatus},
     write::Access,
 };
 
@@ -44,6 +44,20 @@ pub async fn move_status(
             "the topic {} is not configured",
             quote(&topic)
         ),
+    }
+}
+
+pub async fn overflow(
+    State(gateway): State<Shared>,
+    Params(topic): Params<String>,
+    headers: HeaderMap,
+) -> Result<Json<OverflowStatus>, RequestError> {
+    Access::admin(&gateway.snapshot(), &headers).await?;
+    let fleet = fleet(&gateway)?;
+    gateway.running_topic(&topic).await?;
+    match fleet.overflow_status(&topic) {
+        Some(status) => Ok(Json(status)),
+        None => reject!(NotFound, "the topic {} has no `overflow`", quote(&topic)),
     }
 }
 

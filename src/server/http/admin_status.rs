@@ -47,6 +47,7 @@ pub async fn status(
             .unwrap_or_default();
         topic["skew"] = json!(snapshot.in_force(served).skew(gateway.second(), &others));
         topic["move"] = json!(fleet.and_then(|fleet| fleet.move_status(name)));
+        topic["overflow"] = json!(fleet.and_then(|fleet| fleet.overflow_status(name)));
         topic["errors"] = json!(served.topic().errors());
         topics.push(topic);
     }
@@ -110,7 +111,12 @@ fn shown<'a>(
             .iter()
             .flatten()
             .any(|arrived| arrived.elapsed().as_secs() >= 1);
+        let overflow = gateway
+            .fleet
+            .as_ref()
+            .and_then(|fleet| fleet.overflow_status(topic.name()));
         let is_in_trouble = is_slow
+            || overflow.is_some_and(|status| !status.queues.is_empty())
             || snapshot.unavailable(served).is_some()
             || move_status.is_some_and(|status| status.state != MoveState::Settled);
         let is_named = topic.name().eq_ignore_ascii_case(filter);

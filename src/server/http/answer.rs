@@ -81,6 +81,10 @@ pub struct EventResult<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub duplicate: Option<bool>,
+    /// `true` where the event waits in the overflow topic. It will be copied to this partition, and has no offset yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub deferred: Option<bool>,
     /// With the code `missing_predecessor`, the number that the key is waiting for.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
@@ -179,15 +183,20 @@ impl<'a> Results<'a> {
         let is_elsewhere = event.target != Target::Own || self.0.parts.len() > 1;
         let topic = is_elsewhere.then(|| part.served.targets.get(event.target).name());
         let mut result = EventResult {
-            partition: Some(event.partition),
+            partition: Some(event.final_partition()),
             topic,
             ..EventResult::default()
         };
         match self.outcome(index) {
-            None => Self::describe_route(part, event, &mut result),
+            None => {
+                Self::describe_route(part, event, &mut result);
+                result.deferred = event.queue.map(|_| true);
+            }
             Some(Outcome::Written { offset, duplicate }) => {
                 result.status = "written";
-                result.offset = (offset != UNKNOWN_OFFSET).then_some(offset);
+                result.offset =
+                    (offset != UNKNOWN_OFFSET && event.queue.is_none()).then_some(offset);
+                result.deferred = event.queue.map(|_| true);
                 result.duplicate = duplicate.then_some(true);
             }
             Some(failed) => {
@@ -360,7 +369,11 @@ fn all_written(published: &Published) -> Option<Vec<u8>> {
         else {
             return None;
         };
-        if offset == UNKNOWN_OFFSET || event.target != Target::Own || event.message != index {
+        if offset == UNKNOWN_OFFSET
+            || event.target != Target::Own
+            || event.message != index
+            || event.queue.is_some()
+        {
             return None;
         }
         if index > 0 {

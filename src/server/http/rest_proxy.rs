@@ -21,7 +21,7 @@ use crate::{
     config::Role,
     formats::{Form, rest_proxy::Encoding},
     kafka::{self, PartitionDescription},
-    model::{ErrorCode, Outcome, RequestError, Target, reject},
+    model::{ErrorCode, Outcome, RequestError, Target, UNKNOWN_OFFSET, reject},
     write::{Access, Options, Published},
 };
 
@@ -159,7 +159,7 @@ impl Offset {
             },
             None if results.located(index).1.target == Target::Own => Self {
                 partition: result.partition,
-                offset: result.offset,
+                offset: result.deferred.map(|_| UNKNOWN_OFFSET).or(result.offset),
                 ..Self::default()
             },
             None => Self::default(),

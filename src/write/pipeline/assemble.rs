@@ -12,7 +12,9 @@ use crate::{
     config::Role,
     formats::{Destination, Draft, Reader, Sink},
     json::Found,
-    model::{Event, Events, KeyHash, RequestError, Skip, Span, Target, quote, reject},
+    model::{
+        DEFERRED_HEADER, Event, Events, KeyHash, RequestError, Skip, Span, Target, quote, reject,
+    },
     routing::{Key, KeyKind, KeyText, Named, Subject, Template},
     schema::{Dialect, Serializer},
     system,
@@ -210,6 +212,18 @@ impl<'a> Assembler<'a> {
                 ..draft
             };
             return self.leave_for_destination(template, draft, &subject);
+        }
+        // A copier that took over would take such a record for a copy, and leave the real event out.
+        if self.pipeline.has_overflow
+            && draft
+                .headers
+                .iter()
+                .any(|(name, _)| **name == *DEFERRED_HEADER.as_bytes())
+        {
+            reject!(
+                InvalidEvent,
+                "the header `{DEFERRED_HEADER}` is the gateway's own on this topic"
+            );
         }
         if let Some(identity) = &mut self.identity {
             let key = key.as_ref().map(|key| &*key.bytes);

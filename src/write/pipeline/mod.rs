@@ -5,6 +5,7 @@
 mod assemble;
 #[cfg(test)]
 mod change_tests;
+mod defer;
 mod entrance;
 mod identity;
 mod place;
@@ -23,6 +24,7 @@ use http::{HeaderMap, HeaderName};
 
 use self::assemble::Assembler;
 pub use self::{
+    defer::{Deferred, Placing, QueueState},
     entrance::{Refused, Sorted, is_about_one_destination},
     place::{NextRouting, Routings},
     stream::Stream,
@@ -32,7 +34,7 @@ use crate::{
     formats::{self, BodyFormat, Changes, Draft, Form, RequestSchemas},
     json::{Pointers, Slot},
     model::{Event, Events, RequestError, Target},
-    routing::{Fingerprint, KeyText, Router, Template, readable_header},
+    routing::{Fingerprint, KeyText, Router, Template, TenantParts, readable_header},
 };
 
 /// What the pipeline needs besides the body.
@@ -81,10 +83,13 @@ pub struct Pipeline {
     pub fingerprint: String,
     /// Covers how keys are made, but not where they go.
     pub key_fingerprint: String,
+    /// Set on a topic with `pace`.
+    pub tenant_parts: Option<TenantParts>,
     body: BodyFormat,
     /// Set on an entrance.
     destination: Option<Template>,
     replaces_illegal_characters: bool,
+    has_overflow: bool,
     identity: Option<identity::IdentityRules>,
     copy_headers: Vec<(HeaderName, String)>,
     timestamp: Option<(Slot, TimeUnit)>,
@@ -114,6 +119,13 @@ impl Pipeline {
         }
         let identity = identity::IdentityRules::build(topic, at, &mut pointers, errors);
 
+        let tenant_parts = topic.pace.as_ref().map(|pace| match &pace.by {
+            Some(by) => errors
+                .ok(&at.to("pace").to("by"), TenantParts::of(by, &router.keying))
+                .unwrap_or_default(),
+            None => TenantParts::default(),
+        });
+
         let mut print = Fingerprint::default();
         router.describe(&mut print);
         let mut key_print = Fingerprint::default();
@@ -132,6 +144,7 @@ impl Pipeline {
         Self {
             fingerprint: print.finish(),
             key_fingerprint: key_print.finish(),
+            tenant_parts,
             body: BodyFormat {
                 pointers,
                 split: topic.split.clone(),
@@ -143,6 +156,7 @@ impl Pipeline {
             },
             router,
             destination,
+            has_overflow: topic.overflow.is_some(),
             replaces_illegal_characters: topic.replace_illegal_characters,
             identity,
             timestamp,

@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use super::{Context, Pipeline};
+use super::{Context, Deferred, Pipeline};
 use crate::{
     formats::Draft,
     json::Found,
@@ -25,6 +25,7 @@ pub struct NextRouting {
 pub struct Routings {
     pub in_force: Arc<Pipeline>,
     pub next: Option<NextRouting>,
+    pub deferred: Vec<Deferred>,
 }
 
 impl NextRouting {
@@ -47,6 +48,7 @@ impl NextRouting {
             }
             None => event.leaves = Leaves::ForNowhere,
         }
+        event.is_leaving = event.leaves != Leaves::No;
         Ok(())
     }
 }
@@ -153,6 +155,7 @@ fn copies(
         } else {
             Leaves::No
         },
+        is_leaving: is_moving,
         ..event
     };
     let reach = pipeline.router.reach(partition_count.max(1) as u32);
@@ -187,6 +190,7 @@ impl Routings {
         for event in &mut events.list {
             if event.via == Via::Broadcast && self.next.is_some() {
                 event.leaves = Leaves::WithAll;
+                event.is_leaving = true;
             }
         }
         let count = events.list.len() as u32;
@@ -222,10 +226,20 @@ impl Routings {
         }
         for index in indexes {
             let old = *events.get(index);
-            if old.target != Target::Own || matches!(old.via, Via::Caller | Via::Broadcast) {
+            if old.target != Target::Own || old.via == Via::Broadcast {
                 continue;
             }
             let key = events.key(&old);
+            if old.via == Via::Caller {
+                let mut event = Event {
+                    queue: None,
+                    is_leaving: false,
+                    ..old
+                };
+                self.defer(&mut event, key)?;
+                events.list[index as usize] = event;
+                continue;
+            }
             let Home::At(partition, via) = before.home_under(&self.in_force, &old, key) else {
                 return changed();
             };
@@ -233,6 +247,8 @@ impl Routings {
                 partition,
                 via,
                 leaves: Leaves::No,
+                queue: None,
+                is_leaving: false,
                 ..old
             };
             if let Some(next) = &self.next {
@@ -244,6 +260,7 @@ impl Routings {
                 next.apply(&mut event, new_partition)
                     .or_else(|_| changed())?;
             }
+            self.defer(&mut event, key)?;
             events.list[index as usize] = event;
         }
         Ok(())

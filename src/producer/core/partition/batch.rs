@@ -10,7 +10,7 @@ use std::{
 use super::{Context, QueuedEvent};
 use crate::{
     kafka::BatchRecords,
-    model::{BATCH_OVERHEAD, ErrorCode, KeyHash, Leaves, Outcome, UNKNOWN_OFFSET},
+    model::{BATCH_OVERHEAD, ErrorCode, KeyHash, Outcome, UNKNOWN_OFFSET},
     producer::core::{
         Counts, LeaseTerm, RequestId,
         filters::{Candidate, Decision, Filters},
@@ -395,7 +395,7 @@ impl<'a> BatchBuilder<'a> {
                 .position
                 .map(|position| (KeyHash::of(request.events().key(event)), position)),
             record: self.records.len() as u32,
-            is_key_held: self.is_move_holding && event.leaves != Leaves::No,
+            is_key_held: self.is_move_holding && event.is_leaving,
         };
         // An event that is already in the log is `written`, whatever has become of the ones before it.
         filters

@@ -4,7 +4,7 @@ use super::{
     Context, OwnedPartition, PartitionQueue, QueuedEvent, Recovered, Recovery, RecoveryId,
     batch::ProducerBatch,
 };
-use crate::{kafka::BaseSequence, model::Leaves, producer::core::Action};
+use crate::{kafka::BaseSequence, producer::core::Action};
 
 /// An owner writes with the one producer that its transactional id gives it.
 const OWNER: usize = 0;
@@ -47,7 +47,7 @@ impl PartitionQueue {
         let Some(owned) = &mut self.owned else { return };
         let is_leaving = |queued: &QueuedEvent| {
             let request = context.requests.if_queued(queued.event);
-            request.is_some_and(|request| request.event(queued.event.slot).leaves != Leaves::No)
+            request.is_some_and(|request| request.event(queued.event.slot).is_leaving)
         };
         for queued in owned.take_out_waiting(is_leaving) {
             context.requests.hand_back(queued.event);

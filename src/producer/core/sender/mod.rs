@@ -216,7 +216,7 @@ impl Sender {
             } else {
                 MAX_REQUEST_BYTES.saturating_sub(size)
             };
-            if room < MIN_ROOM_FOR_BATCH {
+            if room < MIN_ROOM_FOR_BATCH || self.partitions.is_among(key, &batches) {
                 break;
             }
             let request = Outgoing {

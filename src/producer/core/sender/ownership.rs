@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
-use super::Partitions;
+use super::{Partitions, partitions::Topic};
 use crate::{
     kafka::TopicId,
     model::{KeyHash, OnceHeader},
@@ -91,6 +91,12 @@ impl Partitions {
         }
     }
 
+    pub fn set_overflow_topic(&mut self, topic: TopicKey, overflow: TopicKey) {
+        if let Some(overflow) = self.topics.get_mut(overflow) {
+            overflow.part_of = Some(topic);
+        }
+    }
+
     /// Makes every partition recognise these records of moved keys. They take up to `window_memory` of their own.
     pub fn inherit(
         &mut self,
@@ -98,8 +104,9 @@ impl Partitions {
         id: Option<TopicId>,
         records: &[(KeyHash, OnceHeader)],
     ) -> Result<(), NotInherited> {
-        let topic = self.topics.get_mut(topic).filter(|topic| topic.id == id);
-        let topic = topic.ok_or(NotInherited::OtherLog)?;
+        let read = self.topics.get(topic).filter(|topic| topic.id == id);
+        let whole = read.ok_or(NotInherited::OtherLog)?.part_of.unwrap_or(topic);
+        let topic = self.topics.get_mut(whole).ok_or(NotInherited::OtherLog)?;
         let Some(filters) = topic.filters.as_ref().filter(|_| !records.is_empty()) else {
             return Ok(());
         };
@@ -117,7 +124,11 @@ impl Partitions {
         if let Some(topic) = self.topics.get_mut(topic) {
             topic.is_move_holding = is_holding;
         }
-        for key in self.keys_of(topic).into_iter().filter(|_| is_holding) {
+        let is_concerned = |(key, other): (TopicKey, &Topic)| {
+            (is_holding && (key == topic || other.part_of == Some(topic))).then_some(key)
+        };
+        let topics = Vec::from_iter(self.topics.iter().filter_map(is_concerned));
+        for key in Vec::from_iter(topics.into_iter().flat_map(|topic| self.keys_of(topic))) {
             self.update(key, now, PartitionQueue::hand_back_waiting);
         }
     }

@@ -6,7 +6,7 @@ use slotmap::{SecondaryMap, SlotMap};
 
 use super::PartitionOverloaded;
 use crate::{
-    kafka::{Address, ProducerIdAndEpoch, TopicId, TopicState},
+    kafka::{Address, PartitionBatch, ProducerIdAndEpoch, TopicId, TopicState},
     model::{ErrorCode, Event, Outcome},
     producer::core::{
         Action, FilterSettings, Now, PartitionKey, PendingEvents, RecoveryId, RequestId,
@@ -30,6 +30,8 @@ pub(super) struct Topic {
     pub filters: Option<Arc<FilterSettings>>,
     window_bytes: usize,
     pub inherited: Inherited,
+    /// For an overflow topic, the topic that its keys come from and go to. That one has the ids of both.
+    pub part_of: Option<TopicKey>,
     pub is_move_holding: bool,
 }
 
@@ -57,6 +59,7 @@ pub struct Partitions {
     actions: VecDeque<Action>,
     doubts: Doubts,
     updates: u64,
+    fenced_writers: isize,
 }
 
 impl Partitions {
@@ -72,6 +75,7 @@ impl Partitions {
             actions: VecDeque::new(),
             doubts: Doubts::default(),
             updates: 0,
+            fenced_writers: 0,
         }
     }
 
@@ -93,6 +97,7 @@ impl Partitions {
             filters: None,
             window_bytes: 0,
             inherited: Inherited::default(),
+            part_of: None,
             is_move_holding: false,
         })
     }
@@ -190,7 +195,11 @@ impl Partitions {
         change: impl FnOnce(&mut PartitionQueue, &mut Context) -> R,
     ) -> Option<R> {
         let partition = self.queues.get_mut(key)?;
-        let topic = &mut self.topics[partition.topic_key];
+        let topic = &self.topics[partition.topic_key];
+        let whole = topic
+            .part_of
+            .and_then(|whole| self.topics.get(whole))
+            .unwrap_or(topic);
         let window_memory = topic
             .filters
             .as_ref()
@@ -200,8 +209,8 @@ impl Partitions {
             settings: &self.settings,
             topic: &topic.state,
             topic_id: topic.id,
-            is_move_holding: topic.is_move_holding,
-            inherited: &topic.inherited,
+            is_move_holding: whole.is_move_holding,
+            inherited: &whole.inherited,
             window_room: window_memory.saturating_sub(topic.window_bytes),
             requests: &mut self.requests,
             producer_ids: &mut self.producer_ids,
@@ -213,6 +222,7 @@ impl Partitions {
         self.updates += 1;
         partition.start_recovery(RecoveryId(self.updates), &mut context);
         partition.report_counts(&mut self.actions);
+        let topic = &mut self.topics[partition.topic_key];
         topic.window_bytes = topic.window_bytes + partition.window_bytes() - window_bytes_before;
         if partition.is_active() {
             self.changed.push(key);
@@ -300,6 +310,22 @@ impl Partitions {
             partition.cancel_ready();
             self.changed.push(key);
         }
+    }
+
+    /// Whether a batch for this queue's partition in Kafka is among these. A copier writes through a topic of its own,
+    /// so two queues can be for one partition, and a broker would answer for only one of their batches.
+    pub(super) fn is_among(&self, key: PartitionKey, batches: &[PartitionBatch]) -> bool {
+        let Some(queue) = self.queues.get(key).filter(|_| self.fenced_writers > 0) else {
+            return false;
+        };
+        batches
+            .iter()
+            .any(|batch| batch.partition == queue.index() && batch.topic == *queue.topic_name())
+    }
+
+    /// For a topic that is added a second time, to be written under a fence of its own.
+    pub fn count_fenced_writer(&mut self, change: isize) {
+        self.fenced_writers += change;
     }
 
     /// The partition's topic, and whether it cannot send without a new producer id.

@@ -65,5 +65,7 @@ pub struct Opening {
     pub moving: Option<Move>,
     /// Whether a forwarded event could have been placed by a routing that no longer holds for its key.
     pub checks_forwarded: bool,
+    /// Whether another tenant could be deferred.
+    pub may_defer: bool,
     pub term: Arc<LeaseTerm>,
 }

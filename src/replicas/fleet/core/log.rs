@@ -12,8 +12,12 @@ use super::{
 };
 use crate::{
     model::quote,
-    replicas::moves::core::{Decision, RoutingRef},
-    topics::skew::Summary,
+    replicas::{
+        moves::core::{Decision, RoutingRef},
+        overflow::core::Copied,
+    },
+    routing::TenantId,
+    topics::{Counts, skew::Summary},
 };
 
 /// A silent replica is counted out after its lease and this share of it, in case clocks run at different rates.
@@ -31,6 +35,7 @@ pub struct Member {
     /// Set once its short lease has ended.
     pub is_gone: bool,
     loads: BTreeMap<String, (Summary, Instant)>,
+    tenants: BTreeMap<String, BTreeMap<TenantId, Counts>>,
 }
 
 struct InForce {
@@ -62,6 +67,10 @@ enum Belonging {
         part: u32,
     },
     Pause,
+    Copied {
+        topic: String,
+        deferral: u64,
+    },
 }
 
 #[derive(Default)]
@@ -71,6 +80,8 @@ pub struct FleetLog {
     decisions: BTreeMap<String, InForce>,
     /// By entry, the position of the last record that says that all replicas have paused it.
     pauses: BTreeMap<String, u64>,
+    /// By topic and deferral.
+    copied: BTreeMap<String, BTreeMap<u64, Copied>>,
     /// By key, every record that has no tombstone yet.
     records: BTreeMap<String, Belonging>,
     unreadable: BTreeMap<String, String>,
@@ -85,8 +96,12 @@ impl FleetLog {
         self.position += 1;
         self.unreadable.remove(key);
         let Some(value) = value else {
-            if let Some(Belonging::TablePart { hash, part }) = self.records.remove(key) {
-                self.tables.on_tombstone(&hash, part);
+            match self.records.remove(key) {
+                Some(Belonging::TablePart { hash, part }) => self.tables.on_tombstone(&hash, part),
+                Some(Belonging::Copied { topic, deferral }) => {
+                    drop(self.copied.entry(topic).or_default().remove(&deferral))
+                }
+                _ => {}
             }
             return;
         };
@@ -134,6 +149,30 @@ impl FleetLog {
                     member.loads.insert(topic, (summary, now));
                 }
                 replica
+            }
+            Record::Tenants {
+                replica,
+                topic,
+                counts,
+            } => {
+                if let Some(member) = self.members.get_mut(&replica) {
+                    member.tenants.insert(topic, counts);
+                }
+                replica
+            }
+            Record::Copied {
+                topic,
+                deferral,
+                copied,
+            } => {
+                let reports = self.copied.entry(topic.clone()).or_default();
+                if reports
+                    .get(&deferral)
+                    .is_none_or(|known| !copied.is_behind(known))
+                {
+                    reports.insert(deferral, copied);
+                }
+                return Belonging::Copied { topic, deferral };
             }
             Record::TablePart { hash, part, bytes } => {
                 self.tables.on_part(hash.clone(), part, bytes, now);
@@ -192,6 +231,7 @@ impl FleetLog {
                 read_at: now,
                 is_gone: false,
                 loads: BTreeMap::new(),
+                tenants: BTreeMap::new(),
             });
         // A heartbeat whose outcome was unknown can land behind a later one.
         if heartbeat.number >= member.heartbeat.number {
@@ -275,6 +315,24 @@ impl FleetLog {
         String::from_utf8(text).ok()
     }
 
+    pub fn copied(&self, topic: &str, deferral: u64) -> Option<&Copied> {
+        self.copied.get(topic)?.get(&deferral)
+    }
+
+    /// The sums of all replicas' last reports.
+    pub fn tenants(&self, topic: &str) -> BTreeMap<TenantId, Counts> {
+        let mut sums = BTreeMap::<_, Counts>::new();
+        for (&id, counts) in self
+            .members
+            .values()
+            .filter_map(|member| member.tenants.get(topic))
+            .flatten()
+        {
+            sums.entry(id).or_default().add(counts);
+        }
+        sums
+    }
+
     /// The other replicas' recent loads.
     pub fn loads(&self, topic: &str, own_id: &str, now: Instant) -> Vec<Summary> {
         let mut summaries = Vec::new();
@@ -336,6 +394,13 @@ impl FleetLog {
                 writer: writer.clone(),
                 decision: Box::new(decision.clone()),
             });
+            for (&deferral, copied) in self.copied.get(topic).into_iter().flatten() {
+                records.push(Record::Copied {
+                    topic: topic.clone(),
+                    deferral,
+                    copied: copied.clone(),
+                });
+            }
         }
         records
     }
@@ -378,6 +443,10 @@ impl FleetLog {
             Belonging::TablePart { hash, .. } => self.tables.is_garbage(hash, now),
             // It has one key for good, and a tombstone could meet the record of the next pause.
             Belonging::Pause => false,
+            Belonging::Copied { topic, deferral } => self.decision(topic).is_some_and(|current| {
+                *deferral <= current.version
+                    && current.deferrals().all(|(_, used)| used.id != *deferral)
+            }),
         }
     }
 }

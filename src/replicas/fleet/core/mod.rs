@@ -18,7 +18,7 @@ mod tables;
 
 pub use self::{
     action::{Action, Admission, Opening, Purpose, TopicAction},
-    followed_topic::{FollowedTopic, Observed},
+    followed_topic::{FollowedTopic, Observed, REPORT_TENANTS_EVERY},
     last_routing::LastRouting,
     log::FleetLog,
     questions::{Answer, Job, Kind, Question},

@@ -48,6 +48,11 @@ impl FleetLog {
             {
                 wish.fingerprint = own.fingerprint;
             }
+            if let (None, Some(wish), Some(pattern)) = (listed, &mut wish, own_pattern)
+                && wish.overflow == pattern.overflow.as_deref()
+            {
+                wish.overflow = own.overflow;
+            }
             participants.push(Participant {
                 name: &heartbeat.name,
                 wish,
@@ -62,6 +67,19 @@ impl FleetLog {
             });
         }
         participants
+    }
+
+    /// The live replicas that run the topic and have this overflow topic, by id. They share the work that one is enough for.
+    pub fn running<'a>(
+        &'a self,
+        topic: &'a str,
+        overflow: Option<&'a str>,
+    ) -> impl Iterator<Item = &'a str> {
+        let is_fit = move |wanted: &Wanted| wanted.overflow.as_deref() == overflow;
+        let members = self.members.iter().filter(move |(_, member)| {
+            !member.is_gone && member.heartbeat.wanted.get(topic).is_some_and(is_fit)
+        });
+        members.map(|(id, _)| id.as_str())
     }
 
     /// Whether every replica that could serve this entry has paused it. `entry` is a topic's name or a pattern.

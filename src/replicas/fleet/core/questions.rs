@@ -2,15 +2,19 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::Duration,
 };
 
 use super::{LastRouting, TopicAction};
 use crate::{
     kafka::TopicId,
-    replicas::moves::core::{Cuts, GroupQuestion, InheritQuestion, Progress, Survey},
-    write::pipeline::Pipeline,
+    model::Queue,
+    replicas::{
+        moves::core::{Cuts, GroupQuestion, InheritQuestion, Progress, Survey},
+        overflow::core::{Copied, CopyQuestion},
+    },
+    routing::TenantParts,
+    write::pipeline::Placing,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,6 +26,10 @@ pub enum Kind {
     Owned,
     Cuts,
     Inherit,
+    Ends,
+    Copy(Queue),
+    Tenant(Queue),
+    DeleteSpent,
 }
 
 /// A question that has a decision's version is asked anew for each, since an earlier answer would not do.
@@ -44,6 +52,21 @@ pub enum Question {
         partitions: BTreeSet<u32>,
     },
     Inherit(InheritQuestion),
+    /// The end offsets of all partitions.
+    Ends {
+        version: u64,
+        partitions: BTreeSet<u32>,
+    },
+    Copy(CopyQuestion),
+    /// The name of the tenant whose records begin at `start`.
+    Tenant {
+        queue: Queue,
+        deferral: u64,
+        start: i64,
+        parts: TenantParts,
+    },
+    /// Delete each queue's records before its offset.
+    DeleteSpent(BTreeMap<Queue, i64>),
 }
 
 impl Question {
@@ -56,15 +79,21 @@ impl Question {
             Self::Owned { .. } => Kind::Owned,
             Self::Cuts { .. } => Kind::Cuts,
             Self::Inherit(_) => Kind::Inherit,
+            Self::Ends { .. } => Kind::Ends,
+            Self::Copy(question) => Kind::Copy(question.queue),
+            Self::Tenant { queue, .. } => Kind::Tenant(*queue),
+            Self::DeleteSpent(_) => Kind::DeleteSpent,
         }
     }
 }
 
 pub struct Job {
     pub question: Question,
-    /// For `Inherit`, its routings, and the offsets that it goes on from.
-    pub routings: Vec<Arc<Pipeline>>,
+    /// For `Inherit`, the ways of placing keys, and the offsets that it goes on from.
+    pub placings: Vec<Placing>,
     pub next_offsets: BTreeMap<u32, i64>,
+    /// For `Copy`, the last report of any copier.
+    pub copied: Option<Copied>,
 }
 
 pub enum Answer {
@@ -74,6 +103,8 @@ pub enum Answer {
     Owned(BTreeSet<u32>),
     Cuts(Result<Cuts, String>),
     Inherit(Progress),
+    Copied(Copied),
+    Tenant(String),
 }
 
 /// The questions that are being worked on.
@@ -102,7 +133,8 @@ impl Questions {
         self.asked.insert(kind, (question.clone(), number));
         let job = Job {
             question,
-            routings: Vec::new(),
+            placings: Vec::new(),
+            copied: None,
             next_offsets: BTreeMap::new(),
         };
         Some((number, job))
@@ -114,6 +146,10 @@ impl Questions {
         asked
             .find(|(_, known)| *known == number)
             .map(|(question, _)| question)
+    }
+
+    pub fn kinds(&self) -> Vec<Kind> {
+        self.asked.keys().copied().collect()
     }
 
     pub fn stop_all(&mut self, actions: &mut Vec<TopicAction>) {

@@ -5,11 +5,17 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    replicas::moves::core::{Decision, Wish},
-    topics::skew::Summary,
+    replicas::{
+        moves::core::{Decision, Wish},
+        overflow::core::Copied,
+    },
+    routing::TenantId,
+    topics::{Counts, skew::Summary},
 };
 
 const FORMAT: &str = "1";
+/// A replica that knew only version 1 would write a deferred key's events past those that wait. It refuses this one.
+const FORMAT_WITH_OVERFLOW: &str = "2";
 /// The kinds that every version of the format has.
 const KINDS: [&str; 4] = ["replica", "gone", "decision", "routing"];
 
@@ -49,6 +55,18 @@ pub enum Record {
         topic: String,
         summary: Summary,
     },
+    /// One replica's counts of the tenants that could be above their rate.
+    Tenants {
+        replica: String,
+        topic: String,
+        counts: BTreeMap<TenantId, Counts>,
+    },
+    /// How far the copier of the deferral with this id has come.
+    Copied {
+        topic: String,
+        deferral: u64,
+        copied: Copied,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -82,6 +100,11 @@ pub struct Wanted {
     pub paused: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delivery: Option<String>,
+    /// The overflow topic. A pattern has its name with the `*`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overflow: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pace: Option<String>,
 }
 
 impl Wanted {
@@ -91,6 +114,8 @@ impl Wanted {
             delivery: self.delivery.as_deref(),
             has_moves: self.groups.is_some(),
             is_paused: self.paused,
+            overflow: self.overflow.as_deref(),
+            pace: self.pace.as_deref(),
         }
     }
 }
@@ -111,7 +136,12 @@ impl Record {
                 writer,
                 decision,
             } => {
-                format!("{FORMAT}/decision/{topic}/{}/{writer}", decision.version)
+                let format = if decision.overflow.is_some() {
+                    FORMAT_WITH_OVERFLOW
+                } else {
+                    FORMAT
+                };
+                format!("{format}/decision/{topic}/{}/{writer}", decision.version)
             }
             Self::RoutingPart {
                 topic,
@@ -123,6 +153,10 @@ impl Record {
                 format!("{FORMAT}/routing/{topic}/{version}/{writer}/{part}")
             }
             Self::TablePart { hash, part, .. } => format!("{FORMAT}/table/{hash}/{part}"),
+            Self::Tenants { replica, topic, .. } => format!("{FORMAT}/tenants/{replica}/{topic}"),
+            Self::Copied {
+                topic, deferral, ..
+            } => format!("{FORMAT}/copied/{topic}/{deferral}"),
             Self::Load { replica, topic, .. } => format!("{FORMAT}/load/{replica}/{topic}"),
         }
     }
@@ -137,6 +171,8 @@ impl Record {
             Self::Decision { decision, .. } => serde_json::to_vec(decision),
             Self::RoutingPart { text, .. } => Ok(text.clone().into_bytes()),
             Self::TablePart { bytes, .. } => Ok(bytes.clone()),
+            Self::Tenants { counts, .. } => serde_json::to_vec(counts),
+            Self::Copied { copied, .. } => serde_json::to_vec(copied),
             Self::Load { summary, .. } => serde_json::to_vec(summary),
         };
         encoded.expect("records have only text and numbers as keys")
@@ -161,7 +197,7 @@ impl Record {
             [FORMAT, "paused", entry] => Self::Paused {
                 entry: entry.into(),
             },
-            [FORMAT, "decision", topic, _, writer] => Self::Decision {
+            [FORMAT | FORMAT_WITH_OVERFLOW, "decision", topic, _, writer] => Self::Decision {
                 topic: topic.into(),
                 writer: writer.into(),
                 decision: serde_json::from_slice(value)?,
@@ -178,6 +214,16 @@ impl Record {
                 part: part.parse()?,
                 bytes: value.to_vec(),
             },
+            [FORMAT, "tenants", replica, topic] => Self::Tenants {
+                replica: replica.into(),
+                topic: topic.into(),
+                counts: serde_json::from_slice(value)?,
+            },
+            [FORMAT, "copied", topic, deferral] => Self::Copied {
+                topic: topic.into(),
+                deferral: deferral.parse()?,
+                copied: serde_json::from_slice(value)?,
+            },
             [FORMAT, "load", replica, topic] => Self::Load {
                 replica: replica.into(),
                 topic: topic.into(),
@@ -186,7 +232,7 @@ impl Record {
             [format, kind, _, ..]
                 if format != FORMAT && format.parse::<u8>().is_ok() && KINDS.contains(&kind) =>
             {
-                return Err("it is not in version 1 of the format".into());
+                return Err("it is in a later version of the format; upgrade this replica".into());
             }
             _ => return Ok(None),
         }))

@@ -12,7 +12,12 @@ use super::{
     leases::{Claim, Leases},
     record::{Heartbeat, Wanted},
 };
-use crate::{config::ConfigErrors, producer::core::Now, replicas::owners, topics::TopicEntry};
+use crate::{
+    config::ConfigErrors,
+    producer::core::Now,
+    replicas::{moves::core::Decision, owners},
+    topics::TopicEntry,
+};
 
 const HEARTBEATS_PER_LEASE: u32 = 10;
 /// How long a record that was not read back is left before it is written again.
@@ -160,7 +165,7 @@ impl Replica {
                 self.file.find(&entry.name).map(|earlier| earlier.claim),
                 &entry,
             ),
-            wanted: Wanted::of(&entry),
+            wanted: Wanted::of(&entry.name, &entry),
             entry,
         };
         let mut patterns: Vec<_> = entries.into_iter().map(pattern).collect();
@@ -317,6 +322,9 @@ impl Replica {
             if !proposal.is_empty() {
                 actions.push(write(Purpose::Proposal, &proposal));
             }
+            if !topic.reports.is_empty() {
+                actions.push(write(Purpose::Upkeep, &std::mem::take(&mut topic.reports)));
+            }
             // Only an observation from after the gate has closed shows that no request can come any more.
             let is_finished = topic.is_removed
                 && topic.actions.is_empty()
@@ -410,7 +418,7 @@ impl Replica {
         let mut listed = BTreeMap::new();
         for (name, topic) in &self.topics {
             let is_settled = self.log.decision(name).is_none_or(|decision| {
-                decision.moving.is_none() && topic.wanted.wish().is(&decision.routing)
+                decision.is_at_rest() && topic.wanted.wish().is(&decision.routing)
             });
             let has_pattern = self.file.find(&topic.entry.name).is_some() && !topic.is_removed;
             if !has_pattern || !is_settled || (has_version_0_1 && listed.len() < MAX_LISTED_TOPICS)
@@ -490,10 +498,7 @@ impl Replica {
                 .unwrap_or(self.log.position);
             paused_since.insert(entry.clone(), since);
             let is_decided_since = |(name, topic): (&String, &FollowedTopic)| {
-                let is_at_rest = self
-                    .log
-                    .decision(name)
-                    .is_some_and(|decision| decision.moving.is_none());
+                let is_at_rest = self.log.decision(name).is_some_and(Decision::is_at_rest);
                 topic.entry_name() == entry && is_at_rest && !self.log.was_paused(entry, name)
             };
             let is_due = self.log.paused_at(entry) <= Some(since)

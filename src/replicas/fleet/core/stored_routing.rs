@@ -188,6 +188,8 @@ fn build(
         ..file.clone()
     };
     (topic.schema.key, topic.schema.key_schema) = stored.key_schema.unzip();
+    // The file's `pace.by` names parts of the file's key.
+    topic.pace.take_if(|_| topic.key != file.key);
     // Only the side topics that the file names are running.
     if let Some(cdc) = &mut topic.cdc {
         cdc.ddl = file.cdc.as_ref().and_then(|cdc| cdc.ddl.clone());

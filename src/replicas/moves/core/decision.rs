@@ -8,6 +8,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::{OverflowState, Turn};
+use crate::model::Queue;
+
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 
@@ -51,6 +54,13 @@ pub struct Decision {
     /// The routings that were in force before, the oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<RoutingRef>,
+    /// Set while keys are deferred, or have left a queue within the window. Such a decision is written in version 2 of
+    /// the format, so that no replica can drop it unread.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overflow: Option<OverflowState>,
+    /// For each queue that is no longer in use, the offset before which its records may be deleted.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub spent: BTreeMap<Queue, i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +83,9 @@ pub struct Move {
     /// Set where the topic takes no events until the move has settled, so that anything about it may change.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub is_paused: bool,
+    /// Set where keys switch to or from a queue, and no group is waited for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<Turn>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -101,7 +114,7 @@ pub struct Cuts {
 impl Move {
     /// Tells one move of a topic from another.
     pub fn id(&self) -> u64 {
-        self.to.version
+        self.turn.map_or(self.to.version, |turn| turn.id)
     }
 
     pub fn sources(&self) -> BTreeSet<u32> {
@@ -138,6 +151,8 @@ impl Decision {
             left_at: BTreeMap::new(),
             left_when: BTreeMap::new(),
             topic_id: None,
+            overflow: None,
+            spent: BTreeMap::new(),
             earlier: previous
                 .map(|previous| previous.earlier_with(previous.routings()))
                 .unwrap_or_default(),
@@ -152,7 +167,7 @@ impl Decision {
         earlier.split_off(earlier.len().saturating_sub(EARLIER_ROUTINGS))
     }
 
-    fn next(&self, moving: Option<Move>) -> Self {
+    pub(super) fn next(&self, moving: Option<Move>) -> Self {
         Self {
             version: self.version + 1,
             moving,
@@ -172,6 +187,7 @@ impl Decision {
             last_lag: None,
             is_preparing: false,
             is_paused,
+            turn: None,
         }))
     }
 
@@ -202,6 +218,17 @@ impl Decision {
         let mut next = self.next(self.moving.clone());
         next.left_at = self.left_since(second);
         next.left_when.retain(|_, when| *when >= second);
+        for (number, &offset) in self
+            .left_at
+            .iter()
+            .filter(|(number, _)| !next.left_at.contains_key(number))
+        {
+            // The copier of a queue that is in use again deletes these records with its own.
+            let unused =
+                Queue::from_number(*number).filter(|&queue| self.deferral(queue).is_none());
+            next.spent.extend(unused.map(|queue| (queue, offset)));
+        }
+        next.drop_idle_overflow();
         next
     }
 
@@ -268,13 +295,28 @@ impl Decision {
         if moving.pending.is_empty() {
             next.routing = moving.to.clone();
             next.moving = None;
-            next.earlier = self.earlier_with([&self.routing]);
+            if next.routing != self.routing {
+                next.earlier = self.earlier_with([&self.routing]);
+            }
+            if let Some(overflow) = &mut next.overflow {
+                overflow.placing = self.moving.as_ref().map_or(0, Move::id);
+            }
         }
         next
     }
 
     /// Every stored routing that a replica needs to follow this decision.
     pub fn routings(&self) -> impl Iterator<Item = &RoutingRef> {
-        std::iter::once(&self.routing).chain(self.moving.as_ref().map(|moving| &moving.to))
+        let deferred = self.deferred_move().map(|(_, to, _)| to);
+        std::iter::once(&self.routing).chain(self.held_move().map(|moving| &moving.to).or(deferred))
+    }
+
+    /// Tells one way of placing keys from another: first the one in force, and then the one that a move leads to.
+    pub fn placings(&self) -> impl Iterator<Item = u64> {
+        let in_force = self
+            .overflow
+            .as_ref()
+            .map_or(self.routing.version, |overflow| overflow.placing);
+        std::iter::once(in_force).chain(self.moving.as_ref().map(Move::id))
     }
 }

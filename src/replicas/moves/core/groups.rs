@@ -25,6 +25,8 @@ pub struct GroupQuestion {
     pub partitions: BTreeSet<u32>,
     /// Set during a hold, with the version of its decision. The groups are then looked for anew.
     pub cuts: Option<(u64, BTreeMap<u32, i64>)>,
+    /// Whether it matters, without cuts, if a group has only markers left before a partition's end.
+    pub tells_markers: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -50,6 +52,8 @@ pub struct Unread {
 pub struct Verdict {
     /// Why no key may move yet, however far the groups have read.
     pub obstacle: Option<String>,
+    /// Whether that is only for want of commits on partitions that running groups have been assigned.
+    pub awaits_only_commits: bool,
     /// What the groups had left at the last look during a hold. It is kept until the next hold has been looked at.
     pub unread: Option<Vec<Unread>>,
     /// The partitions in which a marker would give a running group something to commit.
@@ -61,6 +65,7 @@ pub struct Verdict {
 impl Verdict {
     pub const NONE: Self = Self {
         obstacle: None,
+        awaits_only_commits: false,
         unread: None,
         without_offset: BTreeSet::new(),
         to_wake: BTreeSet::new(),
@@ -73,6 +78,15 @@ impl Verdict {
 
     pub fn lag(&self) -> Option<u64> {
         Some(self.unread.as_ref()?.iter().map(|left| left.records).sum())
+    }
+
+    /// The same as [`Self::last_wait`], where nobody is held.
+    pub fn wait_for_cuts(&self) -> String {
+        let furthest = self.unread.iter().flatten().max_by_key(|left| left.records);
+        furthest.map_or("the consumer groups have not been looked at yet".into(), |left| {
+            let records = counted(left.records, "record");
+            format!("the moving keys are deferred until the group `{}` has read {records} on partition {}", left.group, left.partition)
+        })
     }
 
     /// Names the group that is furthest behind.
@@ -95,6 +109,27 @@ impl Survey {
         offsets
             .map(|(&partition, offsets)| (partition, offsets.end))
             .collect()
+    }
+
+    /// For each member of each group, the partitions that it reads. Those without a member count as one member's.
+    pub fn assignments(&self) -> Vec<(&str, &GroupProgress, Vec<u32>)> {
+        let mut assignments = Vec::new();
+        for (name, group) in &self.groups {
+            let Ok(group) = group else { continue };
+            let mut by_member = BTreeMap::<_, Vec<_>>::new();
+            for &partition in self.offsets.keys() {
+                by_member
+                    .entry(group.member_with(partition))
+                    .or_default()
+                    .push(partition);
+            }
+            assignments.extend(
+                by_member
+                    .into_values()
+                    .map(|partitions| (name.as_str(), group, partitions)),
+            );
+        }
+        assignments
     }
 
     /// What each group has left before these offsets. Nothing is listed where it has read all.
@@ -173,6 +208,7 @@ impl GroupJudge {
 
     pub fn on_failure(&mut self, cause: String) {
         self.verdict.obstacle = Some(cause);
+        self.verdict.awaits_only_commits = false;
     }
 
     /// `listed` are the groups in any replica's file, and `sources` the partitions that keys have yet to leave.
@@ -196,6 +232,7 @@ impl GroupJudge {
                 "Kafka may hide groups from the gateway's user; grant it Describe on all groups, or list those that read the topic in `moves.groups`".into(),
             );
         }
+        self.verdict.awaits_only_commits = self.verdict.obstacle.is_none();
         for (name, progress) in &survey.groups {
             let obstacle = match progress {
                 Err(cause) => Some(format!("the group `{name}` cannot be described: {cause}")),
@@ -208,6 +245,17 @@ impl GroupJudge {
                 }
                 Ok(_) => None,
             };
+            let has_all = |group: &GroupProgress| {
+                let mut needed = self.targets.iter().chain(sources);
+                needed.all(|&partition| {
+                    group.committed.contains_key(&partition)
+                        || group.member_with(partition).is_some()
+                })
+            };
+            self.verdict.awaits_only_commits &= obstacle.is_none()
+                || progress
+                    .as_ref()
+                    .is_ok_and(|group| group.kind != GroupKind::Share && has_all(group));
             self.verdict.obstacle = self.verdict.obstacle.take().or(obstacle);
         }
         if let Some((_, cuts)) = &question.cuts {

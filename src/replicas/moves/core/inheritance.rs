@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Decision;
-use crate::kafka::TopicId;
+use crate::{kafka::TopicId, model::Queue};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Until {
@@ -19,8 +19,11 @@ pub struct InheritQuestion {
     pub topic_id: Option<TopicId>,
     /// Whether the offsets are known to be this log's, so that a leader with an earlier end is out of date.
     pub is_same_log: bool,
-    /// The versions of the routings. A record is wanted if any of them puts its key on another partition.
-    pub routings: Vec<u64>,
+    /// The same two for the overflow topic.
+    pub overflow_id: Option<TopicId>,
+    pub is_same_overflow: bool,
+    /// A record is wanted if any of these puts its key elsewhere.
+    pub placings: Vec<u64>,
     pub partitions: BTreeMap<u32, Until>,
 }
 
@@ -43,8 +46,9 @@ pub enum Progress {
 #[derive(Default)]
 pub struct Inheritance {
     topic_id: Option<TopicId>,
-    /// For a partition and a routing, the offset before which the producer has every record whose key that routing
-    /// puts elsewhere. A partition that was read for one routing says nothing of the keys that the next one moves.
+    overflow_id: Option<TopicId>,
+    /// For a partition and a placing, the offset before which the producer has every record whose key that placing
+    /// puts elsewhere. A partition that was read for one says nothing of the keys that the next one moves.
     covered: BTreeMap<(u32, u64), i64>,
     /// The offsets at which keys left an earlier life of the topic, with that life's id. They are not counted as covered,
     /// or the records that the new log comes to have before them would never be read.
@@ -56,7 +60,18 @@ pub struct Inheritance {
 
 impl Inheritance {
     /// Forgets what belongs to another life of the topic, or to routings that are no longer in use.
-    pub fn follow(&mut self, decision: &Decision, topic_id: Option<TopicId>) {
+    pub fn follow(
+        &mut self,
+        decision: &Decision,
+        topic_id: Option<TopicId>,
+        overflow_id: Option<TopicId>,
+    ) {
+        if overflow_id.is_some()
+            && std::mem::replace(&mut self.overflow_id, overflow_id) != overflow_id
+        {
+            self.covered
+                .retain(|(number, _), _| Queue::from_number(*number).is_none());
+        }
         if topic_id.is_some() && std::mem::replace(&mut self.topic_id, topic_id) != topic_id {
             self.covered.clear();
         }
@@ -64,11 +79,8 @@ impl Inheritance {
             self.decided_topic_id.clone_from(&decision.topic_id);
             self.beyond_end.clear();
         }
-        self.covered.retain(|(_, version), _| {
-            decision
-                .routings()
-                .any(|routing| routing.version == *version)
-        });
+        self.covered
+            .retain(|(_, placing), _| decision.placings().any(|used| used == *placing));
     }
 
     fn covers(&self, routing: u64, offsets: &BTreeMap<u32, i64>) -> bool {
@@ -85,13 +97,16 @@ impl Inheritance {
 
     /// Whether all is known of the keys that have moved. `left_at` has the partitions left within the window.
     pub fn can_serve(&self, decision: &Decision, left_at: &BTreeMap<u32, i64>) -> bool {
+        let covers_in_force = decision
+            .placings()
+            .take(1)
+            .all(|placing| self.covers_left(placing, left_at));
         let Some(moving) = &decision.moving else {
-            return self.covers_left(decision.routing.version, left_at);
+            return covers_in_force;
         };
         let mut switched = left_at.clone();
         switched.retain(|partition, _| moving.switched.contains(partition));
-        self.covers_left(decision.routing.version, left_at)
-            && self.covers_left(moving.id(), &switched)
+        covers_in_force && self.covers_left(moving.id(), &switched)
     }
 
     /// Whether the move may go on to its next stage as far as this replica is concerned.
@@ -105,10 +120,7 @@ impl Inheritance {
         // Offsets of another life of the topic cannot be compared with those that have been read.
         let is_comparable = decision.topic_id.is_none() || self.is_same_log(decision);
         let is_covered = |version| self.covers_left(version, left_at) && self.covers(version, cuts);
-        is_comparable
-            && decision
-                .routings()
-                .all(|routing| is_covered(routing.version))
+        is_comparable && decision.placings().all(is_covered)
     }
 
     fn is_same_log(&self, decision: &Decision) -> bool {
@@ -139,7 +151,12 @@ impl Inheritance {
         (reads_ahead || !is_done).then(|| InheritQuestion {
             topic_id: self.topic_id,
             is_same_log: self.is_same_log(decision),
-            routings: decision.routings().map(|routing| routing.version).collect(),
+            overflow_id: self.overflow_id,
+            is_same_overflow: decision.overflow.as_ref().is_some_and(|overflow| {
+                overflow.topic_id.is_none()
+                    || overflow.topic_id == self.overflow_id.map(|id| id.to_string())
+            }),
+            placings: decision.placings().collect(),
             partitions,
         })
     }
@@ -151,7 +168,7 @@ impl Inheritance {
         let mut starts = BTreeMap::new();
         for &partition in question.partitions.keys() {
             let covered = |routing: &u64| self.covered.get(&(partition, *routing));
-            if let Some(Some(&offset)) = question.routings.iter().map(covered).min() {
+            if let Some(Some(&offset)) = question.placings.iter().map(covered).min() {
                 starts.insert(partition, offset);
             }
         }
@@ -161,7 +178,7 @@ impl Inheritance {
     pub fn on_progress(&mut self, question: &InheritQuestion, progress: Progress) {
         match progress {
             Progress::Reached { partition, offset } => {
-                for &routing in &question.routings {
+                for &routing in &question.placings {
                     let covered = self.covered.entry((partition, routing)).or_insert(offset);
                     *covered = offset.max(*covered);
                 }

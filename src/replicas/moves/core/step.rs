@@ -2,7 +2,8 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use super::{Cuts, Decision, Move, RoutingRef, Stage, Verdict};
+use super::{Cuts, Decision, Deferring, Move, RoutingRef, Stage, Verdict};
+use crate::model::Queue;
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -14,8 +15,12 @@ pub enum Step {
     Begin {
         is_paused: bool,
     },
+    /// Store the file's routing, and plan to defer the keys that it moves.
+    Defer,
     /// Read the pending partitions' end offsets.
     ReadCuts,
+    /// Read the end offsets of all partitions, before which no copy will lie.
+    ReadEnds,
     Propose(Box<Decision>),
 }
 
@@ -25,6 +30,8 @@ pub struct Wish<'a> {
     pub fingerprint: &'a str,
     pub delivery: Option<&'a str>,
     pub has_moves: bool,
+    pub overflow: Option<&'a str>,
+    pub pace: Option<&'a str>,
     /// Paused, with no request under way.
     pub is_paused: bool,
 }
@@ -84,24 +91,31 @@ pub struct Situation<'a> {
     pub now_second: i64,
     /// What keys left behind before this epoch second is of no more use.
     pub forget_before: i64,
+    pub deferring: Deferring<'a>,
 }
 
-fn propose(decision: Decision) -> Step {
+pub(super) fn propose(decision: Decision) -> Step {
     Step::Propose(Box::new(decision))
 }
 
-const COMPACTED: &str = "the topic is compacted, so a moved key would leave its old value behind; `moves.allow_compacted: true` accepts that";
+pub(super) const COMPACTED: &str = "the topic is compacted, so a moved key would leave its old value behind; `moves.allow_compacted: true` accepts that";
 
 impl Situation<'_> {
     pub fn next_step(&self, decision: &Decision) -> Step {
-        match &decision.moving {
-            Some(moving) => self.go_on(decision, moving),
+        if let Some(moving) = &decision.moving {
+            return match moving.turn {
+                Some(turn) => self.go_on_with_turn(decision, moving, turn),
+                None => self.go_on(decision, moving),
+            };
+        }
+        match self.step_of_deferrals(decision) {
+            Some(step) => step,
             None if self.own.is(&decision.routing) => self.stay(decision),
             None => self.begin(decision),
         }
     }
 
-    fn wishes(&self) -> impl Iterator<Item = Wish<'_>> {
+    pub(super) fn wishes(&self) -> impl Iterator<Item = Wish<'_>> {
         let others = self.participants.iter().filter_map(|other| other.wish);
         others.chain([self.own])
     }
@@ -135,7 +149,7 @@ impl Situation<'_> {
     pub fn awaits_paused_change(&self, decision: &Decision) -> bool {
         self.was_paused
             && self.has_paused
-            && decision.moving.is_none()
+            && decision.is_at_rest()
             && !self.own.is(&decision.routing)
             && !self.can_move_live(decision)
             && !self.has_running_dissenter()
@@ -187,7 +201,17 @@ impl Situation<'_> {
             if self.is_compacted {
                 return Step::Wait(COMPACTED.into());
             }
-            return Step::Begin { is_paused: false };
+            if self.own.overflow.is_some() {
+                return self.why_not_defer(decision).map_or(Step::Defer, Step::Wait);
+            }
+            if decision.is_at_rest() {
+                return Step::Begin { is_paused: false };
+            }
+        }
+        if !decision.is_at_rest() {
+            return Step::Wait(
+                "the change waits until the deferred events have been copied".into(),
+            );
         }
         // That version does not stop for a move, and would adopt the routing itself.
         if all_are_paused && self.has_version_0_1() {
@@ -234,12 +258,8 @@ impl Situation<'_> {
             }
             return propose(decision.prepare());
         }
-        let has_not_confirmed = |other: &&Participant| other.confirmed < moving.stage_version;
-        if let Some(behind) = self.participants.iter().find(has_not_confirmed) {
-            return wait_for(
-                behind,
-                behind.waits_for.unwrap_or("has not confirmed the hold"),
-            );
+        if let Some(step) = self.wait_for_confirmations(decision, moving) {
+            return step;
         }
         match &moving.stage {
             Stage::Released => propose(decision.enter(Stage::Holding)),
@@ -247,6 +267,23 @@ impl Situation<'_> {
             Stage::Draining => self.cut(decision, moving),
             Stage::Cut(_) => self.switch(decision, moving),
         }
+    }
+
+    pub(super) fn wait_for_confirmations(
+        &self,
+        decision: &Decision,
+        moving: &Move,
+    ) -> Option<Step> {
+        // A replica of version 0.1 that is alive while keys are deferred has started since, and serves nothing.
+        let is_awaited = |other: &&Participant| {
+            other.confirmed < moving.stage_version
+                && !(other.is_version_0_1 && decision.is_deferring())
+        };
+        let behind = self.participants.iter().find(is_awaited)?;
+        Some(wait_for(
+            behind,
+            behind.waits_for.unwrap_or("has not confirmed the hold"),
+        ))
     }
 
     /// Why a hold would be in vain.
@@ -258,16 +295,23 @@ impl Situation<'_> {
             .or_else(|| self.groups.obstacle.clone())
     }
 
-    fn cut(&self, decision: &Decision, moving: &Move) -> Step {
+    pub(super) fn cut(&self, decision: &Decision, moving: &Move) -> Step {
         // An owner that has stalled may have a batch on its way, whatever has become of its lease. That batch could
         // land behind the cut until a replica that has confirmed the hold has fenced the partition.
-        if self.has_owners && !self.has_version_0_1() {
+        if self.has_owners && (moving.turn.is_some() || !self.has_version_0_1()) {
             let owns = self.participants.iter().flat_map(|other| other.owns);
             let fenced: BTreeSet<u32> = owns.copied().collect();
             let mut unfenced = moving.pending.difference(&fenced);
-            if let Some(partition) = unfenced.find(|&&partition| partition < self.partition_count) {
+            let exists = |&&partition: &&u32| {
+                partition < self.partition_count || Queue::from_number(partition).is_some()
+            };
+            if let Some(&partition) = unfenced.find(exists) {
+                let name = Queue::from_number(partition).map_or_else(
+                    || partition.to_string(),
+                    |queue| format!("{} of the overflow topic", queue.partition()),
+                );
                 return Step::Wait(format!(
-                    "partition {partition} has no owner that has confirmed the hold"
+                    "partition {name} has no owner that has confirmed the hold"
                 ));
             }
         }

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::Place;
+use crate::model::UNKNOWN_OFFSET;
 use crate::{
     config::{Role, SchemaType},
     formats::{
@@ -130,7 +131,7 @@ fn of_event(results: Results, index: usize, record: &[u8], place: &Place) -> Rep
             cluster_id: place.cluster.clone(),
             topic_name: topic.name().to_owned(),
             partition_id: result.partition,
-            offset: result.offset,
+            offset: result.deferred.map(|_| UNKNOWN_OFFSET).or(result.offset),
             timestamp: time.map(|time| format!("{time:.3}")),
             key: stored(part, event, record, Role::Key).filter(|_| is_as_sent),
             value: stored(part, event, record, Role::Value).filter(|_| is_as_sent),

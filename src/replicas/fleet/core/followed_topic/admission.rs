@@ -1,6 +1,6 @@
 //! Whether a topic's requests are let in, and under which routing and lease.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Context, FollowedTopic, Observed};
 use crate::{
@@ -68,8 +68,11 @@ impl FollowedTopic {
         }
         // The replica confirms nothing meanwhile, so a topic without `moves` can go on with the routing that it knows.
         let cause = context.log_error?;
-        let is_at_rest =
-            |opening: &Opening| opening.moving.is_none() && self.entry.settings.moves.is_none();
+        let is_at_rest = |opening: &Opening| {
+            opening.moving.is_none()
+                && opening.routings.deferred.is_empty()
+                && self.entry.settings.moves.is_none()
+        };
         Some(match (&self.gate, &self.term) {
             (
                 Some(Setting {
@@ -91,6 +94,7 @@ impl FollowedTopic {
         awaits_change: bool,
         step: &Step,
         context: &Context,
+        observed: &Observed,
     ) -> Admission {
         if decision.is_paused() || awaits_change {
             let cause = match step {
@@ -114,10 +118,19 @@ impl FollowedTopic {
                 "this replica's file has another `delivery`, `id`, `order_by` or `window` than is in force; change it back, or set `paused: true` on every replica until the change has settled",
             ));
         }
-        let routings = match self.routings(decision) {
+        if let Some(needed) = self
+            .needed_overflow(decision)
+            .filter(|needed| self.wanted.overflow.as_deref() != Some(needed))
+        {
+            return Admission::Closed(unavailable(&format!(
+                "the topic's deferred events are in `{needed}`, which this replica's file does not name; put `overflow` back until they have been copied"
+            )));
+        }
+        let mut routings = match self.routings(decision) {
             Ok(routings) => routings,
             Err(cause) => return Admission::Closed(unavailable(&cause)),
         };
+        self.mark_overdue(&mut routings.deferred, context);
         let left_at = self.left_within_window(decision, context.now);
         if !self.inheritance.can_serve(decision, &left_at) {
             return Admission::Waiting(unavailable(&format!(
@@ -135,7 +148,8 @@ impl FollowedTopic {
         Admission::Open(Opening {
             routings,
             moving: decision.moving.clone(),
-            checks_forwarded: decision.moving.is_some() || !decision.left_at.is_empty(),
+            checks_forwarded: !decision.is_at_rest() || !decision.left_at.is_empty(),
+            may_defer: self.may_defer(decision, observed),
             term,
         })
     }
@@ -147,18 +161,30 @@ impl FollowedTopic {
         }
     }
 
-    fn routings(&self, decision: &Decision) -> Result<Routings, String> {
+    pub(super) fn routings(&self, decision: &Decision) -> Result<Routings, String> {
         let pipeline = |routing: &RoutingRef| -> Result<Arc<Pipeline>, String> {
             self.pipelines[&routing.fingerprint].clone()
         };
         let mut routings = Routings {
             in_force: pipeline(&decision.routing)?,
             next: None,
+            deferred: Self::deferred(decision),
         };
-        if let Some(moving) = &decision.moving {
+        if let Some(moving) = decision.held_move() {
             routings.next = Some(NextRouting {
                 pipeline: pipeline(&moving.to)?,
                 switched: moving.switched.clone(),
+            });
+        }
+        if let Some((_, to, _)) = decision.deferred_move()
+            && routings
+                .deferred
+                .iter()
+                .any(|deferred| deferred.tenant.is_none())
+        {
+            routings.next = Some(NextRouting {
+                pipeline: pipeline(to)?,
+                switched: BTreeSet::new(),
             });
         }
         Ok(routings)
@@ -171,7 +197,11 @@ impl FollowedTopic {
             .map_or(0, |decision| decision.version);
         let is_unchanged = |set: &Setting| match (&set.admission, &admission) {
             _ if set.version != version => false,
-            (Admission::Open(old), Admission::Open(new)) => Arc::ptr_eq(&old.term, &new.term),
+            (Admission::Open(old), Admission::Open(new)) => {
+                Arc::ptr_eq(&old.term, &new.term)
+                    && old.may_defer == new.may_defer
+                    && old.routings.deferred == new.routings.deferred
+            }
             (Admission::Waiting(old), Admission::Waiting(new))
             | (Admission::Closed(old), Admission::Closed(new)) => old == new,
             _ => false,

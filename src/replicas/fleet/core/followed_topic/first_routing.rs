@@ -137,8 +137,12 @@ impl FollowedTopic {
         observed: &Observed,
     ) {
         let mut fingerprint = decision.routing.fingerprint.clone();
-        if let Some(moving) = decision.moving.as_ref().filter(|moving| moving.attempt > 0) {
+        if let Some(moving) = decision.held_move().filter(|moving| moving.attempt > 0) {
             fingerprint = format!("{fingerprint}>{}", moving.to.fingerprint);
+        }
+        // No file has this fingerprint, so nothing is written past events that wait if the fleet topic is lost.
+        if decision.is_deferring() {
+            fingerprint.push_str(">overflow");
         }
         let last = LastRouting {
             fleet_topic: Some(context.fleet_topic.to_owned()),

@@ -1,7 +1,9 @@
 //! One topic of the file, as this replica follows the fleet's decisions about it.
 
 mod admission;
+mod deferring;
 mod first_routing;
+mod groups;
 mod moving;
 
 use std::{
@@ -10,7 +12,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use self::{first_routing::Note, moving::Moving};
+pub use self::deferring::REPORT_TENANTS_EVERY;
+use self::{deferring::Deferrals, first_routing::Note, groups::AwaitedGroups, moving::Moving};
 use super::{
     Answer, File, FleetLog, Kind, Question, Record, TopicAction,
     leases::{Claim, Leases},
@@ -21,14 +24,16 @@ use super::{
 use crate::{
     config::Moves,
     kafka::TopicState,
+    model::Queue,
     producer::core::{LeaseTerm, Now},
     replicas::{
         moves::core::{
-            Decision, Inheritance, Participant, RoutingRef, Situation, Step, Verdict, Wish,
+            Decision, Inheritance, Participant, RoutingRef, Situation, Step, Verdict, Who, Wish,
         },
         owners::OwnerSettings,
     },
-    topics::TopicEntry,
+    routing::TenantId,
+    topics::{Counts, TopicEntry},
     write::pipeline::Pipeline,
 };
 
@@ -38,6 +43,9 @@ const PROPOSE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// What the driver sees of a topic before each step.
 pub struct Observed {
     pub kafka: Arc<TopicState>,
+    pub overflow: Option<Arc<TopicState>>,
+    /// This replica's counts of the tenants that could be above their rate.
+    pub tenants: BTreeMap<TenantId, Counts>,
     /// Paused, with no request under way.
     pub is_paused: bool,
     /// The version of the oldest decision under which a request is still undecided that the move has to wait for.
@@ -78,6 +86,8 @@ pub struct FollowedTopic {
     pipelines: BTreeMap<String, Result<Arc<Pipeline>, String>>,
     note: Note,
     moving: Option<Moving>,
+    groups: Option<AwaitedGroups>,
+    deferrals: Deferrals,
     inheritance: Inheritance,
     questions: Questions,
     /// The version of this replica's last proposal, and when it may be made again.
@@ -85,13 +95,15 @@ pub struct FollowedTopic {
     /// What the topic waits for, if it is not settled.
     pub reason: Option<String>,
     pub(super) actions: Vec<TopicAction>,
+    /// For the fleet topic. One that is lost is made good by the next.
+    pub(super) reports: Vec<Record>,
 }
 
 impl FollowedTopic {
     pub(super) fn new(name: &str, entry: Arc<TopicEntry>, claim: Claim) -> Self {
         Self {
             name: name.to_owned(),
-            wanted: Wanted::of(&entry),
+            wanted: Wanted::of(name, &entry),
             entry,
             claim,
             is_removed: false,
@@ -102,6 +114,9 @@ impl FollowedTopic {
             pipelines: BTreeMap::new(),
             note: Note::NotAsked,
             moving: None,
+            groups: None,
+            deferrals: Deferrals::default(),
+            reports: Vec::new(),
             inheritance: Inheritance::default(),
             questions: Questions::default(),
             proposed: None,
@@ -119,7 +134,7 @@ impl FollowedTopic {
     ) {
         let wanted = Wanted {
             paused: self.wanted.paused && entry.settings.paused,
-            ..Wanted::of(&entry)
+            ..Wanted::of(&self.name, &entry)
         };
         if !is_same_producer || wanted.delivery != self.wanted.delivery {
             self.inheritance = Inheritance::default();
@@ -173,10 +188,17 @@ impl FollowedTopic {
             return self.find_first_routing(context, observed);
         };
         self.build_pipelines(decision, context.log);
-        self.inheritance.follow(decision, observed.kafka.id());
+        self.inheritance.follow(
+            decision,
+            observed.kafka.id(),
+            observed.overflow.as_ref().and_then(|state| state.id()),
+        );
         self.follow_move(decision, context, observed);
+        self.follow_groups(decision, context, observed);
+        self.follow_deferrals(decision, context, observed);
         // Most topics are in this state nearly always, and need no look at the other replicas.
-        let is_at_rest = decision.moving.is_none()
+        let is_at_rest = decision.is_at_rest()
+            && self.deferrals.floods.is_empty()
             && decision.left_at.is_empty()
             && decision.routing.delivery.is_some()
             && self.wanted.wish().is(&decision.routing)
@@ -190,7 +212,8 @@ impl FollowedTopic {
             awaits_change = situation.awaits_paused_change(decision);
         }
         self.ask_for_cuts(decision, &step);
-        let admission = self.admission(decision, awaits_change, &step, context);
+        self.ask_for_ends(decision, &step, observed);
+        let admission = self.admission(decision, awaits_change, &step, context, observed);
         self.set_gate(context, admission);
         self.note_routing(decision, context, observed);
         step
@@ -207,7 +230,7 @@ impl FollowedTopic {
         &'a self,
         decision: Option<&Decision>,
         participants: &'a [Participant<'a>],
-        context: &Context,
+        context: &Context<'a>,
         observed: &Observed,
     ) -> Situation<'a> {
         static NO_VERDICT: Verdict = Verdict::NONE;
@@ -215,7 +238,7 @@ impl FollowedTopic {
         let moves = self.entry.settings.moves.as_ref();
         let misfit = |routing: &RoutingRef| self.misfit(self.pipeline(routing)?, kafka);
         let in_force = decision.map(|decision| &decision.routing);
-        let next = decision.and_then(|decision| decision.moving.as_ref());
+        let next = decision.and_then(|decision| decision.routings().nth(1));
         let topic_id = decision.and_then(|decision| decision.topic_id.as_ref());
         let window = self.window().unwrap_or_default();
         let now_second = context.now.epoch_ms / 1000;
@@ -233,7 +256,7 @@ impl FollowedTopic {
                 .zip(kafka.id())
                 .is_some_and(|(cut, id)| *cut != id.to_string()),
             own_misfit: self.misfit(&self.entry.pipeline, kafka),
-            next_misfit: next.and_then(|moving| misfit(&moving.to)),
+            next_misfit: next.and_then(misfit),
             is_compacted: kafka.limits.compacted
                 && !moves.is_some_and(|moves| moves.allow_compacted),
             hold: Moves::hold_of(moves),
@@ -242,9 +265,10 @@ impl FollowedTopic {
                 .as_ref()
                 .map_or(Duration::ZERO, |moving| moving.elapsed(context.now.instant)),
             groups: self
-                .moving
+                .groups
                 .as_ref()
-                .map_or(&NO_VERDICT, |moving| &moving.groups.verdict),
+                .map_or(&NO_VERDICT, |groups| &groups.judge.verdict),
+            deferring: self.deferring(decision, context, observed),
             cuts: self.moving.as_ref().and_then(|moving| moving.cuts.as_ref()),
             now_second,
             forget_before: now_second - window.max(context.file.forward_lasts).as_secs() as i64 - 2,
@@ -320,9 +344,25 @@ impl FollowedTopic {
             (Question::Inherit(question), Answer::Inherit(progress)) => {
                 self.inheritance.on_progress(question, progress)
             }
-            (question, answer) => {
+            (Question::Groups(question), Answer::Groups(survey)) => {
+                if let Some(groups) = &mut self.groups {
+                    groups.on_survey(question, survey, self.entry.settings.moves.as_ref(), now);
+                }
+            }
+            (Question::Copy(question), Answer::Copied(copied)) => {
+                self.reports.push(Record::Copied {
+                    topic: self.name.clone(),
+                    deferral: question.deferral,
+                    copied,
+                })
+            }
+            (Question::Tenant { deferral, .. }, Answer::Tenant(name)) => {
+                drop(self.deferrals.names.insert(*deferral, name))
+            }
+            (Question::Ends { .. }, Answer::Cuts(ends)) => self.deferrals.on_ends(ends),
+            (_, answer) => {
                 if let Some(moving) = &mut self.moving {
-                    moving.on_answer(question, answer, self.entry.settings.moves.as_ref(), now);
+                    moving.on_answer(answer);
                 }
             }
         }
@@ -352,6 +392,10 @@ impl FollowedTopic {
                     .and_then(|moving| moving.cut_error.clone());
                 return records;
             }
+            (Step::ReadEnds, _) => {
+                self.reason = self.deferrals.ends_error.clone();
+                return records;
+            }
             _ if is_pending || !context.may_propose => return records,
             (Step::Propose(decision), _) => *decision,
             _ if let tables @ [_, ..] = &self.missing_tables(context)[..] => {
@@ -361,7 +405,19 @@ impl FollowedTopic {
                 let to = self.store(version, context, &mut records);
                 current.begin(to, self.sources(current, &observed.kafka), is_paused)
             }
-            (Step::Adopt | Step::Begin { .. }, _) => {
+            (Step::Defer, Some(current)) => {
+                let to = self.store(version, context, &mut records);
+                let who = Who::Moving {
+                    to,
+                    sources: self.sources(current, &observed.kafka),
+                };
+                current.plan(
+                    self.wanted.overflow.as_deref().unwrap_or_default(),
+                    Queue::FOR_MOVES,
+                    who,
+                )
+            }
+            (Step::Adopt | Step::Begin { .. } | Step::Defer, _) => {
                 Decision::adopt(self.store(version, context, &mut records), current)
             }
         };
@@ -411,18 +467,23 @@ impl FollowedTopic {
         now: Instant,
     ) -> Option<Instant> {
         let proposal = self.proposed.map(|(_, again_at)| again_at);
-        let moving = self
+        let stage = self
             .moving
             .as_ref()
-            .zip(decision.and_then(|decision| decision.moving.as_ref()));
-        let stage = moving.map(|(moving, decided)| {
-            moving.stage_ends_at(decided, self.entry.settings.moves.as_ref())
-        });
-        [proposal, stage, self.note.wait_ends_at()]
-            .into_iter()
-            .flatten()
-            .filter(|&time| time > now)
-            .min()
+            .zip(decision)
+            .and_then(|(moving, decision)| {
+                moving.stage_ends_at(decision, self.entry.settings.moves.as_ref())
+            });
+        [
+            proposal,
+            stage,
+            self.note.wait_ends_at(),
+            self.deferrals.report_due_at,
+        ]
+        .into_iter()
+        .flatten()
+        .filter(|&time| time > now)
+        .min()
     }
 }
 
@@ -433,13 +494,19 @@ fn new_writer(replica: &str) -> String {
 }
 
 impl Wanted {
-    pub(super) fn of(entry: &TopicEntry) -> Self {
+    pub(super) fn of(name: &str, entry: &TopicEntry) -> Self {
         let moves = entry.settings.moves.as_ref();
         Self {
             fingerprint: entry.pipeline.fingerprint.clone(),
             key_fingerprint: entry.pipeline.key_fingerprint.clone(),
             groups: moves.map(|moves| moves.group_names().map(str::to_owned).collect()),
             paused: false,
+            overflow: entry.settings.overflow_topic(name),
+            pace: entry
+                .settings
+                .pace
+                .as_ref()
+                .map(|pace| format!("{} by {}", pace.rate, pace.by.as_deref().unwrap_or("key"))),
             delivery: Some(crate::replicas::owners::delivery_fingerprint(
                 &entry.settings,
             )),

@@ -12,14 +12,10 @@ use crate::{
     producer::core::Now,
     replicas::{
         fleet::core::{Answer, Kind, Question, TopicAction, record::Heartbeat},
-        moves::core::{Cuts, Decision, GroupJudge, GroupQuestion, Move, Stage, Step, Unread},
+        moves::core::{Cuts, Decision, Move, RoutingRef, Stage, Step, turn_hold},
     },
-    write::pipeline::Pipeline,
+    write::pipeline::{Pipeline, Placing},
 };
-
-/// A consumer's default commit interval, with time to poll. Java's commits within it, and so needs no marker.
-const PROMPT_COMMITS_EVERY: Duration = Duration::from_secs(6);
-const WAKE_READERS_EVERY: Duration = Duration::from_secs(1);
 
 /// What this replica has seen of the present move.
 pub(super) struct Moving {
@@ -27,10 +23,6 @@ pub(super) struct Moving {
     /// The attempt and whether it holds, and since when.
     phase: (u32, bool),
     phase_since: Instant,
-    /// The groups in any replica's file, and the partitions that keys have yet to leave.
-    listed: BTreeSet<String>,
-    pending: BTreeSet<u32>,
-    pub groups: GroupJudge,
     owned: BTreeSet<u32>,
     pub cuts: Option<Cuts>,
     pub cut_error: Option<String>,
@@ -41,33 +33,24 @@ impl Moving {
         now.saturating_duration_since(self.phase_since)
     }
 
-    pub fn stage_ends_at(&self, decided: &Move, settings: Option<&Moves>) -> Instant {
-        if decided.is_holding() {
-            return self.phase_since + Moves::hold_of(settings);
-        }
-        self.phase_since + decided.pause()
+    pub fn stage_ends_at(&self, decision: &Decision, settings: Option<&Moves>) -> Option<Instant> {
+        let decided = decision.moving.as_ref()?;
+        let hold = Moves::hold_of(settings);
+        Some(
+            self.phase_since
+                + match (decided.is_holding(), decided.turn) {
+                    (true, Some(_)) => turn_hold(decision, hold),
+                    (true, None) => hold,
+                    (false, _) => decided.pause(),
+                },
+        )
     }
 
-    pub fn on_answer(
-        &mut self,
-        question: &Question,
-        answer: Answer,
-        settings: Option<&Moves>,
-        now: Instant,
-    ) {
-        match (question, answer) {
-            (Question::Groups(question), Answer::Groups(Ok(survey))) => self.groups.on_survey(
-                &survey,
-                question,
-                &self.listed,
-                &self.pending,
-                settings,
-                now,
-            ),
-            (_, Answer::Groups(Err(cause))) => self.groups.on_failure(cause),
-            (_, Answer::Owned(partitions)) => self.owned.extend(partitions),
-            (_, Answer::Cuts(Ok(cuts))) => self.cuts = Some(cuts),
-            (_, Answer::Cuts(Err(cause))) => self.cut_error = Some(cause),
+    pub fn on_answer(&mut self, answer: Answer) {
+        match answer {
+            Answer::Owned(partitions) => self.owned.extend(partitions),
+            Answer::Cuts(Ok(cuts)) => self.cuts = Some(cuts),
+            Answer::Cuts(Err(cause)) => self.cut_error = Some(cause),
             _ => {}
         }
     }
@@ -97,8 +80,13 @@ impl FollowedTopic {
     }
 
     /// The partitions that it brings keys to, which are those that the way back would take keys from.
-    fn targets(&self, decision: &Decision, decided: &Move, actual: u32) -> BTreeSet<u32> {
-        let Some(next) = self.pipeline(&decided.to) else {
+    pub(super) fn targets(
+        &self,
+        decision: &Decision,
+        to: &RoutingRef,
+        actual: u32,
+    ) -> BTreeSet<u32> {
+        let Some(next) = self.pipeline(to) else {
             return (0..actual).collect();
         };
         // Kafka may not have all of them yet.
@@ -118,9 +106,7 @@ impl FollowedTopic {
         self.ask_to_inherit(decision, context.now);
         let Some(decided) = &decision.moving else {
             if self.moving.take().is_some() {
-                for kind in [Kind::Groups, Kind::PromptCommits, Kind::Owned] {
-                    self.ask(kind, None);
-                }
+                self.ask(Kind::Owned, None);
             }
             return;
         };
@@ -136,13 +122,6 @@ impl FollowedTopic {
                 id: decided.id(),
                 phase,
                 phase_since: now,
-                listed: BTreeSet::new(),
-                pending: BTreeSet::new(),
-                groups: GroupJudge::new(self.targets(
-                    decision,
-                    decided,
-                    observed.kafka.partition_count().unwrap_or(0),
-                )),
                 owned: BTreeSet::new(),
                 cuts: None,
                 cut_error: None,
@@ -151,14 +130,6 @@ impl FollowedTopic {
         if std::mem::replace(&mut moving.phase, phase) != phase {
             moving.phase_since = now;
         }
-        moving.pending.clone_from(&decided.pending);
-        let participants = self.participants(context);
-        let listed = participants.iter().flat_map(|other| other.groups);
-        moving.listed = listed
-            .chain(self.wanted.groups.iter().flatten())
-            .cloned()
-            .collect();
-        self.ask_about_groups(&mut moving, decided, context);
 
         // An answer counts only if it was given after this replica's own requests had ended.
         let is_drained =
@@ -169,39 +140,6 @@ impl FollowedTopic {
             moving.owned.clear();
         }
         self.moving = Some(moving);
-    }
-
-    fn ask_about_groups(&mut self, moving: &mut Moving, decided: &Move, context: &Context) {
-        let ignored = context.file.ignored_groups(&self.name, &self.entry);
-        moving.groups.forget(&ignored, &moving.listed);
-        let question = GroupQuestion {
-            named: &moving.listed | &moving.groups.found,
-            ignored,
-            partitions: &decided.sources() | moving.groups.targets(),
-            cuts: decided
-                .cuts()
-                .map(|cuts| (decided.stage_version, cuts.clone())),
-        };
-        if self.ask(Kind::Groups, Some(Question::Groups(question))) {
-            moving.groups.on_new_question();
-        }
-        // One replica's markers are enough.
-        let (partitions, every) = match decided.cuts() {
-            Some(_) => (&moving.groups.verdict.to_wake, WAKE_READERS_EVERY),
-            None => (&moving.groups.verdict.without_offset, PROMPT_COMMITS_EVERY),
-        };
-        let mut members = context.log.members.iter();
-        let first = members.find(|(_, member)| {
-            !member.is_gone && member.heartbeat.wanted.contains_key(&self.name)
-        });
-        let prompts = !partitions.is_empty() && first.is_some_and(|(id, _)| id == context.replica);
-        self.ask(
-            Kind::PromptCommits,
-            prompts.then(|| Question::PromptCommits {
-                partitions: partitions.clone(),
-                every,
-            }),
-        );
     }
 
     fn ask_to_inherit(&mut self, decision: &Decision, now: Now) {
@@ -218,10 +156,15 @@ impl FollowedTopic {
         );
         if let (Some((number, mut job)), Some(question)) = (asked, question) {
             job.next_offsets = self.inheritance.begin(&question);
-            job.routings = decision
-                .routings()
-                .filter_map(|routing| self.pipeline(routing).cloned())
-                .collect();
+            if let Ok(routings) = self.routings(decision) {
+                let sides = [false, true].into_iter().take(question.placings.len());
+                job.placings = sides
+                    .map(|is_after_move| Placing {
+                        routings: routings.clone(),
+                        is_after_move,
+                    })
+                    .collect();
+            }
             self.actions.push(TopicAction::Ask { number, job });
         }
     }
@@ -242,7 +185,13 @@ impl FollowedTopic {
             .filter(|decided| is_due && decided.stage == Stage::Draining);
         let question = draining.map(|decided| Question::Cuts {
             version: decided.stage_version,
-            partitions: decided.pending.clone(),
+            // Keys that enter a queue begin at its end.
+            partitions: &decided.pending
+                | &decided
+                    .turn
+                    .iter()
+                    .map(|turn| turn.queue.number())
+                    .collect(),
         });
         let is_new = self.ask(Kind::Cuts, question);
         if let Some(moving) = self
@@ -293,13 +242,5 @@ impl FollowedTopic {
                 .owns
                 .insert(self.name.clone(), moving.owned.iter().copied().collect());
         }
-    }
-
-    /// What the groups had left at the last look during a hold.
-    pub fn unread(&self) -> &[Unread] {
-        let verdict = self.moving.as_ref().map(|moving| &moving.groups.verdict);
-        verdict
-            .and_then(|verdict| verdict.unread.as_deref())
-            .unwrap_or_default()
     }
 }
