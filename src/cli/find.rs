@@ -56,7 +56,7 @@ impl Find {
         } else {
             print(render(&found).join("\n") + "\n");
         }
-        Ok(found.count > 0)
+        Ok(found.count > 0 || found.waiting.is_some_and(|waiting| waiting.count > 0))
     }
 }
 
@@ -77,15 +77,31 @@ fn render(found: &Found) -> Vec<String> {
     } else {
         format!("Found {}.", counted(found.count, "record"))
     });
-    if shown == 0 {
-        lines.extend(found.notes.iter().map(|note| format!("Note: {note}.")));
-        return lines;
+    if shown > 0 {
+        lines.extend(table("partition", &found.records));
+        lines.extend(describe_groups(found));
     }
-    lines.push(format!(
-        "\n{:>9} {:>12}  {:<24}  value",
-        "partition", "offset", "time"
-    ));
-    for record in &found.records {
+    if let Some(waiting) = found.waiting.as_ref().filter(|waiting| waiting.count > 0) {
+        lines.push(format!(
+            "Deferred, and waiting in `{}`: {}.",
+            waiting.topic,
+            counted(waiting.count, "record")
+        ));
+        lines.extend(table("queue", &waiting.records));
+        if waiting.searched.iter().any(|searched| !searched.whole) {
+            lines.push("Only the end of a queue was read; raise --last to read more.".into());
+        }
+    }
+    lines.extend(found.notes.iter().map(|note| format!("Note: {note}.")));
+    lines
+}
+
+fn table(first_column: &str, records: &[Record]) -> Vec<String> {
+    let mut lines = vec![format!(
+        "\n{first_column:>9} {:>12}  {:<24}  value",
+        "offset", "time"
+    )];
+    for record in records {
         let time = record.time.as_deref().unwrap_or("");
         lines.push(format!(
             "{:>9} {:>12}  {time:<24}  {}",
@@ -95,6 +111,11 @@ fn render(found: &Found) -> Vec<String> {
         ));
     }
     lines.push(String::new());
+    lines
+}
+
+fn describe_groups(found: &Found) -> Vec<String> {
+    let mut lines = Vec::new();
     for group in &found.groups {
         let name = group.name.escape_debug();
         let unread: Vec<_> = found
@@ -113,7 +134,6 @@ fn render(found: &Found) -> Vec<String> {
     if found.groups.is_empty() && found.notes.is_empty() {
         lines.push("No group has committed an offset on this topic.".into());
     }
-    lines.extend(found.notes.iter().map(|note| format!("Note: {note}.")));
     lines
 }
 

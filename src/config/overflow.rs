@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Time, Topic};
+use super::{Assumed, Time, Topic};
 
 pub const OVERFLOW_PREFIX: &str = "keyway.overflow.";
 
@@ -34,6 +34,16 @@ pub struct Pace {
     pub by: Option<String>,
     /// The events a second, over all replicas, above which a tenant is deferred. Its events are never fed back more slowly.
     pub rate: NonZeroU32,
+}
+
+impl Assumed {
+    /// What is assumed of a topic's overflow topic, where its settings cannot be read either.
+    pub fn for_overflow(self) -> Self {
+        Self {
+            max_message_bytes: self.max_message_bytes,
+            ..Self::default()
+        }
+    }
 }
 
 impl Topic {

@@ -20,6 +20,7 @@ const AUTHORIZED_OPERATIONS_VERSION: i16 = 8;
 /// Bits of those rights.
 const READ: i32 = 1 << 3;
 const WRITE: i32 = 1 << 4;
+const DELETE: i32 = 1 << 6;
 const TOPIC_RESOURCE: i8 = 2;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -134,6 +135,10 @@ impl TopicDescription {
 
     pub fn may_read(&self) -> bool {
         self.rights.is_none_or(|rights| rights & READ != 0)
+    }
+
+    pub fn may_delete(&self) -> bool {
+        self.rights.is_none_or(|rights| rights & DELETE != 0)
     }
 
     pub fn require_write(self) -> Result<Self, TopicError> {

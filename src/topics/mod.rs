@@ -220,10 +220,7 @@ impl Registry {
         overflow.topic.cached().do_not_warn();
         self.metadata.assume(
             overflow.topic.cached(),
-            config::Assumed {
-                max_message_bytes: entry.settings.assume.max_message_bytes,
-                ..config::Assumed::default()
-            },
+            entry.settings.assume.for_overflow(),
         );
         let keys = (topic.key(), overflow.topic.key());
         self.producer

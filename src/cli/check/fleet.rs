@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-const LACKS: &str = "the gateway's Kafka user lacks";
+pub(super) const LACKS: &str = "the gateway's Kafka user lacks";
 
 impl ClusterCheck<'_> {
     pub(super) async fn check_fleet_topic(&mut self) -> Result<(), KafkaError> {

@@ -1,6 +1,7 @@
 //! `keyway check`
 
 mod fleet;
+mod overflow;
 mod owners;
 mod schemas;
 
@@ -203,6 +204,8 @@ impl ClusterCheck<'_> {
                 if let Some(moves) = &entry.settings.moves {
                     self.check_moves(&name, &description, moves).await?;
                 }
+                self.check_overflow(&name, &description, &entry.settings)
+                    .await?;
             }
         }
         self.check_fleet_topic().await?;

@@ -1,12 +1,18 @@
 //! `keyway verify`
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
+use hashbrown::HashSet;
 
 use super::{
-    Landed, Load, Report, Run,
+    Landed, Load, Payloads, Report, Run,
     group::{GroupOptions, Processing},
+    history::{History, Told},
 };
 use crate::{
     cli::{Cluster, Credentials, open_topic, print, progress},
@@ -33,6 +39,9 @@ pub struct Command {
     /// How long to wait before reading, so that unknown events can land
     #[arg(long, default_value = "1s")]
     settle: humantime::Duration,
+    /// Deferred events count as lost once no record has arrived for this long
+    #[arg(long, default_value = "5m")]
+    wait_for_deferred: humantime::Duration,
     /// How the topic is read back
     #[arg(long, default_value = "read_committed", value_parser = ["read_committed", "read_uncommitted"])]
     isolation: String,
@@ -94,30 +103,9 @@ impl Command {
         let history = tokio::select! { history = run.send(processing.is_some()) => history?, never = interrupt => never };
         tokio::time::sleep(*self.settle).await;
 
-        let mut ranges = self.offsets_patiently(&settings).await?;
-        for (partition, range) in &mut ranges {
-            range.start = before.get(partition).map_or(0, |before| before.end);
-        }
-        let bar = progress(
-            ranges
-                .values()
-                .map(|range| (range.end - range.start).max(0) as u64)
-                .sum(),
-            "reading",
-        );
-        let mut log = Vec::<Landed>::new();
-        let mut consumer = Consumer::new(&settings, &self.isolation)?;
-        let read = consumer.read(&self.topic, &ranges, |record| {
-            log.extend(run.payloads.landed(
-                record.key,
-                record.value,
-                record.partition,
-                record.offset,
-            ));
-            bar.inc(1);
-        });
-        read.await
-            .with_context(|| format!("cannot read `{}` back", self.topic))?;
+        let log = self
+            .read_back(&settings, before, &history, &run.payloads)
+            .await?;
         let processed = match processing {
             Some(processing) => Some(processing.finish(&log).await?),
             None => None,
@@ -130,6 +118,62 @@ impl Command {
             report.examples.extend(run.last_problem.take());
         }
         Ok(report)
+    }
+
+    /// Reads on for as long as deferred events are missing and records still arrive.
+    async fn read_back(
+        &self,
+        settings: &ClientSettings,
+        mut read_to: BTreeMap<u32, Range<i64>>,
+        history: &History,
+        payloads: &Payloads,
+    ) -> anyhow::Result<Vec<Landed>> {
+        let mut missing = HashSet::new();
+        for exchange in history
+            .exchanges
+            .iter()
+            .filter(|exchange| exchange.deferred > 0)
+        {
+            let written = exchange
+                .events
+                .iter()
+                .filter(|sent| sent.told == Told::WrittenSomewhere);
+            missing.extend(written.map(|sent| (sent.key, sent.number)));
+        }
+        let bar = progress(
+            history
+                .exchanges
+                .iter()
+                .map(|exchange| exchange.events.len() as u64)
+                .sum(),
+            "reading",
+        );
+        let mut log = Vec::<Landed>::new();
+        let mut arrived_at = Instant::now();
+        loop {
+            let mut ranges = self.offsets_patiently(settings).await?;
+            for (partition, range) in &mut ranges {
+                range.start = read_to.get(partition).map_or(0, |earlier| earlier.end);
+            }
+            let mut consumer = Consumer::new(settings, &self.isolation)?;
+            let read = consumer.read(&self.topic, &ranges, |record| {
+                if let Some(landed) =
+                    payloads.landed(record.key, record.value, record.partition, record.offset)
+                {
+                    missing.remove(&(landed.key, landed.number));
+                    log.push(landed);
+                    arrived_at = Instant::now();
+                    bar.inc(1);
+                }
+            });
+            read.await
+                .with_context(|| format!("cannot read `{}` back", self.topic))?;
+            if missing.is_empty() || arrived_at.elapsed() >= *self.wait_for_deferred {
+                return Ok(log);
+            }
+            read_to = ranges;
+            tokio::time::sleep(Duration::from_secs(2)).await;
+        }
     }
 
     async fn offsets(

@@ -31,6 +31,9 @@ pub struct GroupOptions {
     /// How often the group commits
     #[arg(long, default_value = "5s", requires = "group")]
     commit_interval: humantime::Duration,
+    /// How long each member takes over a record, so that the group can fall behind
+    #[arg(long, default_value = "0s", requires = "group")]
+    work: humantime::Duration,
 }
 
 pub struct Processing {
@@ -50,6 +53,7 @@ impl Processing {
     ) -> anyhow::Result<Self> {
         let processed = Arc::<Mutex<Vec<Landed>>>::default();
         let list = processed.clone();
+        let work = *options.work;
         let group = ProcessingGroup::start(
             settings,
             name,
@@ -57,6 +61,7 @@ impl Processing {
             options.members,
             *options.commit_interval,
             move |record| {
+                std::thread::sleep(work);
                 list.lock().extend(payloads.landed(
                     record.key,
                     record.value,

@@ -8,7 +8,7 @@ pub enum Told {
         partition: u32,
         offset: i64,
     },
-    /// As a repeat is answered whose key has moved since it was written.
+    /// As a deferred event is answered, and a repeat whose key has moved since it was written.
     WrittenSomewhere,
     NotWritten,
     /// Also where no answer came.
@@ -37,6 +37,8 @@ pub struct Exchange {
     pub disputed: Option<usize>,
     /// An attempt had no answer, or one other than 200.
     pub failed: bool,
+    /// The most events that an attempt was told are deferred.
+    pub deferred: usize,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -49,6 +49,7 @@ pub struct Report {
     pub failed_requests: u64,
     pub sent: u64,
     pub written: u64,
+    pub deferred: u64,
     pub not_written: u64,
     pub unknown: u64,
     pub unknown_in_log: u64,
@@ -240,6 +241,7 @@ impl Report {
             return;
         };
         self.requests += 1;
+        self.deferred += exchange.deferred as u64;
         self.failed_requests += u64::from(exchange.failed);
         self.slowest_answer_seconds = self.slowest_answer_seconds.max(exchange.took.as_secs_f64());
         if exchange.took > deadline {

@@ -35,6 +35,8 @@ struct EventResult {
     status: String,
     partition: Option<u32>,
     offset: Option<i64>,
+    #[serde(default)]
+    deferred: bool,
 }
 
 pub struct Run<'a> {
@@ -299,6 +301,12 @@ impl<'a> Run<'a> {
             ("not_written", ..) => Told::NotWritten,
             _ => Told::Unknown,
         };
+        let deferred = answer
+            .results
+            .iter()
+            .flatten()
+            .filter(|result| result.deferred);
+        exchange.deferred = exchange.deferred.max(deferred.count());
         let told: Vec<_> = match answer.results {
             Some(results) if results.len() == count => results.iter().map(told).collect(),
             // Only Keyway's own problem says that nothing was written; a proxy's error page says nothing.

@@ -9,6 +9,7 @@ impl Report {
             ("  with a failure", self.failed_requests),
             ("events", self.sent),
             ("  written", self.written),
+            ("    deferred", self.deferred),
             ("  not_written", self.not_written),
             ("  unknown", self.unknown),
             ("    in the log", self.unknown_in_log),

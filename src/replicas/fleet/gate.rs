@@ -301,8 +301,6 @@ impl Gate {
         self.tenants.lock().flood.map(|(since, _)| since)
     }
 
-
-
     /// The topic under the routing in force, if that is known.
     pub fn served(&self) -> Option<Arc<ServedTopic>> {
         self.served.load_full()

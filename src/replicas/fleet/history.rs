@@ -1,6 +1,6 @@
-//! The routings that the fleet topic remembers for a topic, read without joining the fleet.
+//! The routings and deferrals that the fleet topic remembers for a topic, read without joining the fleet.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use serde::Serialize;
 
@@ -8,6 +8,7 @@ use super::core::{FleetLog, stored_routing};
 use crate::{
     config,
     kafka::{Client, KafkaError, TopicReader},
+    replicas::moves::core::Phase,
     write::pipeline::Pipeline,
 };
 
@@ -20,13 +21,20 @@ pub enum Period {
     Next,
 }
 
-/// The oldest first. A routing that cannot be used has the reason in its place.
-pub async fn remembered_routings(
+#[derive(Default)]
+pub struct Remembered {
+    /// The oldest first. A routing that cannot be used has the reason in its place.
+    pub routings: Vec<(Period, Result<Arc<Pipeline>, String>)>,
+    /// The overflow topic, and for each queue in use the offset from which its records have yet to be copied.
+    pub waiting: Option<(String, BTreeMap<u32, i64>)>,
+}
+
+pub async fn remembered(
     client: Arc<Client>,
     fleet_topic: &str,
     topic: &str,
     file: &config::Topic,
-) -> Result<Vec<(Period, Result<Arc<Pipeline>, String>)>, KafkaError> {
+) -> Result<Remembered, KafkaError> {
     let reader = TopicReader::open(client, fleet_topic).await?;
     let mut log = FleetLog::default();
     let now = Instant::now();
@@ -41,7 +49,7 @@ pub async fn remembered_routings(
         })
         .await?;
     let Some(decision) = log.decision(topic) else {
-        return Ok(Vec::new());
+        return Ok(Remembered::default());
     };
     let earlier = decision
         .earlier
@@ -54,5 +62,21 @@ pub async fn remembered_routings(
     for (period, routing) in earlier.chain(current) {
         routings.push((period, stored_routing::load(&log, topic, routing, file)));
     }
-    Ok(routings)
+    let mut queues = BTreeMap::new();
+    for (queue, deferral) in decision
+        .deferrals()
+        .filter(|(_, deferral)| deferral.phase != Phase::Planned)
+    {
+        queues.insert(
+            queue.partition(),
+            log.copied(topic, deferral.id)
+                .map_or(deferral.start, |copied| copied.next),
+        );
+    }
+    let waiting = decision
+        .overflow
+        .as_ref()
+        .filter(|_| !queues.is_empty())
+        .map(|overflow| (overflow.topic.clone(), queues));
+    Ok(Remembered { routings, waiting })
 }

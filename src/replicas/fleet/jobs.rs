@@ -104,7 +104,11 @@ pub async fn run(
         }
         Question::Copy(question) => {
             let report = |copied| answer(Answer::Copied(copied));
-            overflow::copy(registry, &served, &gate, &question, job.copied, report).await
+            // Boxed, or every job would carry room for it.
+            Box::pin(overflow::copy(
+                registry, &served, &gate, &question, job.copied, report,
+            ))
+            .await
         }
         Question::Tenant {
             queue,

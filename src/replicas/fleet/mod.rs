@@ -31,7 +31,7 @@ use self::{
 pub use self::{
     fleet_topic::{RIGHTS_REMEDY, check_configs},
     gate::{Gate, RoutingLease},
-    history::{Period, remembered_routings},
+    history::{Period, Remembered, remembered},
     overflow_status::{OverflowStatus, QueueStatus, Reason},
     routing_note::{ROUTING_GROUP, note_without_fleet},
     status::{MoveState, MoveStatus},

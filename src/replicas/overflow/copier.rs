@@ -120,7 +120,12 @@ pub async fn copy(
     let delete = keep_deleting(&registry.metadata, served, question.queue, || {
         copied_before.lock().clone()
     });
-    futures_util::future::join3(copier.run(), watch_groups, delete).await;
+    futures_util::future::join3(
+        Box::pin(copier.run()),
+        Box::pin(watch_groups),
+        Box::pin(delete),
+    )
+    .await;
 }
 
 struct Copier<'a, R> {
@@ -175,12 +180,12 @@ impl<R: Fn(Copied)> Copier<'_, R> {
             return self.count_waiting(&log).await;
         }
         let version = self.enter().await?.version();
-        let mut session = Session::start(
+        let mut session = Box::pin(Session::start(
             self.registry,
             self.served,
             self.question.queue,
             &mut self.cursor,
-        )
+        ))
         .await?;
         self.cursor.copied.fenced_under = version;
         let mut renew_at = system::now() + RENEW_ENDS_EVERY;

@@ -28,7 +28,7 @@ pub struct Session {
     producer: ProducerIdAndEpoch,
 }
 
-pub fn transactional_id(topic: &str, queue: Queue) -> String {
+fn transactional_id(topic: &str, queue: Queue) -> String {
     format!("keyway.{topic}.copy-{}", queue.partition())
 }
 

@@ -15,11 +15,12 @@ use crate::{
     kafka::{Client, KafkaError, TopicReader},
     model::{ErrorCode, RequestError, quote, reject},
     replicas::{
-        fleet::{self, Period},
+        fleet::{self, Period, Remembered},
         owners,
     },
     server::gateway::LoadedConfig,
     topics::TopicEntry,
+    write::pipeline::Pipeline,
 };
 
 pub struct Bounds {
@@ -39,8 +40,20 @@ pub struct Found {
     pub count: u64,
     pub records: Vec<Record>,
     pub groups: Vec<Group>,
+    /// Set while the topic has deferred events.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<Waiting>,
     /// What could not be found out.
     pub notes: Vec<String>,
+}
+
+/// The key's records in the overflow topic that had not been copied at the copier's last report.
+#[derive(Serialize)]
+pub struct Waiting {
+    pub topic: String,
+    pub searched: Vec<Searched>,
+    pub count: u64,
+    pub records: Vec<Record>,
 }
 
 pub async fn find(
@@ -95,22 +108,54 @@ async fn search(
     let entry = loaded.with_key_schema(&entry, topic).await?;
 
     let mut notes = Vec::new();
+    let remembered = remembered(loaded, &client, &entry, topic, &mut notes).await;
     let places = places(
-        loaded,
-        &client,
+        remembered.routings,
         &entry,
-        topic,
         key,
         partition_count,
         &mut notes,
-    )
-    .await;
+    );
     if let (Some(misfit), true) = (&places.misfit, places.stored_keys.is_empty()) {
         reject!(InvalidKey, "{misfit}");
     }
-    let mut matches = records::read(&reader, places.partitions(), &places.stored_keys, bounds)
-        .await
-        .map_err(unreadable)?;
+    let mut matches = records::read(
+        &reader,
+        places
+            .partitions()
+            .into_iter()
+            .map(|partition| (partition, 0))
+            .collect(),
+        &places.stored_keys,
+        bounds,
+    )
+    .await
+    .map_err(unreadable)?;
+    let mut waiting = None;
+    if let Some((overflow, starts)) = remembered.waiting {
+        let read = async {
+            records::read(
+                &TopicReader::open(client.clone(), &overflow).await?,
+                starts,
+                &places.stored_keys,
+                bounds,
+            )
+            .await
+        };
+        match read.await {
+            Ok(found) => {
+                waiting = Some(Waiting {
+                    topic: overflow,
+                    searched: found.searched,
+                    count: found.count,
+                    records: found.latest,
+                })
+            }
+            Err(error) => notes.push(format!(
+                "deferred events are not shown, since `{overflow}` cannot be read: {error}"
+            )),
+        }
+    }
     if matches.count == 0
         && entry.settings.schema.key.is_none()
         && records::has_framed_keys(&reader).await
@@ -138,6 +183,12 @@ async fn search(
             .filter(has_read)
             .map(|group| group.name.clone())
             .collect();
+    }
+    for record in matches
+        .latest
+        .iter_mut()
+        .chain(waiting.iter_mut().flat_map(|waiting| &mut waiting.records))
+    {
         if bounds.with_values
             && let Err(note) = record.show_value(loaded.schemas.as_ref(), &subject).await
             && !notes.contains(&note)
@@ -151,31 +202,39 @@ async fn search(
         count: matches.count,
         records: matches.latest,
         groups,
+        waiting,
         notes,
     })
 }
 
-/// By the fleet's routings where it has any for the topic, and otherwise by the file's.
-async fn places(
+async fn remembered(
     loaded: &LoadedConfig,
     client: &Arc<Client>,
     entry: &TopicEntry,
     topic: &str,
+    notes: &mut Vec<String>,
+) -> Remembered {
+    let Some(settings) = &loaded.config.fleet else {
+        return Remembered::default();
+    };
+    let remembered =
+        fleet::remembered(client.clone(), &settings.topic, topic, &entry.settings).await;
+    remembered.unwrap_or_else(|error| {
+        notes.push(format!(
+            "earlier routings are unknown, since the fleet topic cannot be read: {error}"
+        ));
+        Remembered::default()
+    })
+}
+
+/// By the fleet's routings where it has any for the topic, and otherwise by the file's.
+fn places(
+    routings: Vec<(Period, Result<Arc<Pipeline>, String>)>,
+    entry: &TopicEntry,
     key: &[u8],
     partition_count: u32,
     notes: &mut Vec<String>,
 ) -> Places {
-    let mut routings = Vec::new();
-    if let Some(settings) = &loaded.config.fleet {
-        match fleet::remembered_routings(client.clone(), &settings.topic, topic, &entry.settings)
-            .await
-        {
-            Ok(remembered) => routings = remembered,
-            Err(error) => notes.push(format!(
-                "earlier routings are unknown, since the fleet topic cannot be read: {error}"
-            )),
-        }
-    }
     let mut places = Places::default();
     for (period, pipeline) in routings {
         match pipeline {

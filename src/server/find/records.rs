@@ -53,15 +53,17 @@ pub struct Matches {
     pub latest: Vec<Record>,
 }
 
+/// `starts` has the partitions, each with the first offset that is of interest.
 pub async fn read(
     reader: &TopicReader,
-    partitions: BTreeSet<u32>,
+    starts: BTreeMap<u32, i64>,
     keys: &BTreeSet<Vec<u8>>,
     bounds: &Bounds,
 ) -> Result<Matches, KafkaError> {
     let mut matches = Matches::default();
-    for partition in partitions {
-        let held = reader.offsets_of(partition).await?;
+    for (partition, start) in starts {
+        let mut held = reader.offsets_of(partition).await?;
+        held.start = held.start.max(start);
         let from = held
             .start
             .max(held.end.saturating_sub_unsigned(bounds.last));

@@ -1,6 +1,6 @@
 //! Whether an overflow topic, as Kafka has it, can be trusted with its topic's events.
 
-use crate::kafka::TopicState;
+use crate::kafka::{TopicDescription, TopicState};
 
 /// Why it cannot. A deferred event has been answered 200, so it must be as safe there as in its own topic.
 pub fn misfit(name: &str, overflow: &TopicState, own: &TopicState) -> Option<String> {
@@ -24,7 +24,15 @@ pub fn misfit(name: &str, overflow: &TopicState, own: &TopicState) -> Option<Str
             .get("unclean.leader.election.enable")
             .is_some_and(|value| value == "true")
     };
-    let lack = if limits.compacted {
+    let is_readable = |state: &TopicState| {
+        state
+            .description
+            .as_ref()
+            .is_ok_and(TopicDescription::may_read)
+    };
+    let lack = if !is_readable(overflow) || !is_readable(own) {
+        "cannot be copied, since the gateway's Kafka user lacks the Read right on it or on its topic".to_owned()
+    } else if limits.compacted {
         "is compacted; set `cleanup.policy=delete`".to_owned()
     } else if let Some(erasure) = limits.earliest_erasure {
         format!("could drop events that wait; set `{}=-1`", erasure.setting)
