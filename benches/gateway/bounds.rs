@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// With the usual size of each.
-pub const TRIALS: [(&str, usize); 10] = [
+pub const TRIALS: [(&str, usize); 12] = [
     ("nested-alternatives", 4),
     ("json-schema-values", 500_000),
     ("protobuf-values", 500_000),
@@ -32,11 +32,16 @@ pub const TRIALS: [(&str, usize); 10] = [
     ("avro-fields", 2_000),
     ("lookup-rows", 100_000),
     ("lookup-topics", 10),
+    ("paced-tenants", 200_000),
+    ("copied-events", 200_000),
 ];
 const MEMORY_CAP_KIB: usize = 2 << 20;
 const TIME_CAP: Duration = Duration::from_secs(120);
 const MOST_TOPICS: usize = 300;
 const KEYED: &str = "partitions: 1, key: '{/k|header:x-key}'";
+/// The group never commits, so a deferred tenant gets only its rate.
+const PACED: &str =
+    "partitions: 1, key: '{/t}.{/n}', moves: {groups: [absent]}, pace: {by: '{/t}', rate: 100}";
 const LOOKUP: &str = "partitions: follow, key: '{/k|header:x-key}', routing: {policy: rules, rules: [{lookup: rows.csv}]}";
 
 struct Trial {
@@ -58,8 +63,9 @@ pub async fn run(cluster: &Cluster, names: &[(&str, usize)]) -> anyhow::Result<(
     );
     for &(name, usual) in names {
         for size in [usual, 10 * usual] {
-            // The topics remember the routing that last served them, and a table is a part of that.
-            if name.starts_with("lookup") {
+            // The topics remember the routing that last served them, and these trials have one of their own.
+            if name.starts_with("lookup") || name.starts_with("paced") || name.starts_with("copied")
+            {
                 cluster.clean(&topics).await?;
                 cluster.prepare(&topics).await?;
             }
@@ -167,6 +173,12 @@ impl Trial {
                     .await?;
                 self.post_to_each(MOST_TOPICS..MOST_TOPICS + size).await?
             }
+            "paced-tenants" => {
+                self.start(cluster, PACED).await?;
+                self.post_events(size, |number| format!("t{number}"))
+                    .await?
+            }
+            "copied-events" => self.copy(cluster, size).await?,
             "lookup-rows" | "lookup-topics" => {
                 let (rows, topics) = if name == "lookup-rows" {
                     (size, 1)
@@ -276,6 +288,55 @@ impl Trial {
         Ok(status)
     }
 
+    /// Sends events of 200 bytes, a thousand at a time, and gives the highest status.
+    async fn post_events(
+        &self,
+        count: usize,
+        tenant: impl Fn(usize) -> String,
+    ) -> anyhow::Result<u16> {
+        let mut highest = 0;
+        for first in (0..count).step_by(1000) {
+            let event = |number| {
+                format!(
+                    "{{\"t\":\"{}\",\"n\":{number},\"note\":\"{:165}\"}}\n",
+                    tenant(number),
+                    ""
+                )
+            };
+            let body = (first..first + 1000).map(event).collect();
+            highest = highest.max(self.post(0, "application/x-ndjson", body).await?);
+        }
+        Ok(highest)
+    }
+
+    /// Fills a tenant's queue, and then takes `pace` away. The time runs from that edit until the queue is out of use.
+    async fn copy(&mut self, cluster: &Cluster, count: usize) -> anyhow::Result<u16> {
+        self.start(cluster, PACED).await?;
+        while !self.overflow().await?.contains("copying") {
+            self.post_events(1000, |_| "loud".into()).await?;
+        }
+        let status = self.post_events(count, |_| "loud".into()).await?;
+        let file = folder().join("bounds.yaml");
+        fs::write(
+            &file,
+            fs::read_to_string(&file)?.replace("pace: {by: '{/t}', rate: 100}", "overflow: {}"),
+        )?;
+        self.wait_for_reload().await?;
+        self.started = Instant::now();
+        while self.overflow().await?.contains("copying") {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        Ok(status)
+    }
+
+    async fn overflow(&self) -> reqwest::Result<String> {
+        let url = format!(
+            "http://127.0.0.1:{}/v1/topics/bench-1-0/overflow",
+            self.admin_port
+        );
+        self.client.get(url).send().await?.text().await
+    }
+
     /// Gives the highest status.
     async fn post_to_each(&self, topics: std::ops::Range<usize>) -> anyhow::Result<u16> {
         let mut highest = 0;
@@ -318,6 +379,10 @@ impl Trial {
         )?;
         fs::rename(folder().join("rows.new"), path)?;
         self.started = Instant::now();
+        self.wait_for_reload().await
+    }
+
+    async fn wait_for_reload(&self) -> anyhow::Result<()> {
         let url = format!("http://127.0.0.1:{}/metrics", self.admin_port);
         while !self
             .client
@@ -328,7 +393,7 @@ impl Trial {
             .await?
             .contains("keyway_config_reloads_total{result=\"success\"} 1")
         {
-            tokio::time::sleep(Duration::from_millis(200)).await;
+            tokio::time::sleep(Duration::from_millis(50)).await;
         }
         Ok(())
     }

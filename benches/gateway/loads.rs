@@ -160,6 +160,10 @@ pub fn all() -> Vec<Load> {
             ..feature("moves")
         },
         Load {
+            settings: format!("{KEYED}, moves: {{groups: []}}, pace: {{rate: 100000}}"),
+            ..feature("pace")
+        },
+        Load {
             settings: format!("{KEYED}, moves: {{groups: [absent]}}"),
             is_moving: true,
             ..feature("during-move")

@@ -17,6 +17,7 @@ mod limits;
 mod many_topics;
 mod moves;
 mod once;
+mod overflow;
 mod plan;
 mod released;
 mod reload;

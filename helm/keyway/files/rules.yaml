@@ -122,7 +122,9 @@ groups:
           summary: A Kafka quota slows the gateway.
           runbook_url: docs/runbook.md#throttled
       - alert: KeywayMoveWaits
-        expr: max by (namespace, job, topic) (keyway_move_unsettled) == 1
+        expr: >-
+          max by (namespace, job, topic) (keyway_move_unsettled) == 1
+          unless max by (namespace, job, topic) (keyway_overflow_queues{reason="move"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -165,3 +167,26 @@ groups:
         annotations:
           summary: Over 5% of requests fail through no fault of their own.
           runbook_url: docs/runbook.md#error-rate
+      - alert: KeywayOverflowStuck
+        expr: max by (namespace, job, topic) (keyway_overflow_stuck) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Deferred events of {{ $labels.topic }} cannot be copied.
+          runbook_url: docs/runbook.md#overflow-stuck
+      - alert: KeywayOverflowOld
+        expr: >-
+          max by (namespace, job, topic) (keyway_overflow_oldest_seconds)
+          > max by (namespace, job, topic) (keyway_overflow_max_delay_seconds) / 2
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Deferred events of {{ $labels.topic }} have waited for half of max_delay.
+          runbook_url: docs/runbook.md#overflow-old
+      - alert: KeywayOverflowUnavailable
+        expr: min by (namespace, job, topic) (keyway_overflow_ready) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: No more keys of {{ $labels.topic }} can be deferred.
+          runbook_url: docs/runbook.md#overflow-unavailable

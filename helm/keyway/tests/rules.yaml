@@ -372,3 +372,50 @@ tests:
               summary: Over 5% of requests fail through no fault of their own.
               runbook_url: docs/runbook.md#error-rate
       - {alertname: KeywayErrorRate, eval_time: 70m}
+  - name: KeywayOverflowStuck
+    interval: 1m
+    input_series:
+      - series: keyway_overflow_stuck{topic="t"}
+        values: 0x20 1x29 0x29
+    alert_rule_test:
+      - {alertname: KeywayOverflowStuck, eval_time: 19m}
+      - alertname: KeywayOverflowStuck
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical, topic: t}
+            exp_annotations:
+              summary: Deferred events of t cannot be copied.
+              runbook_url: docs/runbook.md#overflow-stuck
+      - {alertname: KeywayOverflowStuck, eval_time: 70m}
+  - name: KeywayOverflowOld
+    interval: 1m
+    input_series:
+      - series: keyway_overflow_oldest_seconds{topic="t",reason="pace"}
+        values: 100x20 1000x29 0x29
+      - series: keyway_overflow_max_delay_seconds{topic="t"}
+        values: 1800x80
+    alert_rule_test:
+      - {alertname: KeywayOverflowOld, eval_time: 19m}
+      - alertname: KeywayOverflowOld
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: Deferred events of t have waited for half of max_delay.
+              runbook_url: docs/runbook.md#overflow-old
+      - {alertname: KeywayOverflowOld, eval_time: 70m}
+  - name: KeywayOverflowUnavailable
+    interval: 1m
+    input_series:
+      - series: keyway_overflow_ready{topic="t"}
+        values: 1x20 0x29 1x29
+    alert_rule_test:
+      - {alertname: KeywayOverflowUnavailable, eval_time: 19m}
+      - alertname: KeywayOverflowUnavailable
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: No more keys of t can be deferred.
+              runbook_url: docs/runbook.md#overflow-unavailable
+      - {alertname: KeywayOverflowUnavailable, eval_time: 70m}

@@ -6,23 +6,23 @@ import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.common.serialization.StringDeserializer;
 
 /**
- * A group of three members of different speeds, with the default offset reset and commit interval. It prints
- * each of `keyway verify`'s events as it processes it. Arguments: the brokers, the topic, the group
- * and its protocol.
+ * A group of three members, with the default offset reset and commit interval. It prints each record's value and
+ * delay as it processes it. Arguments: the brokers, the topic, the group, its protocol, and the nanoseconds that a
+ * record takes. Without the last, the members have different speeds.
  */
 public class JavaGroup {
   public static void main(String[] args) {
     Map<String, Object> settings = Map.of("bootstrap.servers", args[0], "group.id", args[2], "metadata.max.age.ms", 2000,
         "group.protocol", args[3]);
     for (int member = 0; member < 3; member++) {
-      long workNanos = member * 150_000L;
+      long workNanos = args.length > 4 ? Long.parseLong(args[4]) : member * 150_000L;
       new Thread(() -> {
         var consumer = new KafkaConsumer<>(settings, new StringDeserializer(), new StringDeserializer());
         consumer.subscribe(List.of(args[1]));
         while (true) {
           for (var record : consumer.poll(Duration.ofMillis(100))) {
             LockSupport.parkNanos(workNanos);
-            System.out.println(record.value());
+            System.out.println(record.value() + "/" + (System.currentTimeMillis() - record.timestamp()));
           }
         }
       }).start();

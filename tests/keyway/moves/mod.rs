@@ -13,13 +13,16 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
     process::{Child, Command},
+    time::Duration,
 };
 
 use rdkafka::admin::{NewTopic, TopicReplication};
 use serde_json::Value;
 
 use crate::support::keyway;
-use crate::support::{cluster::Cluster, eventually, free_port, gateway::Gateway, root, succeed};
+use crate::support::{
+    cluster::Cluster, eventually, free_port, gateway::Gateway, pause, root, succeed,
+};
 
 pub use self::live::commit;
 
@@ -185,11 +188,74 @@ impl Deployment {
             .await;
     }
 
+    /// In five of every forty rounds, a replica or a broker is killed or frozen, or all replicas are restarted.
+    pub async fn suffer_fault(&mut self, round: usize) {
+        let victim = round % 3;
+        match round % 40 {
+            3 => {
+                self.replicas[victim].stop("KILL").await;
+                self.replicas[victim].start().await;
+            }
+            6 => {
+                self.replicas[victim].signal("STOP");
+                pause(9.0).await;
+                self.replicas[victim].signal("CONT");
+            }
+            10 => {
+                for replica in &mut self.replicas {
+                    replica.stop("TERM").await;
+                    replica.start().await;
+                }
+            }
+            12 | 15 => {
+                let fault = if round % 40 == 12 { "kill" } else { "pause" };
+                self.cluster.fault(&format!("{fault} {}", victim + 1));
+                pause(5.0).await;
+                self.cluster.heal().await;
+            }
+            _ => {}
+        }
+    }
+
     /// Where one replica writes the key now.
     pub async fn home(&self, replica: usize, key: &str) -> Value {
         self.replicas[replica].post(&self.events(key), 1).await.ok()["results"][0]["partition"]
             .take()
     }
+}
+
+#[derive(Clone)]
+pub struct Processed {
+    pub key: String,
+    number: u64,
+    /// Since the record's timestamp.
+    pub delay: Duration,
+}
+
+impl Processed {
+    /// From a record's value, `RUN/KEY/NUMBER/...`, which may be followed by `/MILLISECONDS`.
+    pub fn parse(line: &str) -> Self {
+        let parts: Vec<_> = line.split('/').collect();
+        Self {
+            key: parts[1].to_owned(),
+            number: parts[2].parse().unwrap(),
+            delay: Duration::from_millis(parts[parts.len() - 1].parse().unwrap_or(0)),
+        }
+    }
+}
+
+/// How many events a group has processed, each key's without a hole and in order. Replays do not count.
+pub fn count_in_order(processed: &[Processed]) -> u64 {
+    let mut next = BTreeMap::<&str, u64>::new();
+    for Processed { key, number, .. } in processed {
+        let next = next.entry(key).or_default();
+        assert!(
+            number <= next,
+            "a group met event {number} of key {key} before event {next}"
+        );
+        *next += u64::from(number == next);
+    }
+    next.values().sum()
 }
 
 pub struct JavaGroup {
@@ -202,13 +268,24 @@ impl JavaGroup {
         Self::of_kind(cluster, topic, group, "Java", "classic")
     }
 
-    /// `kind` is `Java`, `Streams` or `Flink`.
+    /// Each member takes this long over a record.
+    pub fn working(cluster: &Cluster, topic: &str, group: &str, work: Duration) -> Self {
+        Self::of_kind(
+            cluster,
+            topic,
+            group,
+            "Java",
+            &format!("classic {}", work.as_nanos()),
+        )
+    }
+
+    /// `arguments` begin with the group's protocol. `kind` is `Java`, `Streams` or `Flink`.
     pub fn of_kind(
         cluster: &Cluster,
         topic: &str,
         group: &str,
         kind: &str,
-        protocol: &str,
+        arguments: &str,
     ) -> Self {
         let jars = succeed(&mut cluster.script(&format!("jars {}", kind.to_lowercase())));
         let output = tempfile::NamedTempFile::new().unwrap();
@@ -220,45 +297,32 @@ impl JavaGroup {
             ])
             .arg(format!("{}/*", jars.trim()))
             .arg(root().join(format!("tests/keyway/moves/{kind}Group.java")))
-            .args([&cluster.brokers, topic, group, protocol])
+            .args([&cluster.brokers, topic, group])
+            .args(arguments.split(' '))
             .stdout(File::create(&output).unwrap())
             .spawn()
             .unwrap();
         Self { process, output }
     }
 
-    /// The key and number of each event, in the order of processing. A line that is still being written is left out.
-    fn processed(&self) -> Vec<(String, u64)> {
+    /// In the order of processing. A line that is still being written is left out.
+    pub fn processed(&self) -> Vec<Processed> {
         let text = std::fs::read_to_string(&self.output).unwrap();
         text.split_inclusive('\n')
             .filter_map(|line| line.strip_suffix('\n'))
-            .map(|line| {
-                let parts: Vec<_> = line.split('/').collect();
-                let (key, number) = (parts[1], parts[2]);
-                (key.to_owned(), number.parse().unwrap())
-            })
+            .map(Processed::parse)
             .collect()
     }
 
-    /// How many events it has processed, each key's without a hole and in order. Replays do not count.
     pub fn processed_in_order(&self) -> u64 {
-        let mut next = BTreeMap::<String, u64>::new();
-        for (key, number) in self.processed() {
-            let next = next.entry(key.clone()).or_default();
-            assert!(
-                number <= *next,
-                "Java met event {number} of key {key} before event {next}"
-            );
-            *next += u64::from(number == *next);
-        }
-        next.values().sum()
+        count_in_order(&self.processed())
     }
 
     /// How many events it has first met after a later one of their key.
     pub fn overtaken(&self) -> usize {
         let mut seen = BTreeMap::<String, BTreeSet<u64>>::new();
         let mut overtaken = 0;
-        for (key, number) in self.processed() {
+        for Processed { key, number, .. } in self.processed() {
             let seen = seen.entry(key).or_default();
             let is_new = seen.insert(number);
             overtaken += usize::from(is_new && seen.last() != Some(&number));

@@ -284,36 +284,12 @@ async fn moves_under_faults(delivery: &str) {
     .await;
     for number in 1..=moves {
         deployment.reload(&settings(number)).await;
-        let victim = number % 3;
-        match number % 40 {
-            3 => {
-                deployment.replicas[victim].stop("KILL").await;
-                deployment.replicas[victim].start().await;
-            }
-            6 => {
-                deployment.replicas[victim].signal("STOP");
-                pause(9.0).await;
-                deployment.replicas[victim].signal("CONT");
-            }
-            9 => {
-                for replica in &mut deployment.replicas {
-                    replica.stop("TERM").await;
-                    replica.start().await;
-                }
-            }
-            12 | 15 => {
-                let fault = if number % 40 == 12 { "kill" } else { "pause" };
-                deployment.cluster.fault(&format!("{fault} {}", victim + 1));
-                pause(5.0).await;
-                deployment.cluster.heal().await;
-            }
-            step if step % 5 == 4 => {
-                pause(fastrand::f64() / 2.0).await;
-                deployment.reload(&settings(number - 1)).await;
-                deployment.settled().await;
-                deployment.reload(&settings(number)).await;
-            }
-            _ => {}
+        deployment.suffer_fault(number).await;
+        if number % 5 == 4 {
+            pause(fastrand::f64() / 2.0).await;
+            deployment.reload(&settings(number - 1)).await;
+            deployment.settled().await;
+            deployment.reload(&settings(number)).await;
         }
         deployment.settled().await;
     }

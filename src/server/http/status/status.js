@@ -16,7 +16,12 @@
  * @typedef {{
  *   name: string, policy: string, fingerprint: string, paused: boolean, unavailable?: string,
  *   queued_bytes: number, once: ?Once, skew: Skew, move: ?Move, errors: Record<string, number>,
+ *   overflow: ?{error: ?string, queues: Queue[]},
  * }} Topic
+ * @typedef {{
+ *   reason: string, tenant: ?string, state: string, events: number, oldest_seconds: number, seconds_left: ?number,
+ *   slowest_group: ?string, error: ?string,
+ * }} Queue
  * @typedef {{
  *   state: string, from: ?string, to: string, reason: ?string,
  *   partitions: {partition: number, state: string, unread: Record<string, number>}[],
@@ -143,14 +148,17 @@ function noteErrors({ name, errors }) {
  * What is wrong with a topic, the worst thing first.
  * @type {(topic: Topic) => {label: string, rank: number}}
  */
-function trouble({ name, paused, unavailable, once, skew, move }) {
+function trouble({ name, paused, unavailable, once, skew, move, overflow }) {
   /** @type {[unknown, string][]} */
   const kinds = [
     [unavailable, "unavailable"],
+    [overflow?.queues.some((queue) => queue.error), "overflow stuck"],
     [once?.error, "no owner"],
     [once && once.window_bytes > 0.9 * once.window_memory, "window full"],
     [paused, "paused"],
     [move && move.state !== "settled", move?.state === "moving" ? "moving" : "move waits"],
+    [overflow?.queues.length, "deferring"],
+    [overflow?.error, "cannot defer"],
     [Date.now() - (errorCounts.get(name)?.roseAt ?? 0) < ERRORS_COUNT_AS_NEW_MS, "errors"],
     [skew.diagnosis.advice, skew.diagnosis.code.replaceAll("_", " ")],
   ];
@@ -173,7 +181,7 @@ function showMove(panel, { state, from, to, reason, partitions }) {
 
 /** @type {(topic: Topic) => DocumentFragment} */
 function card(topic) {
-  const { name, policy, fingerprint, unavailable, queued_bytes, once, skew, move, errors } = topic;
+  const { name, policy, fingerprint, unavailable, queued_bytes, once, skew, move, errors, overflow } = topic;
   const made = document.importNode(/** @type {HTMLTemplateElement} */ (find("#card")).content, true);
   const { code, detail, advice } = skew.diagnosis;
   const { label } = trouble(topic);
@@ -183,7 +191,18 @@ function card(topic) {
   find(".summary", made).textContent = summary.join(" · ");
   const examples = skew.split_keys.examples.map((split) => `${split.key} (${split.partitions.join(" and ")})`);
   const splits = examples.length ? `Keys that reached two partitions: ${examples.join(", ")}` : "";
-  showLines(find(".diagnosis", made), [unavailable, once && describeOnce(once)]);
+  showLines(find(".diagnosis", made), [
+    unavailable,
+    once && describeOnce(once),
+    overflow?.error && `Nobody more can be deferred: ${overflow.error}.`,
+    ...(overflow?.queues ?? []).map(({ error }) => error && `Deferred events cannot be copied: ${error}.`),
+  ]);
+  find(".queues", made).hidden = !overflow?.queues.length;
+  for (const { reason, tenant, state, events, oldest_seconds, seconds_left, slowest_group } of overflow?.queues ?? []) {
+    const who = reason === "move" ? "the moving keys" : `${tenant ?? "a tenant"}, for its pace`;
+    const left = seconds_left === null ? "unknown" : `${seconds_left} s`;
+    addRow(find(".queues", made), [who, state.replace("_", " "), `${events}`, `${Math.round(oldest_seconds)} s`, left, slowest_group ?? ""]);
+  }
   // These hold keys, whose backticks are their own.
   find(".diagnosis", made).prepend(`${[`${detail} ${advice}`, splits].filter(Boolean).join("\n")}\n`);
   find(".diagnosis", made).hidden = false;
