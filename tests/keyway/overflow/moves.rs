@@ -73,8 +73,9 @@ async fn a_moving_keys_events_wait_in_sight_and_arrive_as_they_were_sent() {
         cluster,
         ..
     } = &deployment;
+    let an_hour_ago = jiff::Timestamp::now().as_millisecond() - 3_600_000;
     let record = json!({"records": [
-        {"key": "x", "value": {"n": 4}, "headers": [{"name": "trace", "value": "t-1"}], "timestamp": 1_700_000_000_000_i64},
+        {"key": "x", "value": {"n": 4}, "headers": [{"name": "trace", "value": "t-1"}], "timestamp": an_hour_ago},
         {"key": "y", "value": {"n": 40}},
     ]});
     let results = replicas[1]
@@ -156,7 +157,7 @@ async fn a_moving_keys_events_wait_in_sight_and_arrive_as_they_were_sent() {
         [(0, 1), (0, 2), (0, 3), (0, 40), (1, 4), (1, 5), (1, 6)]
     );
     let copy = &cluster.read(topic)[4];
-    assert_eq!(copy.timestamp().to_millis(), Some(1_700_000_000_000));
+    assert_eq!(copy.timestamp().to_millis(), Some(an_hour_ago));
     assert_eq!(
         Vec::from_iter(copy.headers().unwrap().iter().map(|header| header.key)),
         ["trace", DEFERRED_HEADER]
