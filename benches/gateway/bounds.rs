@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// With the usual size of each.
-pub const TRIALS: [(&str, usize); 12] = [
+pub const TRIALS: [(&str, usize); 13] = [
     ("nested-alternatives", 4),
     ("json-schema-values", 500_000),
     ("protobuf-values", 500_000),
@@ -34,6 +34,7 @@ pub const TRIALS: [(&str, usize); 12] = [
     ("lookup-topics", 10),
     ("paced-tenants", 200_000),
     ("copied-events", 200_000),
+    ("top-records", 100_000),
 ];
 const MEMORY_CAP_KIB: usize = 2 << 20;
 const TIME_CAP: Duration = Duration::from_secs(120);
@@ -64,7 +65,9 @@ pub async fn run(cluster: &Cluster, names: &[(&str, usize)]) -> anyhow::Result<(
     for &(name, usual) in names {
         for size in [usual, 10 * usual] {
             // The topics remember the routing that last served them, and these trials have one of their own.
-            if name.starts_with("lookup") || name.starts_with("paced") || name.starts_with("copied")
+            if ["lookup", "paced", "copied", "top"]
+                .iter()
+                .any(|kind| name.starts_with(kind))
             {
                 cluster.clean(&topics).await?;
                 cluster.prepare(&topics).await?;
@@ -178,6 +181,7 @@ impl Trial {
                 self.post_events(size, |number| format!("t{number}"))
                     .await?
             }
+            "top-records" => return self.top(cluster, size).await,
             "copied-events" => self.copy(cluster, size).await?,
             "lookup-rows" | "lookup-topics" => {
                 let (rows, topics) = if name == "lookup-rows" {
@@ -327,6 +331,28 @@ impl Trial {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
         Ok(status)
+    }
+
+    /// Its memory is looked at every 10 ms while it runs.
+    async fn top(&mut self, cluster: &Cluster, count: usize) -> anyhow::Result<()> {
+        self.start(cluster, "partitions: 1, key: '{/t}'").await?;
+        self.post_events(count, |number| format!("t{}", number % 100_000))
+            .await?;
+        let started = Instant::now();
+        let mut top = Command::new(contestant::under_test());
+        top.args(["top", "--topic", "bench-1-0", "--brokers", &cluster.brokers]);
+        let mut top = top.stdout(std::process::Stdio::null()).spawn()?;
+        let mut peak = 0.0;
+        while top.try_wait()?.is_none() {
+            peak = contestant::memory_mib(top.id(), "VmHWM").unwrap_or(peak);
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        println!(
+            "| top-records | {count} | {} | {:.2} | | {peak:.0} |",
+            top.wait()?,
+            started.elapsed().as_secs_f64()
+        );
+        Ok(())
     }
 
     async fn overflow(&self) -> reqwest::Result<String> {

@@ -258,13 +258,17 @@ impl Contestant {
     }
 
     pub fn memory_mib(&self, field: &str) -> anyhow::Result<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid))?;
-        let kib = status
-            .lines()
-            .find(|line| line.starts_with(field))
-            .and_then(|line| line.split_whitespace().nth(1));
-        Ok(kib.context("the process has ended")?.parse::<f64>()? / 1024.0)
+        memory_mib(self.pid, field)
     }
+}
+
+pub fn memory_mib(pid: u32, field: &str) -> anyhow::Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let kib = status
+        .lines()
+        .find(|line| line.starts_with(field))
+        .and_then(|line| line.split_whitespace().nth(1));
+    Ok(kib.context("the process has ended")?.parse::<f64>()? / 1024.0)
 }
 
 impl Drop for Contestant {

@@ -164,6 +164,10 @@ pub fn all() -> Vec<Load> {
             ..feature("pace")
         },
         Load {
+            settings: format!("{KEYED}, moves: {{groups: []}}, routing: {{policy: balanced}}"),
+            ..feature("balanced")
+        },
+        Load {
             settings: format!("{KEYED}, moves: {{groups: [absent]}}"),
             is_moving: true,
             ..feature("during-move")

@@ -88,7 +88,9 @@ impl FollowMove {
     }
 
     fn has_settled(&self, status: &MoveStatus) -> bool {
-        status.state == MoveState::Settled && self.to.as_ref().is_none_or(|to| *to == status.to)
+        status.state == MoveState::Settled
+            && status.reload_error.is_none()
+            && self.to.as_ref().is_none_or(|to| *to == status.to)
     }
 
     fn describe(&self, status: &MoveStatus) -> String {
@@ -100,7 +102,23 @@ impl FollowMove {
             .unwrap_or_default();
         match status.state {
             MoveState::Settled if self.has_settled(status) => {
-                format!("{topic} has settled on the routing {}.", status.to)
+                let mut lines = vec![format!("{topic} has settled on the routing {}.", status.to)];
+                lines.extend(
+                    status
+                        .rounds
+                        .iter()
+                        .map(|round| format!("Balanced at {}: {}.", round.at, round.account)),
+                );
+                lines.extend(
+                    status
+                        .next_round
+                        .iter()
+                        .map(|account| format!("A round is due: {account}.")),
+                );
+                lines.join("\n")
+            }
+            MoveState::Settled if let Some(error) = &status.reload_error => {
+                format!("{topic} waits, since the replica has not taken its file:\n{error}")
             }
             MoveState::Settled => format!(
                 "{topic} waits: the replica's file still has the routing {}",

@@ -8,6 +8,7 @@ mod follow_move;
 mod init;
 mod plan;
 mod send;
+mod top;
 mod verify;
 
 use std::{
@@ -53,6 +54,8 @@ enum Command {
     Init(init::Init),
     /// Show which keys a routing would move
     Plan(plan::Command),
+    /// Show any topic's load, lag and hottest keys, with no file and no gateway
+    Top(top::Top),
     /// Follow a live move of keys until it has settled
     Move(follow_move::FollowMove),
     /// Send files of NDJSON through a gateway, in order
@@ -77,11 +80,20 @@ enum Command {
 #[derive(Args)]
 struct Cluster {
     /// Bootstrap brokers, as host:port
-    #[arg(long, value_name = "LIST", value_delimiter = ',', required = true)]
+    #[arg(
+        long,
+        short,
+        value_name = "LIST",
+        value_delimiter = ',',
+        required = true
+    )]
     brokers: Vec<String>,
     /// A librdkafka setting, such as security.protocol=SASL_SSL; the value may be ${ENV} or ${file:PATH}
     #[arg(long = "property", short = 'X', value_name = "NAME=VALUE", value_parser = property)]
     properties: Vec<(String, String)>,
+    /// A file with one NAME=VALUE on each line, as kcat takes it
+    #[arg(long = "properties", short = 'F', value_name = "FILE", value_parser = properties_file)]
+    file: Option<::std::vec::Vec<(String, String)>>,
     /// Log in to Amazon MSK in this region with the usual AWS credentials
     #[arg(long, value_name = "REGION")]
     aws_iam: Option<String>,
@@ -93,9 +105,28 @@ fn property(text: &str) -> Result<(String, String), &'static str> {
         .ok_or("expected NAME=VALUE")
 }
 
+fn properties_file(path: &str) -> Result<Vec<(String, String)>, String> {
+    let content = std::fs::read(path).map_err(|error| error.to_string())?;
+    let text = crate::text::utf8(&content).map_err(|why| format!("the file {why}"))?;
+    let mut properties = Vec::new();
+    for (number, line) in (1..)
+        .zip(text.lines().map(str::trim))
+        .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
+    {
+        // The line itself may be a password.
+        let (name, value) = property(line).map_err(|why| format!("line {number}: {why}"))?;
+        if !matches!(name.trim(), "bootstrap.servers" | "metadata.broker.list") {
+            properties.push((name.trim().to_owned(), value.trim().to_owned()));
+        }
+    }
+    Ok(properties)
+}
+
 impl Cluster {
     fn settings(&self) -> Result<ClientSettings, Box<ConfigErrors>> {
-        let properties = serde_json::Value::from_iter(self.properties.iter().cloned());
+        let properties = serde_json::Value::from_iter(
+            self.file.iter().flatten().chain(&self.properties).cloned(),
+        );
         let mut settings =
             serde_json::json!({"kafka": {"brokers": self.brokers, "properties": properties}});
         if let Some(region) = &self.aws_iam {
@@ -154,6 +185,7 @@ impl Command {
             Self::Check(check) => return block_on(check.run()),
             Self::Init(init) => block_on(init.run())?,
             Self::Plan(plan) => return block_on(plan.run()),
+            Self::Top(top) => block_on(top.run())?,
             Self::Move(follow) => return block_on(follow.run()),
             Self::Send(send) => block_on(send.run())?,
             Self::Find(find) => return block_on(find.run()),

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Assumed, Time, Topic};
+use super::{Assumed, Policy, Time, Topic};
 
 pub const OVERFLOW_PREFIX: &str = "keyway.overflow.";
 
@@ -53,12 +53,12 @@ impl Topic {
         Some(stated.unwrap_or_else(|| format!("{OVERFLOW_PREFIX}{name}")))
     }
 
-    /// `pace` needs `overflow`, and that needs `moves`.
+    /// `pace` needs `overflow`. That needs `moves`, and so does `policy: balanced`.
     pub(super) fn add_implied_settings(&mut self) {
         if self.pace.is_some() {
             self.overflow.get_or_insert_default();
         }
-        if self.overflow.is_some() {
+        if self.overflow.is_some() || self.routing.policy == Policy::Balanced {
             self.moves.get_or_insert_default();
         }
     }

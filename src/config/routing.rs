@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{Literal, choice::choice};
 
-choice!(Policy: Hash, Pinned, RoundRobin, Rules);
+choice!(Policy: Hash, Pinned, RoundRobin, Rules, Balanced);
 choice!(Hash: Murmur2, Crc32, Fnv1a, Jump);
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Routing {
-    /// `round_robin` gives up order.
+    /// `round_robin` gives up order. `balanced` starts as `hash`, and moves keys to even the load; it implies `moves`.
     pub policy: Policy,
     /// `murmur2` when unset, which places keys as Kafka's Java client does.
     pub hash: Option<Hash>,
@@ -23,6 +23,28 @@ pub struct Routing {
     pub rules: Vec<Rule>,
     /// Where events that match no rule go. When unset, they are hashed over all partitions.
     pub otherwise: Option<Otherwise>,
+    /// With `balanced`, keys move once the busiest partition has this many times the least that it could have; 1.1 when unset.
+    pub tolerance: Option<f64>,
+    /// With `balanced`, only shows which keys would move.
+    pub dry_run: Option<bool>,
+    /// With `balanced`, the table that the fleet has put in force.
+    #[serde(skip)]
+    pub slices: Option<SliceTable>,
+}
+
+/// Which partition has each slice of the hash space.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+pub struct SliceTable {
+    /// The partition count at which balancing began. Slice `s` began on partition `s % base`.
+    pub base: u32,
+    /// By slice. Its length is a multiple of `base`.
+    pub homes: Vec<u32>,
+}
+
+impl Routing {
+    pub fn tolerance(&self) -> f64 {
+        self.tolerance.unwrap_or(1.1)
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]

@@ -181,7 +181,10 @@ fn entrance(name: &str, topic: &Topic, errors: &mut ConfigErrors) {
         ),
         ("allow_partition", topic.allow_partition),
         ("allow_split_keys", topic.allow_split_keys),
-        ("moves", topic.moves.is_some() && topic.overflow.is_none()),
+        (
+            "moves",
+            topic.moves.is_some() && topic.overflow.is_none() && routing.policy != Policy::Balanced,
+        ),
         ("overflow", topic.overflow.is_some() && topic.pace.is_none()),
         ("pace", topic.pace.is_some()),
         ("delivery", topic.delivery != Delivery::Ordered),

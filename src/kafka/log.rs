@@ -141,7 +141,7 @@ impl PartitionLog {
         Ok(self.offset_at(EARLIEST).await?..self.offset_at(LATEST).await?)
     }
 
-    async fn offset_at(&self, timestamp: i64) -> Result<i64, KafkaError> {
+    pub(super) async fn offset_at(&self, timestamp: i64) -> Result<i64, KafkaError> {
         let partitions = [(&*self.topic, self.partition)];
         let mut offsets = self
             .client

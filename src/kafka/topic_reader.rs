@@ -31,7 +31,7 @@ impl TopicReader {
         self.description.partitions.len() as u32
     }
 
-    fn log(&self, partition: u32) -> Result<PartitionLog, KafkaError> {
+    pub fn log(&self, partition: u32) -> Result<PartitionLog, KafkaError> {
         let leader = self.description.leader(partition);
         Ok(PartitionLog {
             client: self.client.clone(),
@@ -54,6 +54,15 @@ impl TopicReader {
             0..self.partition_count(),
         )
         .await
+    }
+
+    /// The first offset whose record is not older than this epoch millisecond, if there is one.
+    pub async fn offset_at(
+        &self,
+        partition: u32,
+        timestamp: i64,
+    ) -> Result<Option<i64>, KafkaError> {
+        Ok(Some(self.log(partition)?.offset_at(timestamp).await?).filter(|&offset| offset >= 0))
     }
 
     /// Visits every committed record in the given ranges, with its partition.

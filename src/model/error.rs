@@ -1,6 +1,6 @@
 //! Every stable error code, with its kind and meaning.
 
-use std::fmt::Display;
+use std::{fmt::Display, sync::Arc};
 
 /// What the codes of one kind have in common is what a caller can do about them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,6 +135,8 @@ pub struct RequestError {
     pub detail: String,
     /// Seconds to wait, where more than the usual one is known to be needed.
     pub retry_after: Option<u64>,
+    /// For the log, where the request had come far enough for that to be known.
+    pub caller: Option<Arc<str>>,
 }
 
 impl RequestError {
@@ -143,6 +145,7 @@ impl RequestError {
             code,
             detail: detail.into(),
             retry_after: None,
+            caller: None,
         }
     }
 

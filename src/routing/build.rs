@@ -2,9 +2,9 @@
 
 use std::{path::Path, sync::Arc};
 
-use super::{Keying, Lookup, Router, Rule, Spread, condition};
+use super::{Keying, Lookup, Router, Rule, Spread, condition, slices::MAX_BALANCED_PARTITIONS};
 use crate::{
-    config::{self, At, ConfigErrors, Keyless, Otherwise, Policy},
+    config::{self, At, ConfigErrors, Keyless, Otherwise, Policy, SliceTable},
     json::Pointers,
 };
 
@@ -51,6 +51,8 @@ impl Router {
         Self {
             rules,
             rule_names,
+            slices: builder.slices(),
+            tolerance: topic.routing.tolerance(),
             // An entrance has no partitions.
             fallback: if topic.is_entrance() {
                 None
@@ -75,13 +77,23 @@ impl Builder<'_> {
         if self.errors.is_incomplete(&at.to("policy")) {
             return;
         }
-        let hashed = [Policy::Hash, Policy::Rules];
+        let hashed = [Policy::Hash, Policy::Rules, Policy::Balanced];
         for (setting, is_set, policies) in [
             (at.to("hash"), routing.hash.is_some(), &hashed[..]),
             (
                 at.to("partition"),
                 routing.partition.is_some(),
                 &[Policy::Pinned],
+            ),
+            (
+                at.to("tolerance"),
+                routing.tolerance.is_some(),
+                &[Policy::Balanced],
+            ),
+            (
+                at.to("dry_run"),
+                routing.dry_run.is_some(),
+                &[Policy::Balanced],
             ),
             (at.to("rules"), !routing.rules.is_empty(), &[Policy::Rules]),
             (
@@ -111,6 +123,48 @@ impl Builder<'_> {
             self.errors
                 .add(&at.to("rules"), "`policy: rules` needs at least one rule");
         }
+    }
+
+    fn slices(&mut self) -> Option<SliceTable> {
+        let routing = &self.topic.routing;
+        let count = self
+            .topic
+            .partition_count()
+            .filter(|&count| count > 0 && routing.policy == Policy::Balanced)?;
+        if !(1.02..=100.0).contains(&routing.tolerance()) {
+            self.errors.add(
+                &self.at.to("routing").to("tolerance"),
+                "must be between 1.02 and 100",
+            );
+        }
+        if count > MAX_BALANCED_PARTITIONS {
+            // That many stand for `partitions: follow`, until Kafka has said how many there are.
+            if count != MAX_PARTITIONS {
+                self.errors.add(
+                    &self.at.to("partitions"),
+                    format!(
+                        "`policy: balanced` takes at most {MAX_BALANCED_PARTITIONS} partitions"
+                    ),
+                );
+            }
+            return None;
+        }
+        let table = routing
+            .slices
+            .clone()
+            .unwrap_or_else(|| SliceTable::first(count));
+        let slices = table.homes.len() as u32;
+        if slices == 0
+            || !slices.is_multiple_of(table.base)
+            || table.homes.iter().any(|&home| home >= count)
+        {
+            self.errors.add(
+                &self.at.to("routing"),
+                "its table of slices does not fit its partitions",
+            );
+            return None;
+        }
+        Some(table)
     }
 
     fn rule_names(&mut self) -> Vec<String> {

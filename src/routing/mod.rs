@@ -9,6 +9,7 @@ pub mod key_encoding;
 mod key_schema;
 mod lookup;
 mod moved;
+mod slices;
 mod subject;
 pub mod table;
 mod template;
@@ -28,7 +29,7 @@ pub use self::{
 };
 pub use crate::json::Decimal;
 use crate::{
-    config::{Hash, Policy},
+    config::{Hash, Policy, SliceTable},
     model::{RequestError, Via, quote, reject},
 };
 
@@ -41,6 +42,9 @@ pub struct Router {
     /// The names of the rules and then `otherwise`; empty for other policies.
     pub rule_names: Vec<String>,
     pub hash: Hash,
+    /// Set with `policy: balanced`.
+    pub slices: Option<SliceTable>,
+    pub tolerance: f64,
     pub may_split_keys: bool,
     /// The highest partition that the configuration relies on, with the setting that names it.
     pub highest: Option<(u32, crate::config::At)>,
@@ -208,6 +212,9 @@ impl Router {
     fn spread<'a>(&self, key: Option<&[u8]>, partitions: &'a [u32]) -> Option<Place<'a>> {
         match (self.policy, key, partitions) {
             (Policy::RoundRobin, ..) => Some(Place::AnyOf(Some(partitions))),
+            (_, Some(key), _) if let Some(table) = &self.slices => {
+                Some(Place::At(table.homes[table.slice_of(self.hash, key)]))
+            }
             (_, Some(key), _) => {
                 let index = hash::place(self.hash, key, partitions.len() as u32);
                 Some(Place::At(partitions[index as usize]))
@@ -292,6 +299,10 @@ impl Router {
         print.add("otherwise", "");
         if let Some(Spread::Over(partitions)) = &self.fallback {
             list(print, partitions);
+        }
+        if let Some(table) = self.changed_table() {
+            print.add("slices", table.base.to_le_bytes());
+            list(print, &table.homes);
         }
     }
 }

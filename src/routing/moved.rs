@@ -28,6 +28,9 @@ impl Router {
         if [self.policy, next.policy].contains(&Policy::RoundRobin) {
             return everywhere();
         }
+        if self.changed_table().or(next.changed_table()).is_some() {
+            return self.slices_left_for(next).unwrap_or_else(everywhere);
+        }
         let mut left = BTreeSet::new();
         let named = self.named_keys().chain(next.named_keys());
         for key in named.map(Some).chain([None]) {

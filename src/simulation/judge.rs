@@ -16,7 +16,7 @@ use crate::{
     kafka::{StoredBatch, StoredRecord},
     model::{DEFERRED_HEADER, DeferredHeader, ErrorCode, Outcome, Queue, UNKNOWN_OFFSET},
     replicas::{
-        fleet::core::FleetLog,
+        fleet::core::{FleetLog, stored_routing},
         moves::core::{Decision, RoutingRef},
     },
     routing::Home,
@@ -135,6 +135,23 @@ impl History {
             .insert(pipeline.fingerprint.clone(), pipeline.clone());
     }
 
+    /// A balanced routing is in no file.
+    fn learn_tables(&mut self) {
+        for routing in self
+            .fleet
+            .decision(TOPIC)
+            .into_iter()
+            .flat_map(Decision::routings)
+            .filter(|routing| routing.balances.is_some())
+        {
+            let load =
+                || stored_routing::load(&self.fleet, TOPIC, routing, &Default::default()).unwrap();
+            self.routings
+                .entry(routing.fingerprint.clone())
+                .or_insert_with(load);
+        }
+    }
+
     pub fn on_topic_created(&mut self) {
         let began = self.tick();
         self.lives.push(Life {
@@ -196,9 +213,16 @@ impl History {
             if topic == FLEET_TOPIC {
                 let key = str::from_utf8(key).unwrap();
                 if record.value.is_some()
-                    && !["1/replica", "1/load", "1/routing", "1/tenants"]
-                        .iter()
-                        .any(|kind| key.starts_with(kind))
+                    && ![
+                        "1/replica",
+                        "1/load",
+                        "1/routing",
+                        "1/tenants",
+                        "1/slices",
+                        "1/errors",
+                    ]
+                    .iter()
+                    .any(|kind| key.starts_with(kind))
                 {
                     world.trace(|| {
                         format!("{key} {}", String::from_utf8_lossy(record.value.unwrap()))
@@ -206,6 +230,7 @@ impl History {
                 }
                 self.fleet
                     .apply(key, record.value, record.timestamp, system::now());
+                self.learn_tables();
                 continue;
             }
             let partition = if topic == OVERFLOW_TOPIC {

@@ -75,6 +75,9 @@ impl Operator {
         if trouble == Trouble::StuckPartition {
             return self.move_beside_stuck_partition().await;
         }
+        if trouble == Trouble::Balancing {
+            return self.balance().await;
+        }
         let end = system::now() + TROUBLE_LASTS;
         while system::now() < end {
             let kinds = [
@@ -154,6 +157,28 @@ impl Operator {
         if takes_back || one_in(5) {
             self.set_routing(earlier).await;
         }
+    }
+
+    /// The callers' rates differ, and a new partition is empty, so there is cause for a round.
+    async fn balance(&mut self) {
+        self.set_routing(Routing::Balanced(FIRST_PARTITIONS + 1))
+            .await;
+        let world = self.world.clone();
+        let has_round =
+            || {
+                world.history.borrow().decision().is_some_and(|decision| {
+                    decision.routings().any(|routing| routing.round.is_some())
+                })
+            };
+        world
+            .wait_until_none(Duration::from_secs(150), || {
+                (!has_round()).then(|| "no round begins".into())
+            })
+            .await;
+        world.wait_for_decisions(fastrand::u64(..6)).await;
+        self.restart(self.any_machine(), fastrand::bool(), millis(0..3000))
+            .await;
+        sleep(Duration::from_secs(10)).await;
     }
 
     /// One key's move must be called off since its partition is stuck, and another's must settle all the same.

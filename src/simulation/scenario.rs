@@ -39,11 +39,13 @@ pub enum Trouble {
     Recreation,
     /// The file has no `moves`, or gets them while a replica is away.
     NoMoves,
+    /// The topic balances itself and grows, while replicas are killed.
+    Balancing,
     All,
 }
 
 const KINDS: [Kind; 4] = [Kind::Plain, Kind::ExactlyOnce, Kind::Counted, Kind::Timed];
-const TROUBLES: [Trouble; 7] = [
+const TROUBLES: [Trouble; 8] = [
     Trouble::None,
     Trouble::StuckPartition,
     Trouble::Replicas,
@@ -51,6 +53,7 @@ const TROUBLES: [Trouble; 7] = [
     Trouble::Recreation,
     Trouble::NoMoves,
     Trouble::All,
+    Trouble::Balancing,
 ];
 
 const TROUBLES_WITH_OVERFLOW: [Trouble; 3] = [Trouble::None, Trouble::Replicas, Trouble::Network];
@@ -68,6 +71,7 @@ pub struct Scenario {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Routing {
     Hash(u32),
+    Balanced(u32),
     /// One key on a partition of its own choosing, and the others hashed over the first partitions.
     Isolated {
         key: usize,
@@ -90,7 +94,7 @@ pub fn key_name(key: usize) -> String {
 impl Routing {
     pub fn needed_partitions(self) -> u32 {
         match self {
-            Self::Hash(count) => count,
+            Self::Hash(count) | Self::Balanced(count) => count,
             Self::Isolated { partition, .. } => FIRST_PARTITIONS.max(partition + 1),
         }
     }
@@ -158,6 +162,10 @@ impl Scenario {
                 key_name(key)
             ));
         }
+        settings.extend(
+            matches!(file.routing, Routing::Balanced(_))
+                .then(|| "routing: {policy: balanced}".into()),
+        );
         settings.extend(
             self.has_ids()
                 .then(|| "delivery: exactly_once, id: '{/n}'".into()),

@@ -64,6 +64,7 @@ metrics! {
     IntCounterVec split_keys "keyway_split_keys_total" [topic] "Events that went to another partition than their key's previous one.";
     GaugeVec skew_ratio "keyway_partition_skew_ratio" [topic] "Events of the busiest partition over the mean of those the policy can reach, last 60 s; 0 when idle.";
     GaugeVec hot_key_share "keyway_hot_key_share" [topic] "The busiest key's share of events, last 60 s; 0 when idle.";
+    GaugeVec group_lag "keyway_group_lag" [topic, group, partition] "Records that a consumer group has not committed.";
     GaugeVec reachable "keyway_reachable_partitions" [topic] "Partitions that the policy can reach.";
     GaugeVec drift "keyway_partition_count_drift" [topic] "Partitions in Kafka minus those configured.";
     GaugeVec oldest_event_seconds "keyway_lane_oldest_seconds" [topic, partition] "Age of the oldest undecided event in the partition's queue.";

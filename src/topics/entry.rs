@@ -57,6 +57,13 @@ impl TopicEntry {
         self.rebuilt(&settings, files)
     }
 
+    /// A balanced entry with this table in place of its first.
+    pub fn with_slices(&self, table: config::SliceTable) -> Arc<Self> {
+        let mut settings = self.settings.clone();
+        settings.routing.slices = Some(table);
+        Self::build(&self.name, &settings, &mut ConfigErrors::default())
+    }
+
     fn rebuilt(&self, settings: &config::Topic, files: &ConfigErrors) -> Result<Arc<Self>, String> {
         let mut errors = files.clone();
         let entry = Self::build(&self.name, settings, &mut errors);

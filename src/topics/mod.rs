@@ -7,8 +7,10 @@
 pub mod cluster_topics;
 mod entry;
 mod meter;
+mod recent_errors;
 mod served;
 pub mod skew;
+mod slice_loads;
 mod topic;
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
@@ -19,7 +21,9 @@ use tokio::sync::Mutex;
 pub use self::{
     entry::TopicEntry,
     meter::{Counts, Meter},
+    recent_errors::{RecentError, RecentErrors},
     served::{OverflowTopic, ServedTopic, Targets},
+    slice_loads::SliceLoads,
     topic::Topic,
 };
 use crate::{
@@ -57,6 +61,7 @@ pub struct Registry {
     pub owners: Owners,
     pub budget: Arc<Budget>,
     pub metrics: Arc<Metrics>,
+    pub errors: RecentErrors,
     started: Instant,
     /// Locked for the whole of a start or a stop, so that a name never has two lives at once.
     running: Mutex<RunningTopics>,
@@ -72,6 +77,7 @@ impl Registry {
             producer,
             owners,
             budget: Arc::default(),
+            errors: RecentErrors::default(),
             metrics,
             started: system::now(),
             running: Mutex::default(),

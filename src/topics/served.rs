@@ -6,13 +6,12 @@ use prometheus::{Histogram, IntCounter};
 
 use super::{Topic, TopicEntry};
 use crate::{
-    config::{Policy, word},
     kafka::TopicState,
     model::{Events, Outcome, Queue, RequestError, Skip, Target, Via},
     producer::core::TopicKey,
     replicas::owners::{OwnedTopic, OwnerSettings},
     telemetry::metrics::Metrics,
-    topics::skew::{PresentRouting, Report, Sample, Shape, Summary},
+    topics::skew::{Report, Sample, Shape, Summary},
     write::pipeline::Pipeline,
 };
 
@@ -234,6 +233,17 @@ impl ServedTopic {
             .list
             .iter()
             .filter(|event| event.target == Target::Own);
+        let router = &self.pipeline.router;
+        if let Some(table) = &router.slices {
+            let keyed = own
+                .clone()
+                .filter(|event| event.via == Via::Policy)
+                .filter_map(|event| Some((events.key(event)?, event.size)));
+            self.topic().slice_loads().count(
+                table,
+                keyed.map(|(key, size)| (table.slice_of(router.hash, key), size)),
+            );
+        }
         let samples = own.map(|event| Sample {
             key: events.key(event),
             partition: event.partition,
@@ -271,36 +281,26 @@ impl ServedTopic {
             .filter(|(_, count)| *count > 0)
         {
             self.outcomes[rank].inc_by(count);
-            if rank > 0 {
-                self.topic().count_error(Outcome::STATUSES[rank], count);
-            }
         }
         self.publish_seconds.observe(elapsed.as_secs_f64());
     }
 
     pub fn load_summary(&self, second: u64) -> Summary {
         let keying = &self.pipeline.router.keying;
-        self.topic()
+        let mut summary = self
+            .topic()
             .skew()
-            .summary(second, &|key| keying.shown(key).into_owned())
+            .summary(second, &|key| keying.shown(key).into_owned());
+        summary.routing = Some(self.pipeline.fingerprint.clone());
+        summary
     }
 
     /// The report of this replica together with the `others`.
     pub fn skew(&self, second: u64, others: &[Summary]) -> Report {
         let router = &self.pipeline.router;
         let actual = self.topic().state().partition_count().unwrap_or(0);
-        let shape = Shape {
-            partitions: self.partition_count(),
-            reach_by_rule: router.reach_by_rule(actual),
-            rule_names: &router.rule_names,
-            show_key: &|key| router.keying.shown(key).into_owned(),
-            otherwise: router.fallback_partitions(),
-            routing: (router.policy != Policy::RoundRobin).then(|| PresentRouting {
-                partitions: router.needed_partitions(),
-                hash: word(router.hash),
-                has_rules: router.policy == Policy::Rules,
-            }),
-        };
+        let show_key = |key: &[u8]| router.keying.shown(key).into_owned();
+        let shape = Shape::of(router, actual, &show_key);
         self.topic().skew().report(second, &shape, others)
     }
 }

@@ -1,7 +1,6 @@
 //! A running Kafka topic: the state that outlives reloads.
 
 use std::{
-    collections::BTreeMap,
     sync::{
         Arc,
         atomic::{
@@ -19,7 +18,7 @@ use crate::{
     model::RequestError,
     producer::core::TopicKey,
     system,
-    topics::{Meter, skew},
+    topics::{Meter, skew, slice_loads::SliceCounter},
     write::budget::{Account, Budget, Permit},
 };
 
@@ -30,11 +29,10 @@ pub struct Topic {
     paused: AtomicBool,
     skew: Mutex<skew::Window>,
     meter: Mutex<Meter>,
+    slice_loads: Mutex<SliceCounter>,
     /// When it was started, and how many milliseconds later its last request came.
     started: Instant,
     used_after_ms: AtomicU64,
-    /// Rejected requests by their code, and failed events by their status. Metrics have these only by pattern.
-    errors: Mutex<BTreeMap<&'static str, u64>>,
 }
 
 impl Topic {
@@ -42,7 +40,7 @@ impl Topic {
         Self {
             started: system::now(),
             used_after_ms: AtomicU64::new(0),
-            errors: Mutex::default(),
+            slice_loads: Mutex::default(),
 
             cached,
             key,
@@ -75,6 +73,10 @@ impl Topic {
 
     pub fn meter(&self) -> MutexGuard<'_, Meter> {
         self.meter.lock()
+    }
+
+    pub fn slice_loads(&self) -> MutexGuard<'_, SliceCounter> {
+        self.slice_loads.lock()
     }
 
     /// A share of the memory budget, for a body of this size.
@@ -113,13 +115,5 @@ impl Topic {
     /// A request looks at the pause only once it holds memory, so none can slip in after this has said yes.
     pub fn is_paused_and_drained(&self) -> bool {
         self.is_paused() && self.queued_bytes() == 0
-    }
-
-    pub fn count_error(&self, name: &'static str, count: u64) {
-        *self.errors.lock().entry(name).or_default() += count;
-    }
-
-    pub fn errors(&self) -> BTreeMap<&'static str, u64> {
-        self.errors.lock().clone()
     }
 }

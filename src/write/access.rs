@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 
 use crate::{
-    model::{RequestError, quote, reject},
+    model::{ErrorCode, RequestError, quote, reject},
     server::{auth::Caller, gateway::Snapshot},
 };
 
@@ -42,10 +42,14 @@ impl Access {
             reject!(
                 Forbidden,
                 "the caller {} lacks the admin right",
-                quote(&caller.name)
+                quote(&*caller.name)
             );
         }
         Ok(Self::unrestricted())
+    }
+
+    pub fn caller_name(&self) -> Option<Arc<str>> {
+        self.caller.as_ref().map(|caller| caller.name.clone())
     }
 
     pub fn may_use(&self, topic: &str) -> bool {
@@ -56,15 +60,16 @@ impl Access {
 
     /// The right comes before any lookup, so that a caller cannot tell which other topics exist.
     pub fn check(&self, topic: &str) -> Result<(), RequestError> {
-        if let Some(caller) = &self.caller
-            && !caller.may_use(topic)
-        {
-            reject!(
-                Forbidden,
+        if let Some(caller) = self.caller.as_ref().filter(|caller| !caller.may_use(topic)) {
+            let detail = format!(
                 "the caller {} may not use the topic {}",
-                quote(&caller.name),
+                quote(&*caller.name),
                 quote(topic)
             );
+            return Err(RequestError {
+                caller: self.caller_name(),
+                ..RequestError::new(ErrorCode::Forbidden, detail)
+            });
         }
         Ok(())
     }

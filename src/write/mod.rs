@@ -112,14 +112,25 @@ enum Accepted {
     Challenge(String),
 }
 
+/// What is known of a request by the time that it may be refused.
+#[derive(Default)]
+struct Seen {
+    caller: Option<Arc<str>>,
+    span: Option<traces::Span>,
+}
+
 pub async fn publish(
     gateway: &Arc<Gateway>,
     request: Request<'_>,
     mut body: impl Body,
 ) -> Result<Published, RequestError> {
     let name = request.topic;
-    let mut span = None;
-    let result = match accept(gateway, request, &mut body, &mut span).await {
+    let is_dry_run = request
+        .options
+        .as_ref()
+        .is_ok_and(|options| options.is_dry_run);
+    let mut seen = Seen::default();
+    let mut result = match accept(gateway, request, &mut body, &mut seen).await {
         Ok(Accepted::Write {
             prepared,
             content,
@@ -129,10 +140,14 @@ pub async fn publish(
         Ok(Accepted::Challenge(challenge)) => Ok(Published::challenge(challenge)),
         Err(error) => Err(error),
     };
-    if let Err(error) = &result {
-        count_rejection(gateway, name, error);
+    match &mut result {
+        Ok(published) => published.caller = seen.caller,
+        Err(error) => {
+            count_rejection(gateway, name, error, is_dry_run);
+            error.caller = seen.caller;
+        }
     }
-    if let Some(span) = span {
+    if let Some(span) = seen.span {
         match &result {
             Ok(published) => span.end_write(
                 published.event_count(),
@@ -145,15 +160,19 @@ pub async fn publish(
 }
 
 /// A name that does not run is the caller's text, and must not become a series.
-fn count_rejection(gateway: &Gateway, name: &str, error: &RequestError) {
+fn count_rejection(gateway: &Gateway, name: &str, error: &RequestError, is_dry_run: bool) {
     let snapshot = gateway.snapshot();
-    let label = match snapshot.topics.get(name) {
-        Some(served) => {
-            served.topic().count_error(error.code.as_str(), 1);
-            &served.label
-        }
-        None => snapshot.loaded.config.entry_name(name).unwrap_or(""),
-    };
+    let entry = snapshot.loaded.config.entry_name(name).unwrap_or("");
+    let (topic, label) = snapshot
+        .topics
+        .get(name)
+        .map_or((entry, entry), |served| (name, &served.label));
+    if !is_dry_run {
+        gateway
+            .registry
+            .errors
+            .add(topic, error.code, &error.detail);
+    }
     gateway
         .metrics
         .rejected
@@ -166,13 +185,16 @@ async fn accept(
     gateway: &Arc<Gateway>,
     request: Request<'_>,
     body: &mut impl Body,
-    span: &mut Option<traces::Span>,
+    seen: &mut Seen,
 ) -> Result<Accepted, RequestError> {
     let arrived = system::now();
     let name = request.topic;
     let mut headers = request.headers;
     let loaded = gateway.borrow_snapshot().loaded.clone();
     let caller = admit::identify(&loaded, name, &headers, request.as_admin).await?;
+    if let admit::Caller::Known(access) = &caller {
+        seen.caller = access.caller_name();
+    }
     let options = request.options?;
     let admitted =
         match admit::read_body(gateway, &loaded, name, &headers, &options, caller, body).await? {
@@ -180,13 +202,14 @@ async fn accept(
             Admission::Challenge(challenge) => return Ok(Accepted::Challenge(challenge)),
         };
     let _holds_memory = admitted.while_starting;
+    seen.caller = seen.caller.take().or_else(|| admitted.access.caller_name());
 
     // A slow upload must leave Kafka some time, or it could never succeed.
     let timeout = loaded.config.request_timeout.0;
     let mut deadline = (arrived + timeout).max(system::now() + timeout / 10);
     // Records take their trace context from the request's headers, and their parent is to be the write's span.
     if traces::are_on() && !options.is_dry_run {
-        *span = traces::Span::start_write(name, &mut headers);
+        seen.span = traces::Span::start_write(name, &mut headers);
     }
     let preparation = Preparation {
         gateway,

@@ -36,6 +36,7 @@ pub struct Published {
     pub parts: Vec<Part>,
     /// With several parts, each event's part and its index there, in the order sent.
     order: Vec<(u32, u32)>,
+    pub caller: Option<Arc<str>>,
     /// What else is known about why events failed.
     pub hint: Option<String>,
     /// The decompressed body, on a route whose answer repeats parts of it.
@@ -58,6 +59,7 @@ impl Published {
             order,
             hint,
             content: None,
+            caller: None,
             challenge: None,
         }
     }
@@ -134,6 +136,20 @@ pub async fn write(
             }
         };
         let hint = parts.iter().find_map(|part| hint(&gateway, part));
+        for part in &parts {
+            if let Some(code) = part
+                .outcomes
+                .iter()
+                .flatten()
+                .find_map(|outcome| outcome.failure())
+            {
+                gateway.registry.errors.add(
+                    part.served.topic().name(),
+                    code,
+                    hint.as_deref().unwrap_or(code.meaning()),
+                );
+            }
+        }
         Ok(Published {
             content,
             ..Published::new(parts, hint)

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 import time
 import uuid
 
@@ -78,7 +79,7 @@ def test_status_page_in_an_incident(gateway):
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
         page.goto(replicas[0].admin)
         expect(page.locator(".move p:visible")).to_contain_text("is its name right?", timeout=30_000)
-        badges = ["unavailable"] * 2 + ["move waits"] + ["balanced"] * 9
+        badges = ["unavailable"] * 2 + ["errors"] + ["balanced"] * 9
         expect(page.locator("main .badge")).to_have_text(badges)
         expect(page.locator("#more")).to_contain_text("3 more topics, 0 in trouble")
         expect(page.locator("#fleet tbody tr")).to_have_count(2)
@@ -91,10 +92,55 @@ def test_status_page_in_an_incident(gateway):
             page.screenshot(path=picture, full_page=True)
 
 
+def test_status_page_under_faults_and_on_a_phone(gateway):
+    topic, fleet = new_topic(), {"topic": uuid.uuid4().hex, "lease": "15s"}
+    paced = {"partitions": 12, "key": "{/k}", "moves": {"groups": ["billing"]}, "pace": {"rate": 1000}}
+    replicas = [gateway({topic: paced}, fleet=fleet) for _ in range(2)]
+    requests.post(replicas[0].events(topic), json=skewed("order-1", 0.6, 1500)).raise_for_status()
+    requests.post(replicas[0].events(topic), json={"k": "long", "note": "x" * 600}).raise_for_status()
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+        page = browser.new_page(viewport={"width": 390, "height": 800})
+        page.set_default_timeout(30_000)
+        expect.set_options(timeout=30_000)
+        page.goto(replicas[0].admin)
+        expect(page.locator(".lag")).to_contain_text('The group "billing" has')
+
+        page.click(".remedy pre")
+        remedy = page.evaluate("getSelection().toString()")
+        requests.post(replicas[1].events(topic), json={})
+        expect(page.locator("#errors")).to_contain_text("missing_key")
+        expect(page.locator("main .badge")).to_have_text("errors")
+        assert "order-1" in remedy and page.evaluate("getSelection().toString()") == remedy
+
+        for _ in range(3):
+            requests.post(replicas[1].events(topic), json=skewed("order-1", 1, 3000)).raise_for_status()
+        expect(page.locator(".queues")).to_contain_text("order-1, for its pace")
+        page.fill("#find-topic", topic)
+        page.fill("#find-key", "long")
+        page.click("#find button")
+        value = page.locator("#found-records td").last
+        expect(value).to_contain_text("x…")
+        assert value.bounding_box()["width"] > 250 and page.evaluate("document.documentElement.scrollWidth") <= 390
+        if picture := os.environ.get("PHONE_PICTURE"):
+            page.screenshot(path=picture, full_page=True)
+
+        for replica, place, text in [(replicas[1], "#notice", "is silent"), (replicas[0], "#stale", "does not answer")]:
+            replica.process.send_signal(signal.SIGSTOP)
+            try:
+                expect(page.locator(place)).to_contain_text(text)
+                assert place == "#notice" or page.locator(".badge.good").count() == 0
+            finally:
+                replica.process.send_signal(signal.SIGCONT)
+        expect(page.locator("#stale")).to_be_hidden()
+        expect(page.locator("#kafka")).to_contain_text("Kafka is up")
+
+
 def test_every_dashboard_query_has_data(gateway, spawn, tmp_path):
     ruled, once = new_topic(), new_topic(1)
     routing = {"policy": "rules", "rules": [{"when": {"key": {"equals": "whale"}}, "partition": 0}]}
     topics = {ruled: {"partitions": 12, "key": "{/k}", "routing": routing}}
+    topics[ruled] |= {"overflow": {}, "moves": {"groups": ["billing"]}}
     replicas = [
         gateway(topics),
         gateway(topics | {once: {"partitions": 1, "delivery": "exactly_once"}}, fleet={"topic": uuid.uuid4().hex}),

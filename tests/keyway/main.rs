@@ -3,6 +3,7 @@
 
 mod api;
 mod auth;
+mod balance;
 mod bounds;
 mod cluster;
 mod config;
@@ -26,4 +27,5 @@ mod schemas;
 mod send;
 mod support;
 mod tls;
+mod top;
 mod webhooks;

@@ -84,11 +84,15 @@ fn a_hot_key_is_suggested_only_for_a_partition_of_its_own() {
         ("keys.csv", &keys),
         " --suggest",
     );
-    assert!(!shared.contains(r#"["hot"]"#), "{shared}");
+    assert_contains(
+        &shared,
+        r#"The hottest key, "hot", has 60.0% of the events."#,
+    );
+    assert_contains(&shared, r#"{equals: "hot"}}, partition: 12}"#);
     let spare = "partitions: 13\nrouting: {policy: rules, rules: [{when: {key: {equals: x}}, partition: 0}], otherwise: {partitions: [0, 1, 2, 3]}}";
     assert_contains(
         &plan(spare, spare, ("keys.csv", &keys), " --suggest"),
-        r#"["hot"]"#,
+        r#"{equals: "hot"}}, partition: 4}"#,
     );
     let checked = keyway(
         "check --offline --config k.yaml",

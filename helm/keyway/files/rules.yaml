@@ -139,7 +139,7 @@ groups:
           runbook_url: docs/runbook.md#fleet-unavailable
       - alert: KeywayKafkaDown
         expr: keyway_kafka_up == 0
-        for: 2m
+        for: 30s
         labels: {severity: critical}
         annotations:
           summary: A replica cannot reach Kafka.
@@ -158,9 +158,12 @@ groups:
         annotations:
           summary: A partition of {{ $labels.topic }} has no owner.
           runbook_url: docs/runbook.md#no-owner
+      # A caller that passes its own rate has only itself to blame.
       - alert: KeywayErrorRate
         expr: >-
-          sum by (namespace, job) (rate(keyway_http_requests_total{status=~"5..|429"}[5m]))
+          (sum by (namespace, job) (rate(keyway_http_requests_total{status=~"5..|429"}[5m]))
+          - (sum by (namespace, job) (rate(keyway_rejected_requests_total{code="rate_limited"}[5m]))
+          or 0 * sum by (namespace, job) (keyway_http_requests_total)))
           / sum by (namespace, job) (rate(keyway_http_requests_total[5m])) > 0.05
         for: 5m
         labels: {severity: critical}
@@ -190,3 +193,20 @@ groups:
         annotations:
           summary: No more keys of {{ $labels.topic }} can be deferred.
           runbook_url: docs/runbook.md#overflow-unavailable
+      # The lag in seconds is the records left, over the partition's rate.
+      - alert: KeywayConsumersBehind
+        expr: >-
+          max by (namespace, job, topic, group) (
+          (max by (namespace, job, topic, group, partition) (keyway_group_lag) > 100)
+          / ignoring (group) group_left () (partition:keyway_events:rate5m > 0)) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The group {{ $labels.group }} is over five minutes behind on {{ $labels.topic }}.
+          runbook_url: docs/runbook.md#consumers-behind
+      - alert: KeywayDeadLetters
+        expr: sum by (namespace, job, topic) (rate(keyway_skipped_messages_total{reason="dead_lettered"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Events of {{ $labels.topic }} are being set aside.
+          runbook_url: docs/runbook.md#dead-letters

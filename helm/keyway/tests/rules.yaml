@@ -419,3 +419,57 @@ tests:
               summary: No more keys of t can be deferred.
               runbook_url: docs/runbook.md#overflow-unavailable
       - {alertname: KeywayOverflowUnavailable, eval_time: 70m}
+  - name: KeywayConsumersBehind
+    interval: 1m
+    input_series:
+      - series: keyway_group_lag{topic="t",group="g",partition="0"}
+        values: 500x20 9000x29 0x29
+      - series: keyway_partition_events_total{topic="t",partition="0"}
+        values: 0+600x80
+    alert_rule_test:
+      - {alertname: KeywayConsumersBehind, eval_time: 19m}
+      - alertname: KeywayConsumersBehind
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t, group: g}
+            exp_annotations:
+              summary: The group g is over five minutes behind on t.
+              runbook_url: docs/runbook.md#consumers-behind
+      - {alertname: KeywayConsumersBehind, eval_time: 70m}
+  - name: KeywayDeadLetters
+    interval: 1m
+    input_series:
+      - series: keyway_skipped_messages_total{topic="t",reason="dead_lettered"}
+        values: 0x20 0+1x29 29x29
+    alert_rule_test:
+      - {alertname: KeywayDeadLetters, eval_time: 19m}
+      - alertname: KeywayDeadLetters
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, topic: t}
+            exp_annotations:
+              summary: Events of t are being set aside.
+              runbook_url: docs/runbook.md#dead-letters
+      - {alertname: KeywayDeadLetters, eval_time: 70m}
+  - name: A caller over its own rate pages nobody
+    interval: 1m
+    input_series:
+      - series: keyway_http_requests_total{status="429"}
+        values: 0+600x30
+      - series: keyway_rejected_requests_total{topic="t",code="rate_limited"}
+        values: 0+600x30
+    alert_rule_test:
+      - {alertname: KeywayErrorRate, eval_time: 25m}
+  - name: An outage of two minutes is noticed while it lasts
+    interval: 30s
+    input_series:
+      - series: keyway_kafka_up
+        values: 1x3 0x3 1x3
+    alert_rule_test:
+      - alertname: KeywayKafkaDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A replica cannot reach Kafka.
+              runbook_url: docs/runbook.md#kafka-down

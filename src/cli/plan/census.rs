@@ -20,6 +20,7 @@ pub struct Census {
 }
 
 impl Census {
+    /// `weight` is how many of its partition's records this one stands for.
     pub fn add_record(
         &mut self,
         pipeline: &Pipeline,
@@ -27,6 +28,7 @@ impl Census {
         key: Option<&[u8]>,
         value: Option<&[u8]>,
         timestamp: i64,
+        weight: u64,
     ) {
         self.is_from_topic = true;
         let place = || {
@@ -40,10 +42,12 @@ impl Census {
             .map(<[u8]>::to_vec)
             .or_else(|| Some(place()?.0))
         else {
-            return self.keyless += 1;
+            return self.keyless += weight;
         };
+        let bytes = key.len() + value.map_or(0, <[u8]>::len);
         let load = self.load(key);
-        load.add(partition, 1);
+        load.add(partition, weight);
+        load.bytes += weight * bytes as u64;
         load.newest = load.newest.max(Some((timestamp, partition)));
         if load.after.is_none() {
             load.after = place();
@@ -88,6 +92,7 @@ impl Census {
         self.keys.entry(key).or_insert_with_key(|key| KeyLoad {
             key: key.clone(),
             before: Vec::new(),
+            bytes: 0,
             newest: None,
             after: None,
         })

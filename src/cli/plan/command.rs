@@ -8,10 +8,11 @@ use std::{
 
 use anyhow::Context;
 
-use super::{Census, Lag};
+use super::Census;
 use crate::{
     cli::{Usage, open_topic, print, progress},
     kafka::{Client, TopicReader},
+    replicas::fleet::{self, Period},
     server::gateway::LoadedConfig,
     write::pipeline::Pipeline,
 };
@@ -30,7 +31,7 @@ pub struct Command {
     /// Keys to try in place of the topic's records: one a line, or a .csv of key and count
     #[arg(long, value_name = "FILE")]
     keys: Option<PathBuf>,
-    /// Read only the newest N records of each partition
+    /// Read only the newest N records of each partition, and let them stand for all that it holds
     #[arg(long, value_name = "N", conflicts_with = "keys")]
     last: Option<u32>,
     /// Exit 0 only once this consumer group has read the partitions that keys leave, and knows those that they go to
@@ -79,7 +80,7 @@ impl Command {
         };
         let mut is_good = self.keys.is_some() || plan.moved_keys + plan.unplaced_keys == 0;
         if let Some(group) = &self.group {
-            is_good = self.add_group(&loaded, group, &pipeline, &mut plan).await?;
+            is_good = plan.add_group(&loaded, group, &pipeline).await?;
         }
         print(if self.json {
             format!("{:#}\n", serde_json::json!(plan))
@@ -97,93 +98,55 @@ impl Command {
                 .values_mut()
                 .for_each(|topic| topic.fingerprint = None)
         })?;
-        let entry = loaded.entry_for(&self.topic);
-        if entry.is_some_and(|entry| entry.settings.follows_kafka() || entry.settings.is_entrance())
-        {
-            let cause = format!(
-                "{} gives `{}` no partition count; plan with a file that states one",
+        let no_topic = || {
+            Usage(format!(
+                "{} has no topic `{}` that holds records",
                 path.display(),
                 self.topic
-            );
-            return Err(Usage(cause).into());
-        }
-        let pipeline = match entry {
-            Some(entry) => Some(
-                loaded
-                    .with_key_schema(entry, &self.topic)
-                    .await
-                    .map_err(|error| anyhow::anyhow!(error.detail))?
-                    .pipeline
-                    .clone(),
-            ),
-            None => None,
+            ))
         };
-        Ok((
-            loaded,
-            pipeline.ok_or_else(|| {
-                Usage(format!("{} has no topic `{}`", path.display(), self.topic))
-            })?,
-        ))
-    }
-
-    /// Says whether the group is ready for the move.
-    async fn add_group(
-        &self,
-        loaded: &LoadedConfig,
-        name: &str,
-        pipeline: &Pipeline,
-        plan: &mut super::Plan,
-    ) -> anyhow::Result<bool> {
-        let reader = open_topic(&loaded.kafka, &self.topic).await?;
-        let progress = Client::new(&loaded.kafka)?
-            .group_progress(name, &self.topic, reader.partition_count())
-            .await
-            .with_context(|| format!("cannot describe the group `{name}`"))?;
-        anyhow::ensure!(
-            !progress.committed.is_empty(),
-            "the group `{name}` has no offset on `{}`; is its name right?",
-            self.topic
-        );
-
-        let mut unknown = pipeline.router.reach(reader.partition_count());
-        unknown.retain(|partition| !progress.committed.contains_key(partition));
-        // A member takes an assignment up only at its next poll. In a fleet, the change itself waits for that.
-        if loaded.config.fleet.is_some() {
-            unknown.retain(|&partition| progress.member_with(partition).is_none());
+        let mut entry = loaded
+            .entry_for(&self.topic)
+            .filter(|entry| !entry.settings.is_entrance())
+            .ok_or_else(no_topic)?
+            .clone();
+        if entry.settings.follows_kafka() {
+            let count = open_topic(&loaded.kafka, &self.topic)
+                .await?
+                .partition_count();
+            entry = entry.with_count(count, &loaded.errors).map_err(Usage)?;
         }
-        let lag = self
-            .lag(&reader, &progress.committed, &plan.left_partitions)
-            .await?;
-        let is_ready = unknown.is_empty() && lag.iter().all(|lag| lag.records == 0);
-        plan.lag = Some(lag);
-        plan.unknown_to_group = Some(unknown);
-        Ok(is_ready)
-    }
-
-    async fn lag(
-        &self,
-        reader: &TopicReader,
-        committed: &BTreeMap<u32, i64>,
-        partitions: &[u32],
-    ) -> anyhow::Result<Vec<Lag>> {
-        let mut unread = reader.offsets().await?;
-        unread.retain(|partition, _| partitions.contains(partition));
-        for (partition, range) in &mut unread {
-            if let Some(&committed) = committed.get(partition) {
-                range.start = range.start.max(committed);
+        entry = loaded
+            .with_key_schema(&entry, &self.topic)
+            .await
+            .map_err(|error| anyhow::anyhow!(error.detail))?;
+        if let Some(settings) = loaded
+            .config
+            .fleet
+            .as_ref()
+            .filter(|_| entry.pipeline.router.slices.is_some() && self.keys.is_none())
+        {
+            let remembered = fleet::remembered(
+                Client::new(&loaded.kafka)?,
+                &settings.topic,
+                &self.topic,
+                &entry.settings,
+            )
+            .await;
+            let mut routings = remembered
+                .context("cannot read the table of slices from the fleet topic")?
+                .routings
+                .into_iter();
+            let in_force = routings
+                .find(|(period, _)| *period == Period::InForce)
+                .and_then(|(_, pipeline)| pipeline.ok());
+            if let Some(table) =
+                in_force.and_then(|in_force| entry.pipeline.router.table_after(&in_force.router))
+            {
+                entry = entry.with_slices(table);
             }
         }
-        // Records are counted, since offsets also go to transaction markers that a group may never commit past.
-        let mut counts: BTreeMap<_, _> = unread.keys().map(|&partition| (partition, 0)).collect();
-        reader
-            .read(&unread, |partition, _| {
-                *counts.entry(partition).or_default() += 1
-            })
-            .await?;
-        Ok(counts
-            .into_iter()
-            .map(|(partition, records)| Lag { partition, records })
-            .collect())
+        Ok((loaded, entry.pipeline.clone()))
     }
 
     async fn read_topic(
@@ -192,10 +155,13 @@ impl Command {
         pipeline: &Pipeline,
     ) -> anyhow::Result<Census> {
         let mut ranges = reader.offsets().await?;
-        if let Some(last) = self.last {
-            for range in ranges.values_mut() {
-                range.start = range.start.max(range.end - i64::from(last));
-            }
+        let mut weights = BTreeMap::new();
+        for (&partition, range) in &mut ranges {
+            let held = (range.end - range.start) as u64;
+            let read = held.min(self.last.map_or(u64::MAX, u64::from));
+            range.start = range.end - read as i64;
+            // The same number from each partition would make any topic look even.
+            weights.insert(partition, (held as f64 / read.max(1) as f64, 0.0));
         }
         let bar = progress(
             ranges
@@ -206,12 +172,16 @@ impl Command {
         );
         let mut census = Census::default();
         let read = reader.read(&ranges, |partition, record| {
+            let (each, sum) = weights.get_mut(&partition).expect("each partition has one");
+            let before = std::mem::replace(sum, *sum + *each);
+            let weight = (sum.round() - f64::round(before)) as u64;
             census.add_record(
                 pipeline,
                 partition,
                 record.key,
                 record.value,
                 record.timestamp,
+                weight,
             );
             bar.inc(1);
         });

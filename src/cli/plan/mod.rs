@@ -2,14 +2,18 @@
 
 mod census;
 mod command;
-mod recognise;
+mod group;
+pub mod recognise;
 mod render;
-
 mod suggest;
 
 use serde::Serialize;
 
-pub use self::{census::Census, command::Command, render::render};
+pub use self::{
+    census::Census,
+    command::Command,
+    render::{describe_producer, render},
+};
 use self::{recognise::Producer, suggest::Suggestion};
 use crate::{topics::skew, write::pipeline::Pipeline};
 
@@ -21,6 +25,8 @@ pub struct KeyLoad {
     pub key: Vec<u8>,
     /// For each partition that has the key today, its events there.
     pub before: Vec<(u32, u64)>,
+    /// Of its keys and values, where they come from a topic.
+    pub bytes: u64,
     /// The timestamp and partition of its newest record, where the keys come from a topic.
     pub newest: Option<(i64, u32)>,
     /// The key's bytes and partition under the new routing, where they can be known.
@@ -42,6 +48,7 @@ pub struct Plan {
     pub unplaced_keys: u64,
     /// Records that have no key and give none.
     pub keyless_events: u64,
+    pub hottest_key: Option<HottestKey>,
     pub examples: Vec<Move>,
     pub before: Spread,
     pub after: Spread,
@@ -54,8 +61,19 @@ pub struct Plan {
     /// Partitions of the new routing that the group does not read yet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unknown_to_group: Option<Vec<u32>>,
+    /// How long the group needs for its lag, at the speed that it has just shown. It is left out if it has not committed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub move_seconds: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub suggestion: Option<Suggestion>,
+}
+
+#[derive(Serialize)]
+pub struct HottestKey {
+    pub key: String,
+    pub share: f64,
 }
 
 #[derive(Serialize)]
@@ -173,6 +191,14 @@ impl Census {
                 .count() as u64,
             unplaced_keys: self.keys.values().filter(|key| key.after.is_none()).count() as u64,
             keyless_events: self.keyless,
+            hottest_key: self
+                .keys
+                .values()
+                .max_by_key(|key| (key.events(), &key.key))
+                .map(|key| HottestKey {
+                    key: show_key(&key.key),
+                    share: key.events() as f64 / events.max(1) as f64,
+                }),
             examples: moved.iter().take(EXAMPLES).filter_map(example).collect(),
             before: Spread::new(
                 self.keys
@@ -188,8 +214,10 @@ impl Census {
                 .flatten(),
             lag: None,
             unknown_to_group: None,
+            move_seconds: None,
+            warning: None,
             suggestion: suggest
-                .then(|| suggest::rules(self.keys.values(), &pipeline.router, actual)),
+                .then(|| suggest::suggest(self.keys.values(), &pipeline.router, actual)),
         }
     }
 }

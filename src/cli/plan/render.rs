@@ -16,12 +16,25 @@ pub fn render(plan: &Plan) -> String {
     if let (Some(lag), Some(unknown)) = (&plan.lag, &plan.unknown_to_group) {
         lines.push(String::new());
         lines.extend(describe_group(lag, unknown));
+        lines.extend(match plan.move_seconds {
+            Some(seconds) => Some(format!("At its present speed, the group needs about {seconds} s for that. A move takes as long, and beyond a few seconds it needs `overflow`.")),
+            None => lag.iter().any(|lag| lag.records > 0).then(|| "It has not committed while this looked, so a move could wait for good.".into()),
+        });
+        lines.extend(plan.warning.clone());
     }
     if let Some(suggestion) = &plan.suggestion {
         lines.push(String::new());
         lines.push(match suggestion.moved_keys {
-            0 => "No move of a few keys helps. For one hot key, add a partition and ask again, or choose a finer key.".to_owned(),
-            moved => format!("Moving {} brings the skew to {:.2}:\n\n{}", counted(moved as u64, "key"), suggestion.skew_ratio, suggestion.yaml.trim_end()),
+            _ if let Some(round) = &suggestion.round => {
+                format!("The topic balances itself. Under this load, {round}.")
+            }
+            0 => "No move of a few keys helps.".to_owned(),
+            moved => format!(
+                "Moving {} brings the skew to {:.2}:\n\n{}",
+                counted(moved as u64, "key"),
+                suggestion.skew_ratio,
+                suggestion.yaml.trim_end()
+            ),
         });
     }
     lines.join("\n") + "\n"
@@ -34,6 +47,13 @@ fn summary(plan: &Plan) -> Vec<String> {
         "{}: {keys} in {events}; the new routing has the fingerprint {}.",
         plan.topic, plan.fingerprint
     )];
+    lines.extend(plan.hottest_key.as_ref().map(|hottest| {
+        format!(
+            "The hottest key, {:?}, has {:.1}% of the events.",
+            hottest.key,
+            100.0 * hottest.share
+        )
+    }));
     let shares = format!(
         "{:.1}% of the keys, with {:.1}% of the traffic",
         100.0 * plan.moved_key_share,
@@ -77,7 +97,7 @@ fn summary(plan: &Plan) -> Vec<String> {
     lines
 }
 
-fn describe_producer(old: &Producer) -> String {
+pub fn describe_producer(old: &Producer) -> String {
     let client = match old.hash {
         Hash::Murmur2 => ", as the Java producer does",
         Hash::Crc32 => ", as librdkafka does by default",

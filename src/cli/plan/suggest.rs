@@ -1,107 +1,104 @@
-//! A rule table that evens the load by moving few keys.
+//! What would even the load of a census: rules, or on a balanced topic its next round.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
 use super::KeyLoad;
 use crate::{
-    config::{Policy, word},
+    replicas::balance::core::Balancer,
     routing::Router,
-    topics::skew,
+    topics::skew::{self, KeyToMove, Load, PresentRouting},
 };
 
-/// A busiest partition within this multiple of the mean is even enough.
-const EVEN: f64 = 1.1;
-/// A move that takes less than this share of the mean off the busiest partition is not worth its risk.
-const WORTHWHILE: f64 = 0.01;
-const MAX_MOVES: usize = 1000;
-
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Suggestion {
     pub moved_keys: usize,
     pub skew_ratio: f64,
-    /// Settings for the topic; empty where no move helps.
+    /// Settings for the topic; empty where no move helps, and on a balanced topic.
     pub yaml: String,
+    /// On a balanced topic, what it would do by itself under this load.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub round: Option<String>,
+    /// How many partitions it would use, if it gives a key one of its own.
+    #[serde(skip)]
+    pub partitions: Option<usize>,
 }
 
-/// Greedy: each step makes the one move from the busiest to the idlest partition that helps most.
-pub fn rules<'a>(
+pub fn suggest<'a>(
     keys: impl Iterator<Item = &'a KeyLoad>,
     router: &Router,
     actual: u32,
 ) -> Suggestion {
-    let reach = router.reach(actual);
-    let count = router
-        .partitions
-        .unwrap_or(0)
-        .max(actual)
-        .max(reach.last().map_or(1, |last| last + 1));
-    let mut loads = vec![0; count as usize];
-    let mut movable = vec![Vec::new(); count as usize];
-    for (key, (bytes, partition)) in keys.filter_map(|key| Some((key, key.after.as_ref()?))) {
-        loads[*partition as usize] += key.events();
-        movable[*partition as usize]
-            .extend(std::str::from_utf8(bytes).map(|text| (key.events(), text)));
+    let mut placed = Vec::from_iter(keys.filter_map(|key| {
+        Some((
+            key.after.as_ref()?,
+            Load {
+                events: key.events(),
+                bytes: key.bytes,
+            },
+        ))
+    }));
+    placed.sort_by_key(|(after, _)| *after);
+    let mut loads = BTreeMap::from_iter(
+        router
+            .reach(actual)
+            .into_iter()
+            .map(|partition| (partition, Load::default())),
+    );
+    let mut keys_on = BTreeMap::<u32, usize>::new();
+    for ((_, partition), load) in &placed {
+        *loads.entry(*partition).or_default() += *load;
+        *keys_on.entry(*partition).or_default() += 1;
     }
-    let mean = loads.iter().sum::<u64>() as f64 / f64::from(count);
-    let mut moves = BTreeMap::<usize, Vec<&str>>::new();
-    for _ in 0..MAX_MOVES {
-        let by_load = |&partition: &usize| loads[partition];
-        let (Some(from), Some(to)) = (
-            (0..loads.len()).max_by_key(by_load),
-            (0..loads.len()).min_by_key(by_load),
-        ) else {
-            break;
-        };
-        // A key that is more than a partition's fair load would swamp whichever keys it joined.
-        let may_go = |&index: &usize| loads[to] == 0 || movable[from][index].0 as f64 <= mean;
-        let peak_after = |events: u64| (loads[from] - events).max(loads[to] + events);
-        let best = (0..movable[from].len())
-            .filter(may_go)
-            .min_by_key(|&index| (peak_after(movable[from][index].0), movable[from][index].1));
-        let helps = |&index: &usize| {
-            loads[from] as f64 - peak_after(movable[from][index].0) as f64 >= WORTHWHILE * mean
-        };
-        let Some(best) = best
-            .filter(helps)
-            .filter(|_| loads[from] as f64 > EVEN * mean)
-        else {
-            break;
-        };
-        let (events, key) = movable[from].swap_remove(best);
-        (loads[from], loads[to]) = (loads[from] - events, loads[to] + events);
-        moves.entry(to).or_default().push(key);
-    }
-    let counted = (0..)
-        .zip(&loads)
-        .filter(|(partition, load)| **load > 0 || reach.contains(partition));
-    Suggestion {
-        moved_keys: moves.values().map(Vec::len).sum(),
-        skew_ratio: skew::ratio(counted.map(|(_, load)| *load)),
-        yaml: if moves.is_empty() {
-            String::new()
-        } else {
-            yaml(&moves, router, &reach, count)
-        },
-    }
-}
-
-fn yaml(moves: &BTreeMap<usize, Vec<&str>>, router: &Router, reach: &[u32], count: u32) -> String {
-    let rule = |(partition, keys)| {
-        let keys = serde_json::json!(keys).to_string().replace("${", "$${");
-        format!("    - {{when: {{key: {{in: {keys}}}}}, partition: {partition}}}\n")
+    let mut suggestion = Suggestion {
+        skew_ratio: skew::ratio(loads.values().map(|load| load.events)),
+        ..Suggestion::default()
     };
-    let rules: String = moves.iter().map(rule).collect();
-    let (note, otherwise) = match router.policy {
-        Policy::Rules => (
-            "  # These go before the topic's present rules.\n",
-            String::new(),
-        ),
-        _ => ("", format!("  otherwise: {{partitions: {reach:?}}}\n")),
-    };
-    format!(
-        "partitions: {count}\nrouting:\n  policy: rules\n  hash: {}\n{note}  rules:\n{rules}{otherwise}",
-        word(router.hash)
-    )
+    if let (Some(table), Some(partitions)) = (&router.slices, router.partitions) {
+        let mut by_slice = vec![Load::default(); table.homes.len()];
+        for ((key, _), load) in &placed {
+            by_slice[table.slice_of(router.hash, key)] += *load;
+        }
+        let balancer = Balancer {
+            table,
+            partitions,
+            tolerance: router.tolerance,
+            resting: &BTreeSet::new(),
+        };
+        suggestion.round = balancer
+            .plan_for_steady(&by_slice)
+            .map(|round| round.account);
+    }
+    let hashed = router.fallback_partitions().unwrap_or_default();
+    let isolated = keys_on
+        .iter()
+        .filter(|(partition, keys)| **keys == 1 && !hashed.contains(partition));
+    let isolated = Vec::from_iter(isolated.map(|(&partition, _)| partition));
+    let text = |key| String::from_utf8(router.keying.shown(key).into_owned()).ok();
+    let named = Vec::from_iter(
+        placed
+            .iter()
+            .filter_map(|((key, partition), load)| Some((text(key)?, *partition, *load))),
+    );
+    let keys = Vec::from_iter(named.iter().map(|(text, partition, load)| KeyToMove {
+        text,
+        partition: *partition,
+        load: *load,
+    }));
+    if let Some(remedy) = PresentRouting::of(router)
+        .and_then(|routing| skew::remedy(&routing, &loads, &isolated, &keys))
+    {
+        let events = loads.values().map(|load| load.events).sum::<u64>() as f64;
+        suggestion.skew_ratio = skew::ratio(
+            remedy
+                .events
+                .iter()
+                .map(|share| (share * events).round() as u64),
+        );
+        suggestion.moved_keys = remedy.moved_keys;
+        suggestion.partitions = (remedy.isolated_keys > 0).then_some(remedy.events.len());
+        suggestion.yaml = remedy.yaml;
+    }
+    suggestion
 }

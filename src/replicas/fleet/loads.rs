@@ -1,4 +1,4 @@
-//! The load that each replica reports through the fleet topic, for the skew of the whole fleet.
+//! The load and the errors that each replica reports through the fleet topic, so that any can show the whole fleet's.
 //!
 //! Whoever reads that topic need not be allowed to read the topics that it speaks of, so no key is written in clear.
 
@@ -9,9 +9,10 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 
 use super::{Fleet, core::Record};
 use crate::{
+    model::ErrorCode,
     replicas::peers::seal::{Direction, Exchange, random_ticket},
     system,
-    topics::{ServedTopic, skew::Summary},
+    topics::{RecentError, ServedTopic, skew::Summary},
 };
 
 /// Of the topics that patterns serve, only the busiest are reported, or the reports would outweigh their events.
@@ -45,34 +46,91 @@ impl<'a> KeyCover<'a> {
     }
 
     fn cover(&self, key: &str) -> String {
-        let Some(secret) = self.secret else {
-            return self.hash(key);
-        };
-        let ticket = random_ticket();
-        let sealed =
-            Exchange::new(secret, self.topic, &ticket).seal(Direction::Request, key.into());
-        format!("{SEALED}{ticket}:{}", STANDARD.encode(sealed))
+        self.secret
+            .map_or_else(|| self.hash(key), |secret| seal(secret, self.topic, key))
     }
 
     fn open(&self, covered: &str) -> Option<String> {
-        let (ticket, sealed) = covered.strip_prefix(SEALED)?.split_once(':')?;
-        let sealed = STANDARD.decode(sealed).ok()?;
-        let key = Exchange::new(self.secret?, self.topic, ticket)
-            .open(Direction::Request, sealed.into())?;
-        String::from_utf8(key).ok()
+        open(self.secret?, self.topic, covered)
     }
+}
+
+fn seal(secret: &hmac::Key, topic: &str, text: &str) -> String {
+    let ticket = random_ticket();
+    let sealed = Exchange::new(secret, topic, &ticket).seal(Direction::Request, text.into());
+    format!("{SEALED}{ticket}:{}", STANDARD.encode(sealed))
+}
+
+fn open(secret: &hmac::Key, topic: &str, covered: &str) -> Option<String> {
+    let (ticket, sealed) = covered.strip_prefix(SEALED)?.split_once(':')?;
+    let sealed = STANDARD.decode(sealed).ok()?;
+    String::from_utf8(Exchange::new(secret, topic, ticket).open(Direction::Request, sealed.into())?)
+        .ok()
 }
 
 impl Fleet {
     pub(super) async fn keep_reporting(self: Arc<Self>) {
+        let mut reported = Vec::new();
         loop {
             tokio::time::sleep(REPORT_LOAD_EVERY).await;
-            if self.has_lease() {
-                self.topic
-                    .write(self.own_loads().iter().map(Record::pair))
-                    .await;
+            if !self.has_lease() {
+                continue;
+            }
+            let mut records = self.own_loads();
+            let errors = self.registry.errors.list();
+            records.extend((errors != reported).then(|| self.cover_errors(errors.clone())));
+            if self.topic.write(records.iter().map(Record::pair)).await {
+                reported = errors;
             }
         }
+    }
+
+    /// A message can hold a key or a value, so without `peers.secret` it is left out.
+    fn cover_errors(&self, mut errors: Vec<RecentError>) -> Record {
+        let state = self.state.lock();
+        for error in &mut errors {
+            error.message = state
+                .secret
+                .as_ref()
+                .map(|secret| seal(secret, &error.topic, &error.message))
+                .unwrap_or_default();
+        }
+        Record::Errors {
+            replica: state.replica.id.clone(),
+            errors,
+        }
+    }
+
+    /// Each with the name of its replica.
+    pub fn other_replicas_errors(&self) -> Vec<(String, RecentError)> {
+        let state = self.state.lock();
+        let mut errors = Vec::new();
+        for (_, member) in state
+            .replica
+            .log
+            .members
+            .iter()
+            .filter(|(id, _)| **id != state.replica.id)
+        {
+            for error in member.errors.iter().filter(|error| error.is_recent()) {
+                let opened = state
+                    .secret
+                    .as_ref()
+                    .and_then(|secret| open(secret, &error.topic, &error.message));
+                let meaning = ErrorCode::ALL
+                    .iter()
+                    .find(|code| code.as_str() == error.code)
+                    .map_or("", |code| code.meaning());
+                errors.push((
+                    member.heartbeat.name.clone(),
+                    RecentError {
+                        message: opened.unwrap_or(meaning.into()),
+                        ..error.clone()
+                    },
+                ));
+            }
+        }
+        errors
     }
 
     fn own_loads(&self) -> Vec<Record> {
@@ -107,6 +165,15 @@ impl Fleet {
         records
     }
 
+    fn in_force(&self, topic: &str) -> Option<String> {
+        let state = self.state.lock();
+        state
+            .replica
+            .log
+            .decision(state.name_in_fleet(topic))
+            .map(|decision| decision.routing.fingerprint.clone())
+    }
+
     pub fn other_replicas_loads(&self, served: &ServedTopic) -> Vec<Summary> {
         let state = self.state.lock();
         let replica = &state.replica;
@@ -115,6 +182,9 @@ impl Fleet {
             .loads(served.topic().name(), &replica.id, system::now());
         let secret = state.secret.clone();
         drop(state);
+        // One that was counted before a move would show the skew that the move has cured.
+        let in_force = self.in_force(served.topic().name());
+        loads.retain(|load| load.routing.is_none() || load.routing == in_force);
         if loads.is_empty() {
             return loads;
         }

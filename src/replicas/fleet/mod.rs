@@ -38,7 +38,7 @@ pub use self::{
 };
 use crate::{
     config::{self, Config, ConfigErrors},
-    replicas::peers::CLOCK_SKEW,
+    replicas::{balance::core::PERIOD_MS, peers::CLOCK_SKEW},
     system, tasks,
     topics::{Registry, ServedTopic, ServedTopics, TopicEntry},
 };
@@ -61,6 +61,11 @@ struct State {
     entrance_names: BTreeMap<String, String>,
     /// `peers.secret`, where the file has one.
     secret: Option<hmac::Key>,
+    /// The period in which the loads by slice were last taken.
+    period: i64,
+    /// Since when the fleet topic could not be read, and what has been logged of that.
+    failing_since: Option<std::time::Instant>,
+    logged_error: Option<String>,
 }
 
 impl State {
@@ -101,6 +106,9 @@ impl Fleet {
                 running: BTreeMap::new(),
                 entrance_names: BTreeMap::new(),
                 secret: None,
+                period: system::epoch_ms() / PERIOD_MS,
+                failing_since: None,
+                logged_error: None,
             }),
         });
         fleet.start_tasks();
@@ -197,6 +205,8 @@ impl Fleet {
             .send_if_modified(|known| std::mem::replace(known, deferring) != *known);
         loop {
             let now = crate::producer::now();
+            let period = now.epoch_ms / PERIOD_MS;
+            let has_period_ended = std::mem::replace(&mut state.period, period) != period;
             for (name, Running { served, gate, .. }) in &state.running {
                 let mut tenants = BTreeMap::new();
                 if let Some(pace) = &served.entry.settings.pace {
@@ -214,6 +224,9 @@ impl Fleet {
                         .as_ref()
                         .map(|overflow| overflow.topic.state()),
                     tenants,
+                    slices: has_period_ended
+                        .then(|| served.topic().slice_loads().take())
+                        .flatten(),
                     kafka: served.topic().state(),
                     is_paused: served.entry.settings.paused
                         && served.topic().is_paused_and_drained(),
@@ -300,10 +313,9 @@ impl Fleet {
             {
                 tracing::info!(
                     topic = served.topic().name(),
-                    fingerprint,
-                    "a new routing is in force"
+                    fingerprint, round = opening.round.as_deref(), "a new routing is in force"
                 );
-                served.topic().skew().clear();
+                served.topic().skew().clear(self.registry.second());
             }
             served.with_pipeline(pipeline, &self.registry.metrics)
         });

@@ -1,20 +1,15 @@
 //! The fleet and its moves, as the admin routes show them.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Fleet, QueueStatus};
 use crate::{
     model::Queue,
-    replicas::moves::{
-        GroupWatcher,
-        core::{GroupQuestion, Phase},
-    },
+    replicas::moves::core::{Phase, RoundNote},
     system,
 };
-
-const LAG_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize)]
 pub struct FleetStatus {
@@ -28,6 +23,8 @@ pub struct Replica {
     name: String,
     version: String,
     last_seen_seconds: f64,
+    /// Whether it has missed several heartbeats, so that its part of the loads and errors is missing.
+    is_silent: bool,
     is_self: bool,
     /// The fingerprint in its file, for each topic where that is not the routing in force.
     wants: BTreeMap<String, String>,
@@ -52,6 +49,15 @@ pub struct MoveStatus {
     /// Set while the moving keys' events wait in the overflow topic.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deferred: Option<QueueStatus>,
+    /// On a balanced topic, the last rounds and any that is under way, the oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rounds: Vec<RoundNote>,
+    /// What a round would do now. Under `dry_run`, none begins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_round: Option<String>,
+    /// Why the file on disk is not the one that this replica goes by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reload_error: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,7 +86,7 @@ impl Fleet {
                 if state
                     .log
                     .decision(topic)
-                    .is_none_or(|decision| decision.routing.fingerprint != wanted.fingerprint)
+                    .is_none_or(|decision| !wanted.wish().is(&decision.routing))
                 {
                     wants.insert(topic.clone(), wanted.fingerprint.clone());
                 }
@@ -89,6 +95,9 @@ impl Fleet {
                 name: member.heartbeat.name.clone(),
                 version: member.heartbeat.version.clone(),
                 last_seen_seconds: system::elapsed(member.read_at).as_secs_f64(),
+                is_silent: member.is_gone
+                    || system::elapsed(member.read_at).as_millis() as u64
+                        > member.heartbeat.lease_ms / 3,
                 is_self: *id == state.id,
                 wants,
             });
@@ -115,10 +124,19 @@ impl Fleet {
             reason: error.or_else(|| followed.reason.clone()),
             partitions: Vec::new(),
             deferred: None,
+            rounds: Vec::new(),
+            next_round: None,
+            reload_error: None,
         };
         let Some(decision) = decision else {
             return Some(status);
         };
+        status.rounds = decision
+            .earlier
+            .iter()
+            .chain(decision.routings())
+            .filter_map(|routing| routing.round.clone())
+            .collect();
         let source = |partition: u32, state: &str, cuts: Option<&BTreeMap<u32, i64>>| {
             let unread = followed
                 .unread()
@@ -169,54 +187,8 @@ impl Fleet {
         {
             status.state = MoveState::Settled;
             status.reason = None;
+            status.next_round = followed.next_round().map(str::to_owned);
         }
         Some(status)
-    }
-
-    /// For each partition of a topic with `moves`, how far each group that a move would wait for is from its end.
-    pub async fn lag(&self, topic: &str) -> Result<BTreeMap<u32, BTreeMap<String, u64>>, String> {
-        let Some((mut watcher, count)) = self.group_watcher(topic) else {
-            return Ok(BTreeMap::new());
-        };
-        let survey = tokio::time::timeout(LAG_TIMEOUT, watcher.look()).await;
-        let survey = survey.map_err(|_| "Kafka does not answer")??;
-        let mut none = BTreeMap::new();
-        for (name, progress) in &survey.groups {
-            progress
-                .as_ref()
-                .map_err(|cause| format!("the group `{name}` cannot be described: {cause}"))?;
-            none.insert(name.clone(), 0);
-        }
-        if none.is_empty() {
-            return Ok(BTreeMap::new());
-        }
-        let mut lag: BTreeMap<_, _> = (0..count)
-            .map(|partition| (partition, none.clone()))
-            .collect();
-        for unread in survey.unread(&survey.ends()) {
-            lag.entry(unread.partition)
-                .or_default()
-                .insert(unread.group, unread.records);
-        }
-        Ok(lag)
-    }
-
-    fn group_watcher(&self, topic: &str) -> Option<(GroupWatcher, u32)> {
-        let state = self.state.lock();
-        let served = &state.running.get(topic)?.served;
-        let moves = served.entry.settings.moves.as_ref()?;
-        let count = served.topic().state().partition_count().unwrap_or(0);
-        let question = GroupQuestion {
-            named: moves.group_names().map(str::to_owned).collect(),
-            ignored: state.replica.file.ignored_groups(topic, &served.entry),
-            partitions: (0..count).collect(),
-            cuts: None,
-            tells_markers: true,
-        };
-        let cached = served.topic().cached().clone();
-        Some((
-            GroupWatcher::new(self.registry.metadata.clone(), cached, question),
-            count,
-        ))
     }
 }

@@ -10,6 +10,7 @@ use super::{
 use crate::{kafka::Fetched, system, tasks};
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
+const WARN_AFTER: Duration = Duration::from_secs(3);
 const PAUSE_BEFORE_CREATING_AGAIN: Duration = Duration::from_secs(1);
 
 impl Fleet {
@@ -86,10 +87,20 @@ impl Fleet {
 
     fn set_read_error(&self, error: Option<String>) {
         let mut state = self.state.lock();
+        // A fleet topic that has just been created has no leader for a moment.
+        let since = error
+            .as_ref()
+            .map(|_| state.failing_since.unwrap_or_else(system::now));
+        state.failing_since = since;
+        let lasting = error
+            .clone()
+            .filter(|_| since.is_some_and(|since| system::elapsed(since) >= WARN_AFTER));
+        if std::mem::replace(&mut state.logged_error, lasting.clone()) != lasting
+            && let Some(cause) = &lasting
+        {
+            tracing::warn!("{}", state.replica.explain(cause));
+        }
         if state.replica.read_error != error {
-            if let Some(cause) = &error {
-                tracing::warn!("{}", state.replica.explain(cause));
-            }
             state.replica.read_error = error;
             self.changed.notify_one();
         }

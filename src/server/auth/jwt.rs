@@ -156,7 +156,7 @@ impl Verifier {
             }
             _ => {}
         }
-        let name = claims["sub"].as_str().unwrap_or_default().to_owned();
+        let name = claims["sub"].as_str().unwrap_or_default().into();
         Caller {
             name,
             is_admin: claim(&self.config.admin_claim) == true,

@@ -20,7 +20,7 @@ use crate::{
 
 #[derive(Debug)]
 pub struct Caller {
-    pub name: String,
+    pub name: Arc<str>,
     pub is_admin: bool,
     topics: Vec<String>,
     limiter: Option<Arc<Limiter>>,
@@ -83,7 +83,7 @@ impl Authenticator {
                 );
             }
             Arc::new(Caller {
-                name: name.clone(),
+                name: name.as_str().into(),
                 is_admin,
                 topics: topics.to_vec(),
                 limiter: limiter.clone(),

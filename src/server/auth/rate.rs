@@ -23,7 +23,7 @@ const SWEEP_EVERY: u32 = 4096;
 #[derive(Debug)]
 pub struct Limiter {
     /// For events and for bytes.
-    meters: [Option<(DefaultKeyedRateLimiter<String>, NonZeroU32)>; 2],
+    meters: [Option<(DefaultKeyedRateLimiter<Arc<str>>, NonZeroU32)>; 2],
     requests: AtomicU32,
 }
 
@@ -50,7 +50,7 @@ impl Limiter {
         }))
     }
 
-    pub fn spend(&self, name: &String, events: usize, bytes: usize) -> Result<(), RequestError> {
+    pub fn spend(&self, name: &Arc<str>, events: usize, bytes: usize) -> Result<(), RequestError> {
         let sweep = self
             .requests
             .fetch_add(1, Relaxed)

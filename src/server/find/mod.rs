@@ -11,7 +11,7 @@ use serde::Serialize;
 use self::{groups::Group, places::Places, records::Searched};
 pub use self::{places::Place, records::Record};
 use crate::{
-    config::Role,
+    config::{Role, word},
     kafka::{Client, KafkaError, TopicReader},
     model::{ErrorCode, RequestError, quote, reject},
     replicas::{
@@ -131,6 +131,21 @@ async fn search(
     )
     .await
     .map_err(unreadable)?;
+    if matches.count == 0 {
+        let hashes = places.under_other_hashes(partition_count);
+        let elsewhere = records::read(
+            &reader,
+            hashes.keys().map(|&partition| (partition, 0)).collect(),
+            &places.stored_keys,
+            bounds,
+        )
+        .await
+        .map_err(unreadable)?;
+        if let Some(record) = elsewhere.latest.last() {
+            notes.push(format!("the key is not where the routing puts it, but where `hash: {}` does, so another producer has written it", word(hashes[&record.partition])));
+            matches = elsewhere;
+        }
+    }
     let mut waiting = None;
     if let Some((overflow, starts)) = remembered.waiting {
         let read = async {
@@ -236,6 +251,18 @@ fn places(
     notes: &mut Vec<String>,
 ) -> Places {
     let mut places = Places::default();
+    // A balanced topic soon has more earlier tables than are remembered, and every key began where its hash puts it.
+    let is_other = |(_, pipeline): &(Period, Result<Arc<Pipeline>, String>)| {
+        pipeline
+            .as_ref()
+            .is_ok_and(|pipeline| pipeline.fingerprint != entry.pipeline.fingerprint)
+    };
+    if entry.pipeline.router.slices.is_some()
+        && !routings.is_empty()
+        && routings.iter().all(is_other)
+    {
+        places.add(Period::Earlier, &entry.pipeline, key, partition_count);
+    }
     for (period, pipeline) in routings {
         match pipeline {
             Ok(pipeline) => places.add(period, &pipeline, key, partition_count),

@@ -1,12 +1,13 @@
 //! Which bytes a key is stored as, and in which partitions it can be.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
 use crate::{
+    config::Hash,
     replicas::fleet::Period,
-    routing::{KeyKind, KeyText},
+    routing::{KeyKind, KeyText, hash::place},
     write::pipeline::Pipeline,
 };
 
@@ -71,6 +72,21 @@ impl Places {
                 self.list.push(place);
             }
         }
+    }
+
+    /// The other partitions in which common clients would put the key, with the hash that would.
+    pub fn under_other_hashes(&self, partition_count: u32) -> BTreeMap<u32, Hash> {
+        let searched = self.partitions();
+        let mut others = BTreeMap::new();
+        for hash in [Hash::Fnv1a, Hash::Crc32, Hash::Murmur2] {
+            others.extend(
+                self.stored_keys
+                    .iter()
+                    .map(|key| (place(hash, key, partition_count.max(1)), hash)),
+            );
+        }
+        others.retain(|partition, _| !searched.contains(partition));
+        others
     }
 
     pub fn partitions(&self) -> BTreeSet<u32> {

@@ -115,6 +115,7 @@ impl Gateway {
             self.set_move_gauges(&labelled);
             self.set_overflow_gauges(&labelled);
         }
+        self.set_lag_gauges(&snapshot);
         metrics.render(&current_labels(&snapshot, &in_force))
     }
 
@@ -231,6 +232,35 @@ impl Gateway {
             // A partition that gets nothing must show as 0, or skew would look better than it is.
             metrics.partition_events.with_label_values(&labels);
             metrics.partition_bytes.with_label_values(&labels);
+        }
+    }
+
+    /// Whole groups are left out once there are too many series, those with the least lag first.
+    fn set_lag_gauges(&self, snapshot: &Snapshot) {
+        const MAX_SERIES: usize = 2000;
+        let lags = self.recent_lags();
+        let mut groups = Vec::new();
+        for (name, lag) in &lags {
+            if let (Some(served), Ok(lag)) = (snapshot.topics.get(name), lag) {
+                groups.extend(lag.iter().map(|group| (&served.label, group)));
+            }
+        }
+        groups.sort_by_key(|(_, group)| std::cmp::Reverse(group.records.values().max()));
+        self.metrics.group_lag.reset();
+        let mut series = 0;
+        for (label, group) in groups {
+            if series + group.records.len() > MAX_SERIES {
+                continue;
+            }
+            series += group.records.len();
+            for (partition, &records) in &group.records {
+                let gauge = self.metrics.group_lag.with_label_values(&[
+                    label,
+                    &group.name,
+                    &partition.to_string(),
+                ]);
+                gauge.set(gauge.get().max(records as f64));
+            }
         }
     }
 

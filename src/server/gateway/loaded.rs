@@ -261,6 +261,11 @@ fn check_fingerprint(
     };
     let long = long_fingerprint(topic, pipeline);
     let remedy = "so see `keyway plan` and pause the topic before you pin the new one";
+    let for_routing = if topic.moves.is_some() {
+        "so see `keyway plan`; once you pin the new one, they move live"
+    } else {
+        remedy
+    };
     match pinned.split_once('-') {
         _ if *pinned == long || *pinned == pipeline.fingerprint => {}
         Some((routing, _)) if routing == pipeline.fingerprint => {
@@ -268,12 +273,12 @@ fn check_fingerprint(
         }
         Some(_) => errors.add(
             &at.to("fingerprint"),
-            format!("the routing now has the fingerprint {long}; keys may move, {remedy}"),
+            format!("the routing now has the fingerprint {long}; keys may move, {for_routing}"),
         ),
         None => errors.add(
             &at.to("fingerprint"),
             format!(
-                "the routing now has the fingerprint {}; keys may move, {remedy}",
+                "the routing now has the fingerprint {}; keys may move, {for_routing}",
                 pipeline.fingerprint
             ),
         ),

@@ -2,6 +2,7 @@
 
 mod gauges;
 mod guard;
+mod lag;
 mod life_cycle;
 mod loaded;
 mod on_demand;
@@ -98,6 +99,7 @@ pub struct Gateway {
     /// Wakes the task that tends the topics.
     topics_changed: Notify,
     cluster_topics: ClusterTopics,
+    lags: lag::Lags,
     /// Lends memory to the requests whose topic has yet to start.
     pub starting: Arc<Account>,
     /// Lends memory to streams, for what they have read and for reports that have yet to be sent.
@@ -145,6 +147,7 @@ impl Gateway {
             registry,
             metrics,
             topics_changed: Notify::new(),
+            lags: lag::Lags::default(),
             fleet,
             guarded: Mutex::default(),
             is_serving: false.into(),
@@ -154,6 +157,7 @@ impl Gateway {
         gateway.on_new_snapshot();
         let gateway = Arc::new(gateway);
         tasks::spawn_supervised("topics", gateway.clone().tend_topics());
+        tasks::spawn_supervised("lag", gateway.clone().watch_lags());
         Ok(gateway)
     }
 

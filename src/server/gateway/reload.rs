@@ -118,7 +118,7 @@ impl Gateway {
         for name in &changed {
             self.guarded.lock().remove(name);
             if let Some(served) = old.topics.get(name) {
-                served.topic().skew().clear();
+                served.topic().skew().clear(self.second());
             }
         }
         self.put_in_force(loaded, &wanted, &old, &client).await;

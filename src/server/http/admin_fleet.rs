@@ -10,7 +10,10 @@ use super::{
 };
 use crate::{
     model::{RequestError, quote, reject},
-    replicas::fleet::{Fleet, MoveStatus, OverflowStatus},
+    replicas::{
+        fleet::{Fleet, MoveStatus, OverflowStatus},
+        moves::core::GroupLag,
+    },
     write::Access,
 };
 
@@ -38,7 +41,10 @@ pub async fn move_status(
     let fleet = fleet(&gateway)?;
     gateway.running_topic(&topic).await?;
     match fleet.move_status(&topic) {
-        Some(status) => Ok(Json(status)),
+        Some(status) => Ok(Json(MoveStatus {
+            reload_error: gateway.reload_error(),
+            ..status
+        })),
         None => reject!(
             UnknownTopic,
             "the topic {} is not configured",
@@ -83,13 +89,6 @@ pub async fn skew(
         ),
     };
     let mut report = served.skew(gateway.second(), &fleet.other_replicas_loads(&served));
-    match fleet.lag(&topic).await {
-        Ok(mut lag) => {
-            for load in &mut report.partitions {
-                load.lag = lag.remove(&load.partition);
-            }
-        }
-        Err(error) => report.lag_error = Some(error),
-    }
+    GroupLag::add_to(&mut report, &gateway.lag_now(&snapshot, &served).await);
     Ok(Json(json!(report)))
 }

@@ -409,6 +409,10 @@ pub fn respond(
     failure: Option<RequestError>,
     published: Published,
 ) -> Response {
+    let failure = failure.map(|error| RequestError {
+        caller: published.caller,
+        ..error
+    });
     let body = if body.len() > UNBUDGETED_BYTES {
         Bytes::from_owner(BudgetedBody {
             body,

@@ -121,6 +121,7 @@ pub async fn observe(
                 path,
                 status,
                 code = error.code.as_str(),
+                caller = error.caller.as_deref(),
                 seconds,
                 "request failed"
             )

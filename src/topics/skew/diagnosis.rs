@@ -62,7 +62,7 @@ pub fn diagnose(by_events: &Evidence, by_bytes: &Evidence, shape: &Shape) -> Dia
     if !is_enough {
         return calm(
             "too_little_traffic",
-            format!("{events} events in the last minute are too few to judge {count} partitions."),
+            format!("{events} events are too few to judge {count} partitions."),
         );
     }
     match [by_events, by_bytes]

@@ -2,6 +2,7 @@
 
 mod diagnosis;
 mod hot_keys;
+pub mod planner;
 mod remedy;
 mod report;
 mod splits;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use self::{hot_keys::HotKeys, splits::Splits};
 pub use self::{
-    remedy::PresentRouting,
+    remedy::{KeyToMove, PresentRouting, remedy},
     report::{Report, Shape, ratio},
     summary::Summary,
 };
@@ -29,9 +30,9 @@ const SLICES: usize = 6;
 const HISTORY: usize = 60;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Load {
-    events: u64,
-    bytes: u64,
+pub struct Load {
+    pub events: u64,
+    pub bytes: u64,
 }
 
 impl std::ops::AddAssign for Load {
@@ -70,6 +71,8 @@ pub struct Window {
     slices: [Slice; SLICES],
     history: VecDeque<Past>,
     splits: Splits,
+    /// The second in which the routing last changed.
+    cleared_at: Option<u64>,
 }
 
 impl Window {
@@ -91,8 +94,10 @@ impl Window {
     }
 
     /// After a change of routing, the old loads would describe partitions that the keys have left.
-    pub fn clear(&mut self) {
+    pub fn clear(&mut self, second: u64) {
+        self.cleared_at = Some(second);
         for slice in &mut self.slices {
+            self.history.push_back(slice.in_brief());
             slice.clear();
         }
         self.splits.clear();
@@ -110,7 +115,7 @@ impl Window {
         if slice.number < number {
             self.history.push_back(slice.in_brief());
             self.history
-                .drain(..self.history.len().saturating_sub(HISTORY));
+                .retain(|past| past.events > 0 && past.number + HISTORY as u64 >= number);
             slice.number = number;
             slice.clear();
         }

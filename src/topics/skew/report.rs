@@ -7,13 +7,17 @@ use serde::Serialize;
 use super::{
     HISTORY, Load, SLICE_SECONDS, SLICES, Summary, Window,
     diagnosis::{self, Diagnosis, Evidence},
-    remedy::{PresentRouting, remedy},
+    remedy::{KeyToMove, PresentRouting, Remedy, remedy},
     summary::KeyLoad,
 };
+
+use crate::{config::Policy, routing::Router};
 
 const TOP: usize = 10;
 /// From this share of a partition's events, a key has it to itself.
 const ISOLATED_SHARE: f64 = 0.95;
+/// Balancing leaves a hot key a few neighbours.
+const ISOLATED_SHARE_IF_BALANCED: f64 = 0.85;
 
 /// What the topic's routing allows.
 pub struct Shape<'a> {
@@ -26,6 +30,7 @@ pub struct Shape<'a> {
     pub show_key: &'a dyn Fn(&[u8]) -> Vec<u8>,
     /// The partitions of the keys that no rule takes, in the order that they are hashed over.
     pub otherwise: Option<&'a [u32]>,
+    pub is_balanced: bool,
     /// `None` where rules cannot place keys.
     pub routing: Option<PresentRouting>,
 }
@@ -48,6 +53,11 @@ pub struct Report {
     pub shared_skew_ratio: f64,
     /// Settings for the topic that would help.
     pub remedy: Option<String>,
+    /// How many partitions the remedy would use, if it gives a key one of its own.
+    #[serde(skip)]
+    pub partitions_with_remedy: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remedy_warning: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lag_error: Option<String>,
 }
@@ -92,6 +102,21 @@ pub struct Moment {
     pub seconds_ago: u64,
     pub events_per_second: f64,
     pub skew_ratio: f64,
+}
+
+impl<'a> Shape<'a> {
+    /// `actual` is the topic's partition count in Kafka.
+    pub fn of(router: &'a Router, actual: u32, show_key: &'a dyn Fn(&[u8]) -> Vec<u8>) -> Self {
+        Self {
+            partitions: router.needed_partitions().max(actual),
+            reach_by_rule: router.reach_by_rule(actual),
+            rule_names: &router.rule_names,
+            show_key,
+            otherwise: router.fallback_partitions(),
+            is_balanced: router.policy == Policy::Balanced,
+            routing: PresentRouting::of(router),
+        }
+    }
 }
 
 /// The busiest load over the mean; 0 without any load.
@@ -143,9 +168,29 @@ impl Window {
             history: self.moments(second / SLICE_SECONDS, reachable.count() as u64),
             partitions,
             remedy: None,
+            partitions_with_remedy: None,
+            remedy_warning: None,
             lag_error: None,
         };
-        report.remedy = remedy(&report, shape);
+        if self
+            .cleared_at
+            .is_some_and(|at| second < at + SLICE_SECONDS)
+        {
+            report.diagnosis = Diagnosis {
+                code: "too_little_traffic",
+                detail: "The routing has only just changed.".into(),
+                advice: "",
+            };
+        }
+        if shape.is_balanced && !report.diagnosis.advice.is_empty() {
+            report.diagnosis.advice =
+                "The topic balances itself, as far as its hottest key allows.";
+        }
+        if let Some(remedy) = find_remedy(&report, &summary, shape) {
+            report.partitions_with_remedy =
+                (remedy.isolated_keys > 0).then_some(remedy.events.len());
+            report.remedy = Some(remedy.yaml);
+        }
         report
     }
 
@@ -158,10 +203,11 @@ impl Window {
             .chain(self.slices.iter().map(|slice| slice.in_brief()))
             .collect();
         let moment = |number| {
-            let past = known
-                .iter()
-                .find(|past| past.number == number && past.events > 0);
-            let (events, busiest) = past.map_or((0, 0), |past| (past.events, past.busiest));
+            // A change of the routing cuts a slice in two.
+            let parts = known.iter().filter(|past| past.number == number);
+            let (events, busiest) = parts.fold((0, 0), |(events, busiest), past| {
+                (events + past.events, busiest + past.busiest)
+            });
             Moment {
                 seconds_ago: (now - number) * SLICE_SECONDS,
                 events_per_second: share(events, SLICE_SECONDS),
@@ -174,15 +220,56 @@ impl Window {
     }
 }
 
+fn find_remedy(report: &Report, summary: &Summary, shape: &Shape) -> Option<Remedy> {
+    let routing = shape.routing.as_ref().filter(|_| {
+        matches!(
+            report.diagnosis.code,
+            "hot_key" | "colliding_keys" | "too_few_keys"
+        )
+    })?;
+    let reachable = report.partitions.iter().filter(|listed| listed.reachable);
+    let loads = reachable
+        .clone()
+        .map(|listed| {
+            (
+                listed.partition,
+                summary.partitions[listed.partition as usize],
+            )
+        })
+        .collect();
+    let isolated = Vec::from_iter(
+        reachable
+            .filter(|listed| listed.isolated)
+            .map(|listed| listed.partition),
+    );
+    // A key that is cut short, or is no text, cannot be written into a rule.
+    let exact = summary
+        .keys
+        .iter()
+        .filter(|key| !key.key.ends_with('…') && !key.key.contains("\\x"));
+    let keys = Vec::from_iter(exact.map(|key| KeyToMove {
+        text: &key.key,
+        partition: key.partition,
+        load: key.counted,
+    }));
+    remedy(routing, &loads, &isolated, &keys)
+}
+
 fn list_partitions(summary: &Summary, shape: &Shape) -> Vec<PartitionLoad> {
     let reach: hashbrown::HashSet<_> = shape.reach_by_rule.iter().flatten().collect();
     let mut partitions = Vec::new();
     for (partition, load) in (0..).zip(&summary.partitions) {
         // A hot key can make the others of a hashed partition look like nothing, so a rule must have set it apart.
-        let is_set_apart = !shape.rule_names.is_empty()
-            && !shape.otherwise.unwrap_or_default().contains(&partition);
+        let is_set_apart = shape.is_balanced
+            || (!shape.rule_names.is_empty()
+                && !shape.otherwise.unwrap_or_default().contains(&partition));
+        let least = if shape.is_balanced {
+            ISOLATED_SHARE_IF_BALANCED
+        } else {
+            ISOLATED_SHARE
+        };
         let has_all = |key: &KeyLoad| {
-            key.partition == partition && share(key.counted.events, load.events) >= ISOLATED_SHARE
+            key.partition == partition && share(key.counted.events, load.events) >= least
         };
         partitions.push(PartitionLoad {
             partition,

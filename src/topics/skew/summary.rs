@@ -18,6 +18,9 @@ pub struct Summary {
     unlisted: Load,
     /// Known only while the keys are few.
     pub(super) distinct_keys: Option<usize>,
+    /// The fingerprint that it was counted under. Version 0.1 leaves it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub routing: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

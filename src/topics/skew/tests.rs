@@ -10,6 +10,7 @@ fn twelve() -> Shape<'static> {
         rule_names: &[],
         show_key: &<[u8]>::to_vec,
         otherwise: None,
+        is_balanced: false,
         routing: None,
     }
 }
@@ -159,6 +160,7 @@ fn rules_are_blamed_only_for_what_they_can_reach() {
                     rule_names: &names,
                     show_key: &<[u8]>::to_vec,
                     otherwise: None,
+                    is_balanced: false,
                     routing: None,
                 },
                 &[],
@@ -240,4 +242,87 @@ fn replicas_add_up_to_bounds_that_hold_a_keys_true_share() {
     let top = &all.hot_keys[0];
     assert_eq!((all.events, top.key.as_str()), (40_000, "order-1"));
     assert!((top.share - own.hot_keys[0].share / 4.0).abs() < 0.001 && top.error < 0.01);
+}
+
+fn with_rules(otherwise: Option<Vec<u32>>) -> Shape<'static> {
+    let routing = PresentRouting {
+        partitions: 12,
+        hash: "murmur2".into(),
+        has_rules: true,
+        otherwise,
+    };
+    Shape {
+        routing: Some(routing),
+        ..twelve()
+    }
+}
+
+#[test]
+fn the_remedy_isolates_the_key_that_is_hot_by_bytes_and_keeps_refusing_other_keys() {
+    let window = minute(50_000, |rng| match rng.u32(..100) {
+        0 => ("big\u{9b}".into(), 50_000),
+        1..=3 => ("frequent".into(), 200),
+        _ => background(rng),
+    });
+    let remedy = window.report(59, &with_rules(None), &[]).remedy.unwrap();
+    assert!(
+        remedy.contains(r#"{equals: "big\u009b"}}, partition: 12}"#)
+            && remedy.ends_with("otherwise: reject\n"),
+        "{remedy}"
+    );
+    assert!(!remedy.contains("frequent"), "{remedy}");
+}
+
+#[test]
+fn the_remedy_is_the_same_at_each_look_at_one_load() {
+    let together = Vec::from_iter(
+        (0..)
+            .map(|n| format!("shop-{n}"))
+            .filter(|key| place(Hash::Murmur2, key.as_bytes(), 12) == 3)
+            .take(3),
+    );
+    let remedies = (0..6).map(|look| {
+        let mut rng = fastrand::Rng::with_seed(look);
+        let window = minute(100_000, |_| match rng.usize(..100) {
+            0..=2 => (together[0].clone(), 200),
+            3..=4 => (together[1].clone(), 200),
+            5 => (together[2].clone(), 200),
+            _ => (format!("key-{}", rng.u32(..)), 200),
+        });
+        window
+            .report(59, &with_rules(Some((0..12).collect())), &[])
+            .remedy
+            .unwrap()
+    });
+    let partitions = std::collections::BTreeSet::from_iter(remedies.map(|remedy| {
+        (
+            remedy.starts_with("partitions: 12"),
+            remedy.contains(&together[0]),
+        )
+    }));
+    assert_eq!(partitions, [(true, true)].into());
+}
+
+#[test]
+fn a_change_of_routing_keeps_the_history_and_raises_no_alarm() {
+    let mut window = minute(60_000, background);
+    window.clear(59);
+    window.record(
+        60,
+        false,
+        (0..5000).map(|_| Sample {
+            key: Some(b"first"),
+            partition: 0,
+            bytes: 1,
+            via: Via::Policy,
+        }),
+    );
+    let report = window.report(61, &twelve(), &[]);
+    assert_eq!(report.diagnosis.code, "too_little_traffic");
+    assert!(
+        report
+            .history
+            .iter()
+            .all(|moment| moment.events_per_second == 1000.0)
+    );
 }

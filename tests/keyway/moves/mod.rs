@@ -269,13 +269,19 @@ impl JavaGroup {
     }
 
     /// Each member takes this long over a record.
-    pub fn working(cluster: &Cluster, topic: &str, group: &str, work: Duration) -> Self {
+    pub fn working(
+        cluster: &Cluster,
+        topic: &str,
+        group: &str,
+        work: Duration,
+        members: usize,
+    ) -> Self {
         Self::of_kind(
             cluster,
             topic,
             group,
             "Java",
-            &format!("classic {}", work.as_nanos()),
+            &format!("classic {} {members}", work.as_nanos()),
         )
     }
 

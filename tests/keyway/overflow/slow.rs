@@ -21,8 +21,6 @@ use crate::{
     },
 };
 
-const MEMBERS: usize = 3;
-
 /// A Java group and a librdkafka group with their default settings, each of whose members takes `work` over a record.
 struct Groups {
     java: JavaGroup,
@@ -30,11 +28,12 @@ struct Groups {
 }
 
 impl Groups {
-    async fn start(deployment: &Deployment, partitions: i32, work: Duration) -> Self {
+    /// The topic has three partitions.
+    async fn start(deployment: &Deployment, members: usize, work: Duration) -> Self {
         let Deployment { cluster, topic, .. } = deployment;
-        let java = JavaGroup::working(cluster, topic, &format!("{topic}-java"), work);
+        let java = JavaGroup::working(cluster, topic, &format!("{topic}-java"), work, members);
         let librdkafka = Arc::<Mutex<Vec<Processed>>>::default();
-        for _ in 0..MEMBERS {
+        for _ in 0..members {
             let mut settings = cluster.settings();
             settings
                 .set("group.id", topic)
@@ -62,7 +61,7 @@ impl Groups {
             });
         }
         eventually("the Java group has committed", async || {
-            cluster.has_committed(&format!("{topic}-java"), topic, partitions)
+            cluster.has_committed(&format!("{topic}-java"), topic, 3)
         })
         .await;
         Self { java, librdkafka }
@@ -125,7 +124,7 @@ async fn send(
     (sent, slowest)
 }
 
-/// Each member takes 100 events a second. The edit comes when the groups are two minutes behind, and the load goes on.
+/// Each partition gets a member that takes 100 events a second. The edit comes when the groups are two minutes behind, and the load goes on.
 async fn moves_behind_lag(tenant: &str, keys: u64, rate: u64, partitions: usize, routing: &str) {
     let settings = |routing: &str| {
         format!(
@@ -134,7 +133,7 @@ async fn moves_behind_lag(tenant: &str, keys: u64, rate: u64, partitions: usize,
     };
     let deployment =
         Deployment::start(Cluster::shared().await, 3, 3, &settings("partitions: 3")).await;
-    let groups = Groups::start(&deployment, 3, Duration::from_millis(10)).await;
+    let groups = Groups::start(&deployment, partitions, Duration::from_millis(10)).await;
     let started = Instant::now();
     let has_settled = std::cell::Cell::new(false);
     let edit = async {
@@ -204,8 +203,8 @@ async fn a_topic_grows_behind_two_minutes_of_lag() {
     moves_behind_lag("many", 1000, 600, 6, "partitions: 6").await;
 }
 
-/// One tenant sends 1,000 events a second for 20 s, and four others send 5 each until that has been processed.
-async fn flood(what: &str, pace: &str, work: Duration) {
+/// One tenant sends 1,000 events a second for so many seconds, and four others send 5 each until that has been processed.
+async fn flood(what: &str, pace: &str, work: Duration, seconds: u64) {
     let settings = format!("partitions: 3, key: '{{header:tenant}}.{{header:order}}', {pace}");
     let deployment = Deployment::start(Cluster::shared().await, 3, 3, &settings).await;
     let groups = Groups::start(&deployment, 3, work).await;
@@ -213,7 +212,7 @@ async fn flood(what: &str, pace: &str, work: Duration) {
     let is_done = std::cell::Cell::new(false);
     let loud = async {
         let (sent, slowest) = send(&deployment, "loud", 300, 1000, || {
-            started.elapsed() < Duration::from_secs(20)
+            started.elapsed() < Duration::from_secs(seconds)
         })
         .await;
         let count = |processed: &[Processed]| {
@@ -268,19 +267,19 @@ const PACE: &str = "pace: {by: '{header:tenant}', rate: 100}";
 #[tokio::test]
 #[ignore = "slow: scripts/faults"]
 async fn a_flood_without_pace_delays_everyone() {
-    flood("without pace", "", Duration::from_millis(15)).await;
+    flood("without pace", "", Duration::from_millis(15), 20).await;
 }
 
 #[tokio::test]
 #[ignore = "slow: scripts/faults"]
 async fn a_flood_with_pace_delays_only_itself() {
-    flood("with pace", PACE, Duration::from_millis(15)).await;
+    flood("with pace", PACE, Duration::from_millis(15), 20).await;
 }
 
 #[tokio::test]
 #[ignore = "slow: scripts/faults"]
 async fn a_flood_that_the_groups_can_take_catches_up() {
-    flood("fast groups", PACE, Duration::ZERO).await;
+    flood("fast groups", PACE, Duration::ZERO, 40).await;
 }
 
 /// Every move is a deferral, and the hot key is deferred by `pace` throughout. `MOVES` sets another number than 200.

@@ -67,5 +67,7 @@ pub struct Opening {
     pub checks_forwarded: bool,
     /// Whether another tenant could be deferred.
     pub may_defer: bool,
+    /// What the round of balancing did that has made the routing in force.
+    pub round: Option<String>,
     pub term: Arc<LeaseTerm>,
 }

@@ -13,11 +13,12 @@ use super::{
 use crate::{
     model::quote,
     replicas::{
+        balance::core::{PERIOD_MS, SliceHistory},
         moves::core::{Decision, RoutingRef},
         overflow::core::Copied,
     },
     routing::TenantId,
-    topics::{Counts, skew::Summary},
+    topics::{Counts, RecentError, skew::Summary},
 };
 
 /// A silent replica is counted out after its lease and this share of it, in case clocks run at different rates.
@@ -36,6 +37,7 @@ pub struct Member {
     pub is_gone: bool,
     loads: BTreeMap<String, (Summary, Instant)>,
     tenants: BTreeMap<String, BTreeMap<TenantId, Counts>>,
+    pub errors: Vec<RecentError>,
 }
 
 struct InForce {
@@ -80,6 +82,8 @@ pub struct FleetLog {
     decisions: BTreeMap<String, InForce>,
     /// By entry, the position of the last record that says that all replicas have paused it.
     pauses: BTreeMap<String, u64>,
+    /// For each balanced topic that has had events lately, with when the last report was read.
+    slices: BTreeMap<String, (SliceHistory, Option<Instant>)>,
     /// By topic and deferral.
     copied: BTreeMap<String, BTreeMap<u64, Copied>>,
     /// By key, every record that has no tombstone yet.
@@ -147,6 +151,22 @@ impl FleetLog {
             } => {
                 if let Some(member) = self.members.get_mut(&replica) {
                     member.loads.insert(topic, (summary, now));
+                }
+                replica
+            }
+            Record::Slices {
+                replica,
+                topic,
+                report: (period, loads),
+            } => {
+                let (history, read_at) = self.slices.entry(topic).or_default();
+                history.add(period, &loads);
+                *read_at = Some(now);
+                replica
+            }
+            Record::Errors { replica, errors } => {
+                if let Some(member) = self.members.get_mut(&replica) {
+                    member.errors = errors;
                 }
                 replica
             }
@@ -232,6 +252,7 @@ impl FleetLog {
                 is_gone: false,
                 loads: BTreeMap::new(),
                 tenants: BTreeMap::new(),
+                errors: Vec::new(),
             });
         // A heartbeat whose outcome was unknown can land behind a later one.
         if heartbeat.number >= member.heartbeat.number {
@@ -313,6 +334,10 @@ impl FleetLog {
             text.extend(self.part(topic, routing, part)?.value());
         }
         String::from_utf8(text).ok()
+    }
+
+    pub fn slice_history(&self, topic: &str) -> Option<&SliceHistory> {
+        self.slices.get(topic).map(|(history, _)| history)
     }
 
     pub fn copied(&self, topic: &str, deferral: u64) -> Option<&Copied> {
@@ -407,6 +432,9 @@ impl FleetLog {
 
     /// The keys of records that no reader will ever need again.
     pub fn garbage(&mut self, now: Instant) -> Vec<String> {
+        self.slices.retain(|_, (_, read_at)| {
+            read_at.is_some_and(|at| now < at + Duration::from_millis(12 * PERIOD_MS as u64))
+        });
         let is_named = |hash: &str| {
             let mut records = self.records.values();
             records.any(|record| matches!(record, Belonging::RoutingPart { text, .. } if text.contains(hash)))

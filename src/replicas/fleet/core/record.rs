@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     replicas::{
-        moves::core::{Decision, Wish},
+        moves::core::{Balance, Decision, Wish},
         overflow::core::Copied,
     },
     routing::TenantId,
-    topics::{Counts, skew::Summary},
+    topics::{Counts, RecentError, SliceLoads, skew::Summary},
 };
 
 const FORMAT: &str = "1";
@@ -61,6 +61,16 @@ pub enum Record {
         topic: String,
         counts: BTreeMap<TenantId, Counts>,
     },
+    /// One replica's load on a balanced topic, in the period with this number.
+    Slices {
+        replica: String,
+        topic: String,
+        report: (i64, SliceLoads),
+    },
+    Errors {
+        replica: String,
+        errors: Vec<RecentError>,
+    },
     /// How far the copier of the deferral with this id has come.
     Copied {
         topic: String,
@@ -105,6 +115,8 @@ pub struct Wanted {
     pub overflow: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pace: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub balance: Option<Balance>,
 }
 
 impl Wanted {
@@ -116,6 +128,7 @@ impl Wanted {
             is_paused: self.paused,
             overflow: self.overflow.as_deref(),
             pace: self.pace.as_deref(),
+            balance: self.balance,
         }
     }
 }
@@ -153,6 +166,8 @@ impl Record {
                 format!("{FORMAT}/routing/{topic}/{version}/{writer}/{part}")
             }
             Self::TablePart { hash, part, .. } => format!("{FORMAT}/table/{hash}/{part}"),
+            Self::Slices { replica, topic, .. } => format!("{FORMAT}/slices/{replica}/{topic}"),
+            Self::Errors { replica, .. } => format!("{FORMAT}/errors/{replica}"),
             Self::Tenants { replica, topic, .. } => format!("{FORMAT}/tenants/{replica}/{topic}"),
             Self::Copied {
                 topic, deferral, ..
@@ -171,6 +186,8 @@ impl Record {
             Self::Decision { decision, .. } => serde_json::to_vec(decision),
             Self::RoutingPart { text, .. } => Ok(text.clone().into_bytes()),
             Self::TablePart { bytes, .. } => Ok(bytes.clone()),
+            Self::Slices { report, .. } => serde_json::to_vec(report),
+            Self::Errors { errors, .. } => serde_json::to_vec(errors),
             Self::Tenants { counts, .. } => serde_json::to_vec(counts),
             Self::Copied { copied, .. } => serde_json::to_vec(copied),
             Self::Load { summary, .. } => serde_json::to_vec(summary),
@@ -213,6 +230,15 @@ impl Record {
                 hash: hash.into(),
                 part: part.parse()?,
                 bytes: value.to_vec(),
+            },
+            [FORMAT, "slices", replica, topic] => Self::Slices {
+                replica: replica.into(),
+                topic: topic.into(),
+                report: serde_json::from_slice(value)?,
+            },
+            [FORMAT, "errors", replica] => Self::Errors {
+                replica: replica.into(),
+                errors: serde_json::from_slice(value)?,
             },
             [FORMAT, "tenants", replica, topic] => Self::Tenants {
                 replica: replica.into(),

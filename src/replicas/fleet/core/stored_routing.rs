@@ -36,11 +36,20 @@ struct StoredRouting {
     shared_tables: BTreeMap<PathBuf, TableRef>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     key_schema: Option<(config::SubjectVersion, config::RegisteredSchema)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    slices: Option<config::SliceTable>,
 }
 
 /// The parts of its text. `errors` has read the topic's lookup tables.
 pub fn store(topic: &config::Topic, errors: &ConfigErrors) -> Vec<String> {
     let mut settings = placing_settings(topic);
+    // Until a slice has moved, every release can read it as the `hash` that it is.
+    if topic.routing.policy == config::Policy::Balanced && topic.routing.slices.is_none() {
+        settings["routing"] = json!(config::Routing {
+            hash: topic.routing.hash,
+            ..config::Routing::default()
+        });
+    }
     let defaults = placing_settings(&config::Topic::default());
     if let Some(settings) = settings.as_object_mut() {
         settings.retain(|name, value| *value != defaults[name]);
@@ -67,7 +76,8 @@ pub fn store(topic: &config::Topic, errors: &ConfigErrors) -> Vec<String> {
         settings,
         tables,
         shared_tables: shared,
-        key_schema
+        key_schema,
+        slices: topic.routing.slices.clone()
     })
     .to_string();
     let mut rest = text.as_str();
@@ -113,19 +123,19 @@ fn rows_only(content: &[u8]) -> String {
 
 fn placing_settings(topic: &config::Topic) -> Value {
     json!({
-           "partitions": topic.partitions,
-           "key": topic.key,
-           "key_regex": topic.key_regex,
-           "key_encoding": topic.key_encoding,
-           "keyless": topic.keyless,
-           "routing": topic.routing,
-           "allow_partition": topic.allow_partition,
-           "allow_split_keys": topic.allow_split_keys,
-           "format": topic.format,
-           "cdc": topic.cdc,
-           "destination": topic.destination,
-    "replace_illegal_characters": topic.replace_illegal_characters,
-       })
+        "partitions": topic.partitions,
+        "key": topic.key,
+        "key_regex": topic.key_regex,
+        "key_encoding": topic.key_encoding,
+        "keyless": topic.keyless,
+        "routing": topic.routing,
+        "allow_partition": topic.allow_partition,
+        "allow_split_keys": topic.allow_split_keys,
+        "format": topic.format,
+        "cdc": topic.cdc,
+        "destination": topic.destination,
+        "replace_illegal_characters": topic.replace_illegal_characters,
+    })
 }
 
 fn remove_nulls(value: &mut Value) {
@@ -187,6 +197,7 @@ fn build(
         replace_illegal_characters: placing.replace_illegal_characters,
         ..file.clone()
     };
+    topic.routing.slices = stored.slices;
     (topic.schema.key, topic.schema.key_schema) = stored.key_schema.unzip();
     // The file's `pace.by` names parts of the file's key.
     topic.pace.take_if(|_| topic.key != file.key);

@@ -30,6 +30,20 @@ pub struct RoutingRef {
     pub version: u64,
     pub writer: String,
     pub parts: u32,
+    /// Set where it has a table of slices, to the fingerprint of the file's balanced routing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub balances: Option<String>,
+    /// Set where a round of balancing has made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub round: Option<RoundNote>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RoundNote {
+    /// When it was planned, in RFC 3339.
+    pub at: String,
+    /// What moves, and why.
+    pub account: String,
 }
 
 /// Each decision holds the whole state, so that compaction may remove all earlier ones.

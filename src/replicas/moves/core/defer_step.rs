@@ -165,7 +165,7 @@ impl Situation<'_> {
     }
 
     fn is_called_off(&self, deferral: &Deferral) -> bool {
-        matches!(&deferral.who, Who::Moving { to, .. } if !self.wishes().any(|wish| wish.is(to)))
+        matches!(&deferral.who, Who::Moving { to, .. } if !self.wishes().any(|wish| wish.wants(to)))
     }
 
     fn step_of_deferred_move(&self, decision: &Decision, deferral: &Deferral) -> Step {

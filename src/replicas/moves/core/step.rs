@@ -32,8 +32,17 @@ pub struct Wish<'a> {
     pub has_moves: bool,
     pub overflow: Option<&'a str>,
     pub pace: Option<&'a str>,
+    pub balance: Option<Balance>,
     /// Paused, with no request under way.
     pub is_paused: bool,
+}
+
+/// What `policy: balanced` is allowed to do.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Balance {
+    Moves,
+    DryRun,
 }
 
 impl Wish<'_> {
@@ -42,8 +51,18 @@ impl Wish<'_> {
         self.fingerprint == fingerprint && deliveries.is_none_or(|(one, other)| one == other)
     }
 
+    /// A balanced routing is content with any table that has been made for it.
     pub fn is(&self, routing: &RoutingRef) -> bool {
-        self.matches(&routing.fingerprint, routing.delivery.as_deref())
+        let balanced = routing.balances.as_ref().filter(|_| self.balance.is_some());
+        self.matches(
+            balanced.unwrap_or(&routing.fingerprint),
+            routing.delivery.as_deref(),
+        )
+    }
+
+    /// Whether it wants a move to this routing to go on.
+    pub fn wants(&self, to: &RoutingRef) -> bool {
+        self.is(to) && (to.round.is_none() || self.balance == Some(Balance::Moves))
     }
 }
 
@@ -92,6 +111,8 @@ pub struct Situation<'a> {
     /// What keys left behind before this epoch second is of no more use.
     pub forget_before: i64,
     pub deferring: Deferring<'a>,
+    /// Whether the load of a balanced topic calls for a round.
+    pub has_round: bool,
 }
 
 pub(super) fn propose(decision: Decision) -> Step {
@@ -110,7 +131,10 @@ impl Situation<'_> {
         }
         match self.step_of_deferrals(decision) {
             Some(step) => step,
-            None if self.own.is(&decision.routing) => self.stay(decision),
+            None if self.own.is(&decision.routing) => match self.stay(decision) {
+                Step::Settled if self.may_begin_round() => self.begin(decision),
+                step => step,
+            },
             None => self.begin(decision),
         }
     }
@@ -118,6 +142,16 @@ impl Situation<'_> {
     pub(super) fn wishes(&self) -> impl Iterator<Item = Wish<'_>> {
         let others = self.participants.iter().filter_map(|other| other.wish);
         others.chain([self.own])
+    }
+
+    /// Version 0.1 could not read the table.
+    fn may_begin_round(&self) -> bool {
+        self.has_round
+            && self.dissenters().next().is_none()
+            && !self.has_version_0_1()
+            && self
+                .wishes()
+                .all(|wish| wish.balance == Some(Balance::Moves) && !wish.is_paused)
     }
 
     fn dissenters(&self) -> impl Iterator<Item = &Participant<'_>> {
@@ -231,7 +265,7 @@ impl Situation<'_> {
 
     fn go_on(&self, decision: &Decision, moving: &Move) -> Step {
         // Once some keys have switched, the way back is a move of its own, which begins when this one has settled.
-        if moving.switched.is_empty() && !self.wishes().any(|wish| wish.is(&moving.to)) {
+        if moving.switched.is_empty() && !self.wishes().any(|wish| wish.wants(&moving.to)) {
             return propose(decision.stay());
         }
         let can_start_over = self.own_misfit.is_none() && self.dissenters().next().is_none();

@@ -4,8 +4,10 @@
  * @typedef {{key: string, partition: number, share: number, error: number}} HotKey
  * @typedef {{
  *   events: number, skew_ratio: number, shared_skew_ratio: number, hot_keys: HotKey[], remedy: ?string,
+ *   remedy_warning?: string, lag_error?: string, window_seconds: number,
  *   diagnosis: {code: string, detail: string, advice: string},
- *   partitions: {partition: number, events: number, bytes: number, reachable: boolean, isolated: boolean}[],
+ *   partitions: {partition: number, events: number, bytes: number, reachable: boolean, isolated: boolean,
+ *     lag?: Record<string, number>}[],
  *   split_keys: {events: number, examples: {key: string, partitions: number[]}[]},
  *   history: {seconds_ago: number, events_per_second: number, skew_ratio: number}[],
  * }} Skew
@@ -15,7 +17,7 @@
  * }} Once
  * @typedef {{
  *   name: string, policy: string, fingerprint: string, paused: boolean, unavailable?: string,
- *   queued_bytes: number, once: ?Once, skew: Skew, move: ?Move, errors: Record<string, number>,
+ *   queued_bytes: number, once: ?Once, skew: Skew, move: ?Move,
  *   overflow: ?{error: ?string, queues: Queue[]},
  * }} Topic
  * @typedef {{
@@ -24,24 +26,31 @@
  * }} Queue
  * @typedef {{
  *   state: string, from: ?string, to: string, reason: ?string,
+ *   rounds?: {at: string, account: string}[], next_round?: string,
  *   partitions: {partition: number, state: string, unread: Record<string, number>}[],
  * }} Move
  * @typedef {{
  *   error: ?string,
- *   replicas: {name: string, version: string, last_seen_seconds: number, is_self: boolean, wants: Record<string, string>}[],
+ *   replicas: {name: string, version: string, last_seen_seconds: number, is_self: boolean, is_silent: boolean,
+ *     wants: Record<string, string>}[],
  * }} Fleet
  * @typedef {{
  *   version: string, unready: ?string, reload_error: ?string, memory: {used: number, limit: number},
- *   kafka: {up: boolean, brokers: number[], last_error: ?{at: string, error: string}}, topics: Topic[], fleet: ?Fleet,
+ *   kafka: {up: boolean, brokers: number[], last_error: ?{seconds_ago: number, error: string}},
+ *   topics: Topic[], fleet: ?Fleet, errors: RecentError[],
  *   patterns: {name: string, running: number, max_topics: number}[],
  * }} Status
+ * @typedef {{
+ *   topic: string, code: string, count: number, at: string, seconds_ago: number, message: string, replica: string,
+ * }} RecentError
  * @typedef {{status: string, key?: string, key_base64?: string, rule?: string, partition?: number,
  *   code?: string, topic?: string, records?: Routed[]}} Routed
  * @typedef {{
  *   places: {routing: string, rule: ?string, partitions: number[]}[], count: number, notes: string[],
- *   searched: {partition: number, from: number, whole: boolean}[],
- *   records: {partition: number, offset: number, time: ?string, value_bytes: ?number, value?: string, read_by: string[]}[],
+ *   searched: {partition: number, from: number, whole: boolean}[], records: FoundRecord[], groups: {name: string}[],
+ *   waiting?: {count: number, records: FoundRecord[]},
  * }} Found
+ * @typedef {{partition: number, offset: number, time: ?string, value_bytes: ?number, value?: string, read_by: string[]}} FoundRecord
  * @typedef {{value: number, hot: boolean, label: string, title: string}} Bar
  */
 
@@ -50,10 +59,14 @@ const SKEWED = 1.5;
 const HISTORY_SLICES = 60;
 const SHOWN_TOPICS = 12;
 const SHOWN_CHARACTERS = 500;
-const ERRORS_COUNT_AS_NEW_MS = 60_000;
+const SHOWN_ERRORS = 8;
+const ANSWER_TIMEOUT_MS = 4000;
+const ERRORS_COUNT_FOR_SECONDS = 60;
+// A group that commits every 30 s is at times this far behind, and nothing is wrong.
+const BEHIND_SECONDS = 45;
+const BEHIND_RECORDS = 100;
 
-/** @type {Map<string, {total: number, roseAt: number}>} */
-const errorCounts = new Map();
+let answeredAt = "";
 /** @type {?Status} */
 let latest = null;
 
@@ -84,10 +97,14 @@ function showLines(element, lines) {
   element.hidden = !text;
 }
 
-/** @type {(table: HTMLElement, cells: string[]) => void} */
+/** @type {(table: HTMLElement, cells: string[]) => HTMLElement} */
 function addRow(table, cells) {
   const row = /** @type {HTMLTableSectionElement} */ (find("tbody", table)).insertRow();
-  for (const text of cells) Object.assign(row.insertCell(), { textContent: text, title: text });
+  const labels = table.querySelectorAll("th");
+  for (const [index, text] of cells.entries()) {
+    Object.assign(row.insertCell(), { textContent: text, title: text }).dataset.label = labels[index].textContent ?? "";
+  }
+  return row;
 }
 
 /** @type {(badge: HTMLElement, text: string, tone: string) => void} */
@@ -137,11 +154,41 @@ function describeOnce(once) {
   return `Owns partitions [${once.owned_partitions.join(", ")}]; ${counts}; ${window}. ${once.error ?? ""}`;
 }
 
-/** @type {(topic: Topic) => void} */
-function noteErrors({ name, errors }) {
-  const total = Object.values(errors).reduce((sum, count) => sum + count, 0);
-  const before = errorCounts.get(name) ?? { total, roseAt: 0 };
-  errorCounts.set(name, { total, roseAt: total > before.total ? Date.now() : before.roseAt });
+/** @type {(name: string) => RecentError[]} */
+const newErrors = (name) => (latest?.errors ?? []).filter((error) => error.topic === name && error.seconds_ago < ERRORS_COUNT_FOR_SECONDS);
+
+/**
+ * For each group, the partition on which it has most left, and how many seconds of that partition's traffic that is.
+ * @type {(skew: Skew) => {group: string, partition: number, records: number, seconds: number, isBehind: boolean}[]}
+ */
+function lags({ partitions, window_seconds }) {
+  const all = partitions.flatMap(({ partition, events, lag }) => Object.entries(lag ?? {}).map(([group, records]) => {
+    const seconds = (records * window_seconds) / Math.max(events, 1);
+    return { group, partition, records, seconds, isBehind: records > BEHIND_RECORDS && seconds > BEHIND_SECONDS };
+  }));
+  all.sort((a, b) => b.records - a.records);
+  const seen = new Set();
+  return all.filter(({ group }) => !seen.has(group) && seen.add(group));
+}
+
+/** @type {(card: ParentNode, skew: Skew) => void} */
+function showLag(card, skew) {
+  const worst = lags(skew);
+  const line = find(".lag", card);
+  showLines(line, [
+    skew.lag_error && `The consumers' lag is unknown: ${skew.lag_error}.`,
+    ...worst.slice(0, 3).map(({ group, partition, records }) => (
+      records ? `The group ${JSON.stringify(group)} has ${counted(records, "record")} left on partition ${partition}.` : `The group ${JSON.stringify(group)} has read everything.`
+    )),
+  ]);
+  line.classList.toggle("bad", worst.some((lag) => lag.isBehind));
+  find(".lag-panel", card).hidden = !worst.length;
+  const labelEvery = Math.ceil(skew.partitions.length / 16);
+  drawBars(find(".lags", card), skew.partitions.map(({ partition, lag }) => {
+    const value = Math.max(0, ...Object.values(lag ?? {}));
+    const hot = worst.some((left) => left.isBehind && left.partition === partition);
+    return { value, hot, label: partition % labelEvery ? "" : String(partition), title: `Partition ${partition}: ${counted(value, "record")}` };
+  }));
 }
 
 /**
@@ -156,10 +203,11 @@ function trouble({ name, paused, unavailable, once, skew, move, overflow }) {
     [once?.error, "no owner"],
     [once && once.window_bytes > 0.9 * once.window_memory, "window full"],
     [paused, "paused"],
+    [newErrors(name).length, "errors"],
+    [lags(skew).some((lag) => lag.isBehind), "consumers behind"],
     [move && move.state !== "settled", move?.state === "moving" ? "moving" : "move waits"],
     [overflow?.queues.length, "deferring"],
     [overflow?.error, "cannot defer"],
-    [Date.now() - (errorCounts.get(name)?.roseAt ?? 0) < ERRORS_COUNT_AS_NEW_MS, "errors"],
     [skew.diagnosis.advice, skew.diagnosis.code.replaceAll("_", " ")],
   ];
   const index = kinds.findIndex(([applies]) => applies);
@@ -179,10 +227,11 @@ function showMove(panel, { state, from, to, reason, partitions }) {
   }));
 }
 
-/** @type {(topic: Topic) => DocumentFragment} */
+/** @type {(topic: Topic) => HTMLElement} */
 function card(topic) {
-  const { name, policy, fingerprint, unavailable, queued_bytes, once, skew, move, errors, overflow } = topic;
-  const made = document.importNode(/** @type {HTMLTemplateElement} */ (find("#card")).content, true);
+  const { name, policy, fingerprint, unavailable, queued_bytes, once, skew, move, overflow } = topic;
+  const made = find("section", document.importNode(/** @type {HTMLTemplateElement} */ (find("#card")).content, true));
+  made.dataset.topic = name;
   const { code, detail, advice } = skew.diagnosis;
   const { label } = trouble(topic);
   showBadge(find(".badge", made), label || code.replaceAll("_", " "), label ? "bad" : code === "balanced" ? "good" : "");
@@ -206,16 +255,21 @@ function card(topic) {
   // These hold keys, whose backticks are their own.
   find(".diagnosis", made).prepend(`${[`${detail} ${advice}`, splits].filter(Boolean).join("\n")}\n`);
   find(".diagnosis", made).hidden = false;
-  const counts = Object.entries(errors).map(([kind, count]) => `${count} ${kind}`).join(", ");
-  showLines(find(".errors", made), [counts && `Errors on this replica since its start: ${counts}.`]);
+  // A message can hold a key, whose backticks are its own.
+  find(".errors", made).textContent = newErrors(name).map(({ count, code, message }) => `${count} ${code}: ${message}`).join("\n");
+  showLag(made, skew);
+  showLines(find(".rounds", made), [
+    ...(move?.rounds ?? []).slice(-2).map(({ at, account }) => `Balanced at ${new Date(at).toLocaleTimeString()}: ${account}.`),
+    move?.next_round && `A round is due: ${move.next_round}.`,
+  ]);
   if (move) showMove(find(".move", made), move);
   find(".panels", made).hidden = skew.history.every((moment) => moment.events_per_second === 0) && skew.events === 0;
   drawCharts(made, skew, advice !== "");
   for (const { key, partition, share, error } of skew.hot_keys.slice(0, 5)) {
-    addRow(find("table", made), [key, String(partition), percent(share) + (error >= 0.0005 ? ` +${percent(error)}` : "")]);
+    addRow(find(".keys", made), [key, String(partition), percent(share) + (error >= 0.0005 ? ` +${percent(error)}` : "")]);
   }
   find(".remedy", made).hidden = !skew.remedy || (move !== null && move.state !== "settled");
-  showLines(find(".remedy figcaption", made), ["Paste this into the topic's settings, once Kafka has that many partitions. Without `moves`, pause the topic first."]);
+  showLines(find(".remedy figcaption", made), ["Paste this into the topic's settings, once Kafka has that many partitions. Without `moves`, pause the topic first.", skew.remedy_warning]);
   find(".remedy pre", made).textContent = skew.remedy;
   return made;
 }
@@ -227,13 +281,50 @@ const showNotice = (lines) => showLines(find("#notice"), lines);
 function showFleet(fleet) {
   find("#fleet").hidden = !fleet;
   find("#fleet tbody").replaceChildren();
-  for (const { name, version, last_seen_seconds, is_self, wants } of fleet?.replicas ?? []) {
+  for (const { name, version, last_seen_seconds, is_self, is_silent, wants } of fleet?.replicas ?? []) {
     const differences = Object.entries(wants).map(([topic, fingerprint]) => `${topic} wants ${fingerprint}`).join(", ");
-    addRow(find("#fleet"), [is_self ? `${name} (this one)` : name, version, `${Math.round(last_seen_seconds)} s ago`, differences || "as in force"]);
+    addRow(find("#fleet"), [is_self ? `${name} (this one)` : name, version, `${Math.round(last_seen_seconds)} s ago`, differences || "as in force"])
+      .classList.toggle("silent", is_silent);
   }
   showLines(find("#scope"), [fleet
     ? `Loads and keys are those of ${counted(fleet.replicas.length, "replica")} together.`
     : "Loads and keys are this replica's alone. With `fleet`, they are added up over all replicas."]);
+}
+
+/**
+ * Taking an element out of the page ends a selection in it. So the part of a card that has the selection stays where it
+ * is, and everything around it is replaced.
+ * @type {(cards: HTMLElement[]) => void}
+ */
+function showCards(cards) {
+  const selection = getSelection();
+  const parts = selection?.isCollapsed === false ? [...document.querySelectorAll("#topics > section > *")] : [];
+  const kept = parts.find((part) => part.contains(selection?.anchorNode ?? null));
+  const old = kept?.parentElement;
+  const index = cards.findIndex((made) => made.dataset.topic === old?.dataset.topic);
+  if (!kept || !old || index < 0) return find("#topics").replaceChildren(...cards);
+  replaceAround(kept, [...cards[index].children], [...old.children].indexOf(kept));
+  replaceAround(old, cards, index);
+}
+
+/** @type {(kept: Element, siblings: Element[], index: number) => void} */
+function replaceAround(kept, siblings, index) {
+  for (const other of Array.from(kept.parentElement?.children ?? [])) if (other !== kept) other.remove();
+  kept.before(...siblings.slice(0, index));
+  kept.after(...siblings.slice(index + 1));
+}
+
+/** @type {(errors: RecentError[]) => void} */
+function showErrors(errors) {
+  const selection = getSelection();
+  if (selection?.isCollapsed === false && find("#errors").contains(selection.anchorNode)) return;
+  const filter = field("#filter").value.trim().toLowerCase();
+  const matching = errors.filter(({ topic }) => topic.toLowerCase().includes(filter));
+  find("#errors").hidden = !matching.length;
+  find("#errors tbody").replaceChildren();
+  for (const { at, topic, count, replica, code, message } of matching.slice(0, SHOWN_ERRORS)) {
+    addRow(find("#errors"), [new Date(at).toLocaleTimeString(), topic || "(not configured)", `${count}`, replica, `${code}: ${message}`]);
+  }
 }
 
 /** @type {(topics: Topic[]) => void} */
@@ -241,7 +332,7 @@ function showTopics(topics) {
   const filter = field("#filter").value.trim().toLowerCase();
   const matching = topics.filter((topic) => topic.name.toLowerCase().includes(filter));
   const sorted = matching.toSorted((a, b) => trouble(a).rank - trouble(b).rank || b.skew.events - a.skew.events);
-  find("#topics").replaceChildren(...sorted.slice(0, SHOWN_TOPICS).map(card));
+  showCards(sorted.slice(0, SHOWN_TOPICS).map(card));
   const rest = sorted.slice(SHOWN_TOPICS);
   const troubled = rest.filter((topic) => trouble(topic).label).length;
   const more = rest.length ? `${counted(rest.length, "more topic")}, ${troubled} in trouble. Use the filter to see them.` : "";
@@ -262,28 +353,43 @@ function show(status) {
     unready && `Unready: ${unready}`,
     fleet?.error,
     reload_error && `The file on disk is not in force:\n${reload_error}`,
-    kafka.last_error && `Kafka's last error, ${new Date(kafka.last_error.at).toLocaleString()}: ${kafka.last_error.error}`,
+    kafka.last_error && (!kafka.up || kafka.last_error.seconds_ago < ERRORS_COUNT_FOR_SECONDS)
+      ? `Kafka's last error, ${kafka.last_error.seconds_ago} s ago: ${kafka.last_error.error}` : null,
+    ...(fleet?.replicas ?? []).map(({ name, is_silent }) => (is_silent ? `The replica ${name} is silent, so its loads and errors are missing here.` : null)),
   ]);
   showFleet(fleet);
-  for (const topic of topics) noteErrors(topic);
-  // Drawing the cards again would take away a rule that is being copied.
-  const selection = getSelection();
-  if (!selection || selection.isCollapsed || !find("#topics").contains(selection.anchorNode)) showTopics(topics);
-  const names = topics.map((topic) => topic.name);
+  showErrors(status.errors);
+  showTopics(topics);
+  const chosen = field("#topic").value;
+  const names = [...new Set([...topics.map((topic) => topic.name), chosen])].filter(Boolean).sort();
   if (find("#topic").dataset.names !== String(names)) {
     find("#topic").dataset.names = String(names);
-    find("#topic").replaceChildren(...names.map((name) => new Option(name)));
+    find("#topic").replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
   }
+}
+
+/**
+ * Nothing may look healthy that is only the last thing known.
+ * @type {(cause: ?string) => void}
+ */
+function showStale(cause) {
+  document.body.classList.toggle("stale", cause !== null);
+  showLines(find("#stale"), [cause, cause && answeredAt && `What is shown below is from ${answeredAt}.`]);
+  for (const badge of cause ? document.querySelectorAll(".badge") : []) showBadge(/** @type {HTMLElement} */ (badge), "unknown", "");
 }
 
 async function refresh() {
   try {
-    const response = await fetch(endpoint(`v1/status?${new URLSearchParams({ filter: field("#filter").value.trim() })}`));
+    const url = endpoint(`v1/status?${new URLSearchParams({ filter: field("#filter").value.trim() })}`);
+    const response = await fetch(url, { signal: AbortSignal.timeout(ANSWER_TIMEOUT_MS) });
     const body = await response.json();
-    if (response.ok) show(body);
-    else showNotice([body.detail]);
+    if (response.ok) {
+      answeredAt = new Date().toLocaleTimeString();
+      show(body);
+    }
+    showStale(response.ok ? null : body.detail);
   } catch (error) {
-    showNotice([`The gateway does not answer: ${error}`]);
+    showStale(`The gateway does not answer: ${error}`);
   }
   setTimeout(refresh, REFRESH_MS);
 }
@@ -308,7 +414,7 @@ find("#route").addEventListener("submit", async (event) => {
 });
 
 /** @type {(found: Found) => void} */
-function showFound({ places, searched, count, records, notes }) {
+function showFound({ places, searched, count, records, notes, groups, waiting }) {
   showLines(find("#found"), [
     ...places.map(({ routing, rule, partitions }) => (
       `Routing ${routing.replace("_", " ")}: ${rule ? `partition ${partitions}, by \`${rule}\`` : "any partition"}.`
@@ -317,16 +423,22 @@ function showFound({ places, searched, count, records, notes }) {
       whole ? null : `Partition ${partition} was read only from offset ${from}; \`keyway find\` can read more.`
     )),
     `Found ${counted(count, "record")}${count > records.length ? `, of which these are the last ${records.length}` : ""}.`,
+    waiting?.count ? `Deferred, and not copied yet: ${counted(waiting.count, "record")}.` : null,
+    ...groups.map(({ name }) => {
+      const unread = records.filter(({ read_by }) => !read_by.includes(name)).length;
+      return unread ? `The group ${JSON.stringify(name)} has not read ${unread} of them.` : null;
+    }),
     ...notes.map((note) => `Note: ${note}.`),
   ]);
-  const rows = /** @type {HTMLTableSectionElement} */ (find("#found-records tbody"));
-  rows.replaceChildren();
-  for (const { time, partition, offset, read_by, value, value_bytes } of records) {
-    const row = rows.insertRow();
-    const shown = value?.slice(0, SHOWN_CHARACTERS) ?? (value_bytes === null ? "(tombstone)" : `(${value_bytes} bytes)`);
-    for (const text of [time ?? "", partition, offset, read_by.join(", ") || "no group", shown]) row.insertCell().textContent = `${text}`;
+  find("#found-records tbody").replaceChildren();
+  const all = [...records, ...(waiting?.records ?? [])];
+  for (const [index, { time, partition, offset, read_by, value, value_bytes }] of all.entries()) {
+    const cut = value && value.length > SHOWN_CHARACTERS ? `${value.slice(0, SHOWN_CHARACTERS)}…` : value;
+    const shown = cut ?? (value_bytes === null ? "(tombstone)" : `(${value_bytes} bytes)`);
+    const place = index < records.length ? [`${partition}`, `${offset}`] : ["deferred", ""];
+    addRow(find("#found-records"), [time ?? "", ...place, read_by.join(", ") || "no group", shown]);
   }
-  find("#found-records").hidden = !records.length;
+  find("#found-records").hidden = !all.length;
 }
 
 find("#find-topic").addEventListener("focus", () => {
@@ -348,6 +460,6 @@ find("#find").addEventListener("submit", async (event) => {
   }
 });
 
-find("#filter").addEventListener("input", () => latest && showTopics(latest.topics));
+find("#filter").addEventListener("input", () => latest && !document.body.classList.contains("stale") && show(latest));
 
 refresh();

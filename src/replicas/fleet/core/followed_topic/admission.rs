@@ -150,6 +150,11 @@ impl FollowedTopic {
             moving: decision.moving.clone(),
             checks_forwarded: !decision.is_at_rest() || !decision.left_at.is_empty(),
             may_defer: self.may_defer(decision, observed),
+            round: decision
+                .routing
+                .round
+                .as_ref()
+                .map(|round| round.account.clone()),
             term,
         })
     }

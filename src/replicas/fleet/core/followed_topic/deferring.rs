@@ -79,7 +79,7 @@ impl FollowedTopic {
                 }
             )
         {
-            self.deferrals.overdue = self.wish().is(to).then(|| to.fingerprint.clone());
+            self.deferrals.overdue = self.wish().wants(to).then(|| to.fingerprint.clone());
         }
         let is_own_topic = decision.overflow.as_ref().map(|overflow| &overflow.topic)
             == self.wanted.overflow.as_ref();

@@ -1,6 +1,7 @@
 //! One topic of the file, as this replica follows the fleet's decisions about it.
 
 mod admission;
+mod balancing;
 mod deferring;
 mod first_routing;
 mod groups;
@@ -13,7 +14,13 @@ use std::{
 };
 
 pub use self::deferring::REPORT_TENANTS_EVERY;
-use self::{deferring::Deferrals, first_routing::Note, groups::AwaitedGroups, moving::Moving};
+use self::{
+    balancing::{Balancing, Target},
+    deferring::Deferrals,
+    first_routing::Note,
+    groups::AwaitedGroups,
+    moving::Moving,
+};
 use super::{
     Answer, File, FleetLog, Kind, Question, Record, TopicAction,
     leases::{Claim, Leases},
@@ -22,18 +29,19 @@ use super::{
     stored_routing,
 };
 use crate::{
-    config::Moves,
+    config::{Moves, Policy},
     kafka::TopicState,
     model::Queue,
     producer::core::{LeaseTerm, Now},
     replicas::{
         moves::core::{
-            Decision, Inheritance, Participant, RoutingRef, Situation, Step, Verdict, Who, Wish,
+            Balance, Decision, Inheritance, Participant, RoutingRef, Situation, Step, Verdict, Who,
+            Wish,
         },
         owners::OwnerSettings,
     },
     routing::TenantId,
-    topics::{Counts, TopicEntry},
+    topics::{Counts, SliceLoads, TopicEntry},
     write::pipeline::Pipeline,
 };
 
@@ -46,6 +54,8 @@ pub struct Observed {
     pub overflow: Option<Arc<TopicState>>,
     /// This replica's counts of the tenants that could be above their rate.
     pub tenants: BTreeMap<TenantId, Counts>,
+    /// Its load by slice, once for each period that has ended.
+    pub slices: Option<SliceLoads>,
     /// Paused, with no request under way.
     pub is_paused: bool,
     /// The version of the oldest decision under which a request is still undecided that the move has to wait for.
@@ -88,6 +98,7 @@ pub struct FollowedTopic {
     moving: Option<Moving>,
     groups: Option<AwaitedGroups>,
     deferrals: Deferrals,
+    balancing: Balancing,
     inheritance: Inheritance,
     questions: Questions,
     /// The version of this replica's last proposal, and when it may be made again.
@@ -116,6 +127,7 @@ impl FollowedTopic {
             moving: None,
             groups: None,
             deferrals: Deferrals::default(),
+            balancing: Balancing::default(),
             reports: Vec::new(),
             inheritance: Inheritance::default(),
             questions: Questions::default(),
@@ -146,6 +158,7 @@ impl FollowedTopic {
         self.is_removed = false;
         self.gate = None;
         self.pipelines.clear();
+        self.balancing.replan();
     }
 
     /// What heartbeats call its entry.
@@ -196,9 +209,11 @@ impl FollowedTopic {
         self.follow_move(decision, context, observed);
         self.follow_groups(decision, context, observed);
         self.follow_deferrals(decision, context, observed);
+        self.follow_balance(decision, context, observed);
         // Most topics are in this state nearly always, and need no look at the other replicas.
         let is_at_rest = decision.is_at_rest()
             && self.deferrals.floods.is_empty()
+            && self.balancing.round.is_none()
             && decision.left_at.is_empty()
             && decision.routing.delivery.is_some()
             && self.wanted.wish().is(&decision.routing)
@@ -269,6 +284,7 @@ impl FollowedTopic {
                 .as_ref()
                 .map_or(&NO_VERDICT, |groups| &groups.judge.verdict),
             deferring: self.deferring(decision, context, observed),
+            has_round: self.balancing.round.is_some(),
             cuts: self.moving.as_ref().and_then(|moving| moving.cuts.as_ref()),
             now_second,
             forget_before: now_second - window.max(context.file.forward_lasts).as_secs() as i64 - 2,
@@ -401,24 +417,23 @@ impl FollowedTopic {
             _ if let tables @ [_, ..] = &self.missing_tables(context)[..] => {
                 return tables.to_vec();
             }
-            (Step::Begin { is_paused }, Some(current)) => {
-                let to = self.store(version, context, &mut records);
-                current.begin(to, self.sources(current, &observed.kafka), is_paused)
-            }
-            (Step::Defer, Some(current)) => {
-                let to = self.store(version, context, &mut records);
-                let who = Who::Moving {
-                    to,
-                    sources: self.sources(current, &observed.kafka),
-                };
-                current.plan(
-                    self.wanted.overflow.as_deref().unwrap_or_default(),
-                    Queue::FOR_MOVES,
-                    who,
-                )
-            }
-            (Step::Adopt | Step::Begin { .. } | Step::Defer, _) => {
-                Decision::adopt(self.store(version, context, &mut records), current)
+            (step, current) => {
+                let target = self.target(current, context);
+                let sources = current
+                    .map(|current| self.sources(current, &target.entry.pipeline, &observed.kafka))
+                    .unwrap_or_default();
+                let to = self.store(target, version, context, &mut records);
+                match (step, current) {
+                    (Step::Begin { is_paused }, Some(current)) => {
+                        current.begin(to, sources, is_paused)
+                    }
+                    (Step::Defer, Some(current)) => current.plan(
+                        self.wanted.overflow.as_deref().unwrap_or_default(),
+                        Queue::FOR_MOVES,
+                        Who::Moving { to, sources },
+                    ),
+                    _ => Decision::adopt(to, current),
+                }
             }
         };
         self.proposed = Some((version, now + PROPOSE_AGAIN_AFTER));
@@ -437,11 +452,25 @@ impl FollowedTopic {
             .collect()
     }
 
-    fn store(&self, version: u64, context: &Context, records: &mut Vec<Record>) -> RoutingRef {
+    fn store(
+        &self,
+        target: Target,
+        version: u64,
+        context: &Context,
+        records: &mut Vec<Record>,
+    ) -> RoutingRef {
         let writer = new_writer(context.replica);
-        let parts = stored_routing::store(&self.entry.settings, &context.file.tables);
+        let parts = stored_routing::store(&target.entry.settings, &context.file.tables);
         let routing = RoutingRef {
-            fingerprint: self.wanted.fingerprint.clone(),
+            fingerprint: target.entry.pipeline.fingerprint.clone(),
+            balances: target
+                .entry
+                .settings
+                .routing
+                .slices
+                .as_ref()
+                .map(|_| self.wanted.fingerprint.clone()),
+            round: target.round,
             key_fingerprint: self.wanted.key_fingerprint.clone(),
             delivery: self.wanted.delivery.clone(),
             version,
@@ -479,6 +508,7 @@ impl FollowedTopic {
             stage,
             self.note.wait_ends_at(),
             self.deferrals.report_due_at,
+            self.balancing.wake_up,
         ]
         .into_iter()
         .flatten()
@@ -502,6 +532,12 @@ impl Wanted {
             groups: moves.map(|moves| moves.group_names().map(str::to_owned).collect()),
             paused: false,
             overflow: entry.settings.overflow_topic(name),
+            balance: (entry.settings.routing.policy == Policy::Balanced).then_some(
+                match entry.settings.routing.dry_run {
+                    Some(true) => Balance::DryRun,
+                    _ => Balance::Moves,
+                },
+            ),
             pace: entry
                 .settings
                 .pace

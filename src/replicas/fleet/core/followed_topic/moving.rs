@@ -68,13 +68,16 @@ fn partitions_left(from: &Pipeline, to: &Pipeline, actual: u32) -> BTreeSet<u32>
 }
 
 impl FollowedTopic {
-    /// The partitions that a move to the file's routing takes keys from.
-    pub(super) fn sources(&self, decision: &Decision, kafka: &TopicState) -> BTreeSet<u32> {
+    /// The partitions that a move to this routing takes keys from.
+    pub(super) fn sources(
+        &self,
+        decision: &Decision,
+        to: &Pipeline,
+        kafka: &TopicState,
+    ) -> BTreeSet<u32> {
         let actual = kafka.partition_count().unwrap_or(0);
         match self.pipeline(&decision.routing) {
-            Some(in_force) if decision.moving.is_none() => {
-                partitions_left(in_force, &self.entry.pipeline, actual)
-            }
+            Some(in_force) if decision.moving.is_none() => partitions_left(in_force, to, actual),
             _ => (0..actual).collect(),
         }
     }
