@@ -7,6 +7,7 @@ mod find;
 mod follow_move;
 mod init;
 mod plan;
+mod redrive;
 mod send;
 mod top;
 mod verify;
@@ -60,10 +61,12 @@ enum Command {
     Move(follow_move::FollowMove),
     /// Send files of NDJSON through a gateway, in order
     Send(send::Command),
+    /// Send a topic's dead letters through it again, in order and once
+    Redrive(redrive::Redrive),
     /// Show where a key's events are, and which groups have read them
     Find(find::Find),
     /// Check the promises on a running deployment, by writing to a scratch topic
-    Verify(verify::Command),
+    Verify(Box<verify::Command>),
     /// Print the API document
     Openapi {
         /// The version of OpenAPI
@@ -188,6 +191,7 @@ impl Command {
             Self::Top(top) => block_on(top.run())?,
             Self::Move(follow) => return block_on(follow.run()),
             Self::Send(send) => block_on(send.run())?,
+            Self::Redrive(redrive) => return block_on(redrive.run()),
             Self::Find(find) => return block_on(find.run()),
             Self::Verify(verify) => return block_on(verify.run()),
             Self::Openapi { spec } => print(openapi::render(spec)),
@@ -218,6 +222,18 @@ async fn open_topic(settings: &ClientSettings, topic: &str) -> anyhow::Result<To
     TopicReader::open(Client::new(settings)?, topic)
         .await
         .with_context(|| format!("cannot read `{topic}`"))
+}
+
+/// A topic's place on a gateway, and `route` below it.
+fn topic_url(gateway: &reqwest::Url, topic: &str, route: &[&str]) -> anyhow::Result<reqwest::Url> {
+    let mut url = gateway.clone();
+    url.path_segments_mut()
+        .ok()
+        .context("the URL must begin with http:// or https://")?
+        .pop_if_empty()
+        .extend(["v1", "topics", topic])
+        .extend(route);
+    Ok(url)
 }
 
 /// A reader that leaves early, as `head` does, is no error.

@@ -1,11 +1,11 @@
 //! Settings for callers and their rights.
 
-use std::{borrow::Cow, fmt, num::NonZeroU32, path::PathBuf};
+use std::{borrow::Cow, collections::BTreeMap, fmt, num::NonZeroU32, path::PathBuf};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, de};
 
-use super::{Secret, Size, choice::choice};
+use super::{Literal, Secret, Size, Time, choice::choice};
 
 choice!(HmacHash: Sha256, Sha1, Sha512);
 choice!(HmacEncoding: Hex, Base64);
@@ -42,6 +42,9 @@ pub struct Token {
     /// Whether the caller may see the status page and skew reports of all topics, which show keys.
     #[serde(default)]
     pub admin: bool,
+    /// What templates and rules read as `caller:CLAIM`, such as `{tenant: acme}`.
+    #[serde(default)]
+    pub claims: BTreeMap<String, Literal>,
     /// The caller's rate on each replica.
     pub rate: Option<Rate>,
 }
@@ -82,8 +85,20 @@ pub struct Webhook {
     pub secret: Secret,
     /// The topics that the caller may write to.
     pub topics: Vec<String>,
+    /// What templates and rules read as `caller:CLAIM`, such as `{tenant: acme}`.
+    #[serde(default)]
+    pub claims: BTreeMap<String, Literal>,
+    /// For how long the gateway itself retries a delivery that has failed. When unset, that is `1h` for `github` and `0s` for the others.
+    pub keep_trying: Option<Time>,
     /// The caller's rate on each replica.
     pub rate: Option<Rate>,
+}
+
+impl Webhook {
+    pub fn retry_time(&self) -> Option<std::time::Duration> {
+        let default = matches!(self.scheme, Scheme::Github).then_some(Time::seconds(3600));
+        Some(self.keep_trying.or(default)?.0).filter(|time| !time.is_zero())
+    }
 }
 
 #[derive(Clone, Default, Deserialize, JsonSchema)]

@@ -7,6 +7,7 @@ macro_rules! choice {
     ($name:ident: $default:ident $(, $other:ident)*) => {
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, serde::Serialize, schemars::JsonSchema)]
         #[serde(rename_all = "snake_case")]
+        #[allow(clippy::enum_variant_names, reason = "the words are those of the file")]
         pub enum $name {
             #[default]
             $default,

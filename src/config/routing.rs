@@ -104,6 +104,9 @@ with_tests!(Condition {
     pub header: Option<String>,
     /// The name of a CloudEvents attribute, tested by a setting beside this one.
     pub ce: Option<String>,
+    /// `name`, or another of the caller's claims, tested by a setting beside this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub caller: Option<String>,
     /// Every one of these conditions holds.
     pub all: Option<Vec<Condition>>,
     /// At least one of these conditions holds.

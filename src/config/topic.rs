@@ -56,6 +56,8 @@ pub struct Topic {
     pub on_invalid: OnInvalid,
     /// HTTP headers that are copied into each record, named as written here.
     pub copy_headers: Vec<String>,
+    /// Adds the header `keyway-caller` to each record, with the caller's name. Needs `auth`.
+    pub caller_header: bool,
     /// Takes each record's timestamp from the event.
     pub timestamp: Option<Timestamp>,
     /// `exactly_once` writes an event once however often its id is sent.

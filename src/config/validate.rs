@@ -189,6 +189,7 @@ fn entrance(name: &str, topic: &Topic, errors: &mut ConfigErrors) {
         ("pace", topic.pace.is_some()),
         ("delivery", topic.delivery != Delivery::Ordered),
         ("order_by", topic.order_by.is_some()),
+        ("caller_header", topic.caller_header),
         ("create", topic.create.is_some()),
         ("schema", topic.schema != TopicSchemas::default()),
     ] {

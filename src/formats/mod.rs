@@ -54,3 +54,15 @@ pub fn read(body: &[u8], form: Form, out: &mut Reader) -> Result<(), RequestErro
         ) => rest_proxy::decode(media.text(body)?, encoding, partition, out),
     }
 }
+
+/// Reads a dead letter's value, which is one message even if it looks like a list. Those of the other routes come
+/// wrapped as their route wants them.
+pub fn read_dead_letter(body: &[u8], form: Form, out: &mut Reader) -> Result<(), RequestError> {
+    let media = Media::of(out.headers);
+    match form {
+        Form::Events if cloudevents::mode(&media, out.headers).is_none() => {
+            plain::one_event(body, &media, out)
+        }
+        _ => read(body, form, out),
+    }
+}

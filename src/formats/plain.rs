@@ -33,6 +33,26 @@ pub fn decode(body: &[u8], media: &Media, out: &mut Reader) -> Result<(), Reques
     }
 }
 
+/// Reads one of the events that [`decode`] has cut a body into.
+pub fn one_event(event: &[u8], media: &Media, out: &mut Reader) -> Result<(), RequestError> {
+    let is_json = match (&out.format.split, media.kind()) {
+        (Split::List(_), _)
+        | (Split::Lines | Split::Auto, Kind::Ndjson)
+        | (Split::None | Split::Auto, Kind::Json) => true,
+        (Split::Auto, Kind::Unstated) => looks_like_json(event),
+        _ => false,
+    };
+    if !is_json {
+        return opaque(event, out);
+    }
+    let mut fields = Found::default();
+    out.message(event, |out| {
+        let text = media.text(event)?;
+        out.read_fields(text, &mut fields)?;
+        out.push_read(draft(text), &fields)
+    })
+}
+
 /// A body that should be UTF-8.
 struct Text<'a> {
     bytes: &'a [u8],

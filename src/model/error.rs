@@ -92,11 +92,16 @@ codes! {
     DeadlineExceeded "deadline_exceeded" Unavailable "`request_timeout` passed",
     DeliveryInterrupted "delivery_interrupted" Unavailable "the producer failed or gave up before Kafka's answer was certain",
     EarlierEventFailed "earlier_event_failed" Unavailable "an earlier event of the same key and request is not known to be written",
+        StillTrying "still_trying" Unavailable "the delivery is not written yet, and the gateway goes on trying for `keep_trying`",
     Moving "moving" Unavailable "a key is being moved, and consumers have not finished its old partition",
     FleetUnavailable "fleet_unavailable" Unavailable "the replica cannot be sure of the routing in force",
 }
 
 impl ErrorCode {
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|code| code.as_str() == name)
+    }
+
     pub fn retryable(self) -> bool {
         matches!(
             self.kind(),
@@ -113,6 +118,7 @@ impl ErrorCode {
             DeadlineExceeded,
             DeliveryInterrupted,
             EarlierEventFailed,
+            StillTrying,
         ];
         let of_owners = [
             IdConflict,

@@ -57,6 +57,10 @@ impl Builder<'_> {
                 .ce
                 .as_ref()
                 .map(|name| ("ce", Source::attribute(name))),
+            config
+                .caller
+                .as_ref()
+                .map(|claim| ("caller", Source::caller(claim))),
         ];
         let others = [
             config.key.is_some(),
@@ -66,7 +70,7 @@ impl Builder<'_> {
         ];
         if sources.iter().flatten().count() + others.into_iter().filter(|&set| set).count() != 1 {
             self.errors
-                .add(at, "a condition has exactly one of `key`, `field`, `header`, `ce`, `all`, `any` and `not`");
+                .add(at, "a condition has exactly one of `key`, `field`, `header`, `ce`, `caller`, `all`, `any` and `not`");
             return None;
         }
         if let Some((setting, source)) = sources.into_iter().flatten().next() {
@@ -77,7 +81,7 @@ impl Builder<'_> {
         if !self.tests(&config.test(), at).is_empty() {
             self.errors.add(
                 at,
-                "a test goes beside `field`, `header` or `ce`, or inside `key: {...}`",
+                "a test goes beside `field`, `header`, `ce` or `caller`, or inside `key: {...}`",
             );
         }
         match config {
@@ -241,6 +245,12 @@ impl Condition {
                 Some(key) => Ok(test.passes(Reading::Text(&keying.shown(&key.bytes)))),
                 None => Ok(test.passes(Reading::Absent)),
             },
+            // A key has been checked to be its caller's, so it tells even for a tombstone.
+            Condition::Value(Source::Caller(_), _)
+                if let Some(holds) = self.holds_for_key(keying, key.map(|key| &*key.bytes)) =>
+            {
+                Ok(holds)
+            }
             Condition::Value(source, test) => match (key, &keying.template) {
                 (Some(key), Some(template)) if !key.from_template && template.is_only(source) => {
                     Ok(test.passes(Reading::Text(&keying.decode(&key.bytes))))
@@ -309,6 +319,17 @@ impl Condition {
                     }
                 }
                 result
+            }
+        }
+    }
+
+    pub fn sources(&self) -> Vec<&Source> {
+        match self {
+            Condition::Key(_) => Vec::new(),
+            Condition::Value(source, _) => vec![source],
+            Condition::Not(inner) => inner.sources(),
+            Condition::All(list) | Condition::Any(list) => {
+                list.iter().flat_map(Condition::sources).collect()
             }
         }
     }

@@ -24,6 +24,7 @@ pub struct Keying {
     encoding: KeyEncoding,
     schema: KeyFraming,
     optional: bool,
+    reads_caller: bool,
 }
 
 #[derive(Debug)]
@@ -57,7 +58,7 @@ impl Keying {
         let template = topic
             .key
             .as_ref()
-            .and_then(|text| errors.ok(&at.to("key"), Template::parse(text, pointers)));
+            .and_then(|text| errors.ok(&at.to("key"), Template::parse_key(text, pointers)));
         let pattern = topic
             .key_regex
             .as_ref()
@@ -76,7 +77,15 @@ impl Keying {
             }
         };
         let optional = topic.keyless == config::Keyless::RoundRobin;
+        let reads_caller = template.as_ref().is_some_and(Template::reads_caller);
+        if reads_caller && optional {
+            errors.add(&at.to("keyless"), "an event without a key would belong to no caller, and could repeat another's id; remove this");
+        }
+        if reads_caller && topic.is_entrance() {
+            errors.add(&at.to("key"), "a caller could go round the entrance; put a key with `caller:` in the entry of its destinations");
+        }
         Self {
+            reads_caller,
             template,
             pattern,
             encoding: topic.key_encoding.unwrap_or_default(),
@@ -99,6 +108,14 @@ impl Keying {
             .filter(|key| !key.text.is_empty())
             .map(|key| self.encode(key))
             .transpose()?;
+        if let (true, Some(template), Some(caller)) =
+            (self.reads_caller, &self.template, subject.caller)
+        {
+            let text = explicit.as_deref().map(|key| self.decode(key));
+            template
+                .check_caller(caller, text.as_deref())
+                .map_err(|error| error.within("the key"))?;
+        }
         let derived = match (&self.template, &self.pattern) {
             (Some(template), _) => template.render(subject, scratch),
             (_, Some(pattern)) => matched(pattern, subject.value.unwrap_or_default()),

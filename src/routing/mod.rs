@@ -1,6 +1,7 @@
 //! From an event to its key and partition. Pure: a key's place depends on the configuration alone.
 
 mod build;
+mod caller;
 mod condition;
 mod fingerprint;
 pub mod hash;
@@ -23,7 +24,7 @@ pub use self::{
     build::MAX_PARTITIONS,
     fingerprint::Fingerprint,
     key::{Key, Keying},
-    subject::{Named, Subject, TABLE_PARTS, is_attribute_name, readable_header},
+    subject::{Named, Source, Subject, TABLE_PARTS, is_attribute_name, readable_header},
     template::{KeyKind, KeyText, Template},
     tenant::{TenantId, TenantParts},
 };
@@ -118,6 +119,17 @@ impl Router {
 
     pub fn has_conditions(&self) -> bool {
         self.rules.iter().any(|rule| matches!(rule, Rule::When(..)))
+    }
+
+    /// All that the key and the rules read.
+    pub fn sources(&self) -> Vec<&Source> {
+        let mut sources = Vec::from_iter(self.keying.template.iter().flat_map(Template::sources));
+        for rule in &self.rules {
+            if let Rule::When(condition, _) = rule {
+                sources.extend(condition.sources());
+            }
+        }
+        sources
     }
 
     fn via(&self, rule: usize) -> Via {

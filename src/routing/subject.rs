@@ -4,7 +4,10 @@ use std::{borrow::Cow, fmt};
 
 use http::{HeaderMap, HeaderName};
 
-use crate::json::{Found, Pointers, Slot};
+use crate::{
+    json::{Found, Pointers, Slot},
+    model::Claims,
+};
 
 pub type Named<'a> = (Cow<'a, [u8]>, Option<Cow<'a, [u8]>>);
 
@@ -21,6 +24,8 @@ pub struct Subject<'a> {
     pub request_headers: &'a HeaderMap,
     /// CloudEvents attributes, named without a prefix.
     pub attributes: &'a [Named<'a>],
+    /// `None` where nobody sends the event, as in `keyway plan` or an admin's dry run.
+    pub caller: Option<&'a Claims>,
 }
 
 /// One place in an event.
@@ -29,6 +34,7 @@ pub enum Source {
     Field(Slot, String),
     Header(HeaderName),
     Attribute(String),
+    Caller(String),
 }
 
 /// What an event has at a [`Source`].
@@ -55,6 +61,13 @@ impl Source {
         })
     }
 
+    pub fn caller(claim: &str) -> Result<Self, String> {
+        if claim.is_empty() {
+            return Err("name a claim, as in `caller:name` or `caller:tenant`".into());
+        }
+        Ok(Self::Caller(claim.to_owned()))
+    }
+
     /// Null counts as absent. A record's own header hides the request's.
     pub fn read<'a>(&self, subject: &Subject<'a>) -> Reading<'a> {
         let named = |list: &'a [Named<'a>], name: &str| {
@@ -77,6 +90,10 @@ impl Source {
             Self::Attribute(name) => named(subject.attributes, name)
                 .and_then(|(_, value)| value.as_deref())
                 .map(Reading::Text),
+            Self::Caller(claim) => subject
+                .caller
+                .and_then(|caller| caller.get(claim))
+                .map(|value| Reading::Text(value.as_bytes())),
         };
         reading.unwrap_or(Reading::Absent)
     }
@@ -110,6 +127,7 @@ impl fmt::Display for Source {
             Self::Header(name) => write!(out, "header:{name}"),
             Self::Attribute(name) if TABLE_PARTS.contains(&name.as_str()) => out.write_str(name),
             Self::Attribute(name) => write!(out, "ce:{name}"),
+            Self::Caller(claim) => write!(out, "caller:{claim}"),
         }
     }
 }

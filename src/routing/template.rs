@@ -11,13 +11,13 @@ use crate::{
 };
 
 #[derive(Clone, Debug)]
-enum Part {
+pub(super) enum Part {
     Text(String),
     FirstOf(Vec<Source>),
 }
 
 #[derive(Clone, Debug)]
-pub struct Template(Vec<Part>);
+pub struct Template(pub(super) Vec<Part>);
 
 /// A key before `key_encoding` is applied.
 #[derive(Clone, Debug)]
@@ -70,6 +70,14 @@ impl<'a> KeyText<'a> {
 
 impl Template {
     pub fn parse(text: &str, pointers: &mut Pointers) -> Result<Self, String> {
+        let template = Self::parse_key(text, pointers)?;
+        if template.reads_caller() {
+            return Err("only `key`, `destination`, `pace.by` and rules can read `caller:`".into());
+        }
+        Ok(template)
+    }
+
+    pub fn parse_key(text: &str, pointers: &mut Pointers) -> Result<Self, String> {
         let template = Self::parse_destination(text, pointers)?;
         if template.reads_table_name() {
             return Err("only an entrance's `destination` can read `cdc:`".into());
@@ -84,15 +92,27 @@ impl Template {
             .any(|part| matches!(part, Part::FirstOf(sources) if sources.iter().any(is_table_part)))
     }
 
-    pub fn headers(&self) -> impl Iterator<Item = &HeaderName> {
-        let sources = self.0.iter().flat_map(|part| match part {
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.0.iter().flat_map(|part| match part {
             Part::FirstOf(sources) => sources.as_slice(),
             Part::Text(_) => &[],
-        });
-        sources.filter_map(|source| match source {
-            Source::Header(name) => Some(name),
-            Source::Field(..) | Source::Attribute(_) => None,
         })
+    }
+
+    pub fn headers(&self) -> impl Iterator<Item = &HeaderName> {
+        self.sources().filter_map(|source| match source {
+            Source::Header(name) => Some(name),
+            _ => None,
+        })
+    }
+
+    /// Whether it gives this text for some event.
+    pub fn could_give(&self, text: &str) -> bool {
+        let pattern = String::from_iter(self.0.iter().map(|part| match part {
+            Part::Text(text) => text.as_str(),
+            Part::FirstOf(_) => "*",
+        }));
+        crate::text::matches_pattern(&pattern, text)
     }
 
     /// The text that stands before the first part, and the text between and after the parts.
@@ -139,7 +159,9 @@ impl Template {
         }
         text.push_str(rest);
         parts.extend((!text.is_empty()).then_some(Part::Text(text)));
-        Ok(Self(parts))
+        let template = Self(parts);
+        template.check_place_of_caller()?;
+        Ok(template)
     }
 
     /// Whether the key fixes the value at `source`. One of several alternatives does not count.
@@ -217,7 +239,7 @@ impl Template {
                     .replace("~1", "/")
                     .replace("~0", "~"),
             ),
-            Source::Header(_) | Source::Attribute(_) => None,
+            Source::Header(_) | Source::Attribute(_) | Source::Caller(_) => None,
         };
         self.0.iter().filter_map(move |part| match part {
             Part::FirstOf(sources) => sources.iter().map(member).collect(),
@@ -250,6 +272,7 @@ impl Template {
 fn source(name: &str, pointers: &mut Pointers) -> Result<Source, String> {
     match name.split_once(':') {
         Some(("header", header)) => Source::header(header),
+        Some(("caller", claim)) => Source::caller(claim),
         Some(("ce", attribute)) => Source::attribute(attribute),
         Some(("cdc", _)) if TABLE_PARTS.contains(&name) => Ok(Source::Attribute(name.to_owned())),
         Some(("cdc", _)) => Err(format!(

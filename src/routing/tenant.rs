@@ -30,7 +30,7 @@ impl TenantId {
 
 impl TenantParts {
     pub fn of(by: &str, keying: &Keying) -> Result<Self, String> {
-        let by = Template::parse(by, &mut Pointers::default())?;
+        let by = Template::parse_key(by, &mut Pointers::default())?;
         let Some(key) = &keying.template else {
             return Err(
                 "this can name only parts of a `key` template; without one, leave it out".into(),

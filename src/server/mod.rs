@@ -105,6 +105,10 @@ async fn stop(gateway: &Arc<Gateway>, events: Server, peers: Option<Server>) {
     timeout_at(requests_end + ANSWER_MARGIN, events.stop())
         .await
         .ok();
+    timeout_at(requests_end + ANSWER_MARGIN, gateway.deliveries.drained())
+        .await
+        .ok();
+    gateway.deliveries.give_up().await;
     // Owners leave only now, since a lone replica has nobody to hand over to. They leave even if a slow upload has
     // used up all the time, or the other replicas would have to wait for the group's session timeout.
     gateway.registry.hand_over().await;

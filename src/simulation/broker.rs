@@ -113,8 +113,9 @@ impl Connection {
         response_header
             .encode(&mut out, key.response_header_version(version))
             .unwrap();
+        let was_just_sent = self.link() == Link::Up;
         // An idle connection costs no time, so that a broker next door is taken for one.
-        if !matches!(key, ApiKey::Produce | ApiKey::ApiVersions) || self.link() != Link::Up {
+        if !matches!(key, ApiKey::Produce | ApiKey::ApiVersions) || !was_just_sent {
             self.travel(false).await?;
         }
         macro_rules! request {
@@ -128,7 +129,10 @@ impl Connection {
             ApiKey::DescribeConfigs => self.describe_configs(request!()).encode(&mut out, version),
             ApiKey::CreateTopics => self.create_topics(request!()).encode(&mut out, version),
             ApiKey::InitProducerId => self.init_producer_id(request!()).encode(&mut out, version),
-            ApiKey::Produce => self.produce(request!()).await?.encode(&mut out, version),
+            ApiKey::Produce => self
+                .produce(request!(), was_just_sent)
+                .await?
+                .encode(&mut out, version),
             ApiKey::ListOffsets => self.list_offsets(request!()).encode(&mut out, version),
             ApiKey::Fetch => self.fetch(request!()).await.encode(&mut out, version),
             ApiKey::FindCoordinator => self.find_coordinator(request!()).encode(&mut out, version),
@@ -252,7 +256,12 @@ impl Connection {
         response.with_producer_epoch(producer.epoch)
     }
 
-    async fn produce(&self, request: ProduceRequest) -> Option<ProduceResponse> {
+    /// A request that a stalled link has held up was placed rightly when it left, and its caller is told `unknown`.
+    async fn produce(
+        &self,
+        request: ProduceRequest,
+        was_just_sent: bool,
+    ) -> Option<ProduceResponse> {
         let world = &self.world;
         let of_topic = request
             .topic_data
@@ -263,8 +272,7 @@ impl Connection {
                 .history
                 .borrow()
                 .misplaced(data.index as u32, &batch_of(&data.records));
-            if let Some(cause) =
-                misplaced.filter(|_| self.link() == Link::Up && !world.scenario.has_owners())
+            if let Some(cause) = misplaced.filter(|_| was_just_sent && !world.scenario.has_owners())
             {
                 world.fail(format!("replica {} sends {cause}", self.replica));
             }

@@ -162,13 +162,8 @@ async fn publish(gateway: &Arc<Gateway>, events: &[EventId]) -> Vec<Told> {
     let request = Request {
         topic: TOPIC,
         headers: HeaderMap::new(),
-        options: Ok(Options {
-            form: Form::Events,
-            key: None,
-            is_dry_run: false,
-            stream: None,
-        }),
-        as_admin: false,
+        options: Ok(Options::of(Form::Events)),
+        access: None,
     };
     let body = Bytes::from(String::from_iter(events.iter().map(line)));
     match write::publish(gateway, request, body).await {

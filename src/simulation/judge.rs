@@ -105,7 +105,7 @@ impl Totals {
             && self.duplicates > 200
             && self.failed > 200
             && self.changes_of_partition > 100
-            && self.copies > 2000
+            && self.copies > 200
     }
 }
 

@@ -20,27 +20,29 @@ mod scenario;
 mod scheduler;
 mod world;
 
-use std::ops::Range;
-
 use self::{
     judge::Totals,
-    scenario::{COMBINATIONS, Scenario},
+    scenario::{Scenario, usual_seeds},
     world::World,
 };
 
-fn seeds() -> Range<u64> {
+fn seeds() -> Vec<u64> {
     let Ok(text) = std::env::var("SIMULATION_SEEDS") else {
-        return 0..COMBINATIONS;
+        return usual_seeds();
     };
     let (first, end) = text.split_once("..").unwrap_or(("0", &text));
-    first.parse().unwrap()..end.parse().unwrap()
+    (first.parse().unwrap()..end.parse().unwrap()).collect()
 }
 
 /// Two tests share the seeds, so that they run side by side.
 fn run_every_other_seed(first: usize) {
     let mut totals = Totals::default();
     let words = std::env::var("SIMULATION_ONLY").unwrap_or_default();
-    let seeds = Vec::from_iter(seeds().filter(|&seed| Scenario::of(seed).has_words(&words)));
+    let seeds = Vec::from_iter(
+        seeds()
+            .into_iter()
+            .filter(|&seed| Scenario::of(seed).has_words(&words)),
+    );
     for &seed in seeds.iter().skip(first).step_by(2) {
         match World::run(seed) {
             Ok(of_seed) => totals.add(&of_seed),
@@ -52,7 +54,7 @@ fn run_every_other_seed(first: usize) {
         }
     }
     println!("{totals:?}");
-    let ran_all = words.is_empty() && seeds.len() as u64 >= COMBINATIONS;
+    let ran_all = seeds == usual_seeds();
     assert!(
         !ran_all || totals.is_substantial(),
         "the runs tried too little: {totals:?}"

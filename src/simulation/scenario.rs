@@ -12,8 +12,7 @@ pub const KEYS: usize = 12;
 pub const FIRST_PARTITIONS: u32 = 4;
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// So many seeds in a row have every kind of topic with every kind of trouble.
-pub const COMBINATIONS: u64 =
-    (KINDS.len() * (TROUBLES.len() + TROUBLES_WITH_OVERFLOW.len())) as u64;
+const COMBINATIONS: u64 = (KINDS.len() * (TROUBLES.len() + TROUBLES_WITH_OVERFLOW.len())) as u64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -85,6 +84,17 @@ pub struct File {
     pub routing: Routing,
     pub has_moves: bool,
     pub is_paused: bool,
+}
+
+/// A run with overflow takes ten times as long, so of those there is only one for each kind of topic.
+pub fn usual_seeds() -> Vec<u64> {
+    let (kinds, troubles) = (KINDS.len(), TROUBLES.len());
+    let with_overflow = (0..kinds)
+        .map(|kind| (troubles + (kind + 1) % TROUBLES_WITH_OVERFLOW.len()) * kinds + kind);
+    (0..troubles * kinds)
+        .chain(with_overflow)
+        .map(|seed| seed as u64)
+        .collect()
 }
 
 pub fn key_name(key: usize) -> String {

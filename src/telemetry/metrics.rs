@@ -84,6 +84,8 @@ metrics! {
     CounterVec throttled_seconds "keyway_kafka_throttled_seconds_total" [] "Time for which brokers have told the gateway to pause, because of a quota.";
     HistogramVec rebuild_seconds "keyway_rebuild_duration_seconds" [topic] "Time from being given a partition to serving it.";
     HistogramVec publish_seconds "keyway_publish_duration_seconds" [topic] "Time from a request's admission to its last outcome.";
+        GaugeVec waiting_deliveries "keyway_waiting_deliveries" [caller] "Webhook deliveries that were answered still_trying, and wait in memory.";
+    IntCounterVec dropped_deliveries "keyway_dropped_deliveries_total" [caller] "Webhook deliveries that keep_trying has given up.";
     IntCounterVec requests "keyway_http_requests_total" [route, status] "Requests answered on the events port.";
     HistogramVec request_seconds "keyway_http_request_duration_seconds" [route] "Time from a request's headers to its answer.";
     GaugeVec connections "keyway_http_connections" [] "Open connections on the events port.";
@@ -118,6 +120,12 @@ impl Metrics {
         for code in ErrorCode::ALL.iter().filter(|code| code.can_reject()) {
             self.rejected.with_label_values(&[topic, code.as_str()]);
         }
+    }
+
+    /// The same for a webhook with `keep_trying`.
+    pub fn start_deliveries(&self, caller: &str) {
+        self.waiting_deliveries.with_label_values(&[caller]);
+        self.dropped_deliveries.with_label_values(&[caller]);
     }
 
     /// `rules` has the rules that each `topic` label may show. Requests and moves that outlast a reload would

@@ -1,6 +1,6 @@
 //! The first step of a write: who is calling, whether there is memory for the body, and the body itself.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -41,22 +41,25 @@ pub struct AdmittedBody {
     pub claim: Option<Claim>,
     /// Holds the body's memory until then.
     pub while_starting: Option<Permit>,
+    /// Set for a sender that never retries.
+    pub keep_trying: Option<Duration>,
 }
 
 /// The right to a topic comes before its existence, so that a caller cannot tell which other topics there are.
 pub async fn identify<'a>(
-    loaded: &'a LoadedConfig,
+    loaded: &'a Arc<LoadedConfig>,
     name: &str,
     headers: &'a HeaderMap,
-    as_admin: bool,
+    known: Option<Access>,
 ) -> Result<Caller<'a>, RequestError> {
     let is_configured = loaded.config.entry_name(name).is_some();
-    let mut access = Access::unrestricted();
-    if let Some(auth) = loaded.auth.as_ref().filter(|_| !as_admin) {
+    let auth = loaded.auth.as_ref().filter(|_| known.is_none());
+    let mut access = known.unwrap_or_else(Access::unrestricted);
+    if let Some(auth) = auth {
         match auth.signature(headers, name)? {
             Some(signature) if is_configured => return Ok(Caller::Signing(signature)),
             Some(_) => return Err(auth::signature_mismatch()),
-            None => access = Access::for_caller(auth.caller(headers).await?),
+            None => access = Access::for_caller(auth.caller(headers).await?, loaded),
         }
     }
     access.check(name)?;
@@ -69,7 +72,7 @@ pub async fn identify<'a>(
 /// Takes memory for the body, and only then reads it.
 pub async fn read_body(
     gateway: &Arc<Gateway>,
-    loaded: &LoadedConfig,
+    loaded: &Arc<LoadedConfig>,
     name: &str,
     headers: &HeaderMap,
     options: &Options,
@@ -79,7 +82,11 @@ pub async fn read_body(
     let limit = loaded.config.limits.body.0;
     let compression = Compression::of(headers)?;
     let announced = body.announced(limit)?;
-    let mut claim = claim::if_running(gateway, name, announced, options.is_dry_run)?;
+    let mut claim = match &caller {
+        // A topic that is paused or full must not lose a delivery that could have waited.
+        Caller::Signing(signature) if signature.may_keep_trying() => None,
+        _ => claim::if_running(gateway, name, announced, options.passes_pause())?,
+    };
     let mut while_starting = None;
     let permit = match &mut claim {
         Some(claim) => &mut claim.permit,
@@ -89,6 +96,7 @@ pub async fn read_body(
         .read(limit, loaded.config.body_timeout.0, permit)
         .await?;
     let is_webhook = matches!(caller, Caller::Signing(_)) || headers.contains_key("x-github-event");
+    let mut keep_trying = None;
     let access = match caller {
         Caller::Known(access) => access,
         Caller::Signing(signature) => {
@@ -96,7 +104,12 @@ pub async fn read_body(
             if let (Form::Events, Some(challenge)) = (&options.form, signer.challenge(&sent)) {
                 return Ok(Admission::Challenge(challenge));
             }
-            Access::for_caller(signer.caller.clone())
+            let access = Access::for_caller(signer.caller.clone(), loaded);
+            access.check(name)?;
+            keep_trying = signer
+                .keep_trying
+                .filter(|_| !options.is_dry_run && options.stream.is_none());
+            access
         }
     };
     let mut content = compression.undo(sent, limit, permit)?;
@@ -108,5 +121,6 @@ pub async fn read_body(
         content,
         claim,
         while_starting,
+        keep_trying,
     }))
 }

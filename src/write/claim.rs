@@ -26,7 +26,7 @@ pub fn if_running(
     gateway: &Gateway,
     name: &str,
     body_bytes: usize,
-    is_dry_run: bool,
+    passes_pause: bool,
 ) -> Result<Option<Claim>, RequestError> {
     let Some(topic) = gateway
         .borrow_snapshot()
@@ -39,7 +39,7 @@ pub fn if_running(
     // Memory, then the pause, then the routing. In any other order a reload could find the topic drained, and
     // change the routing, while this request went on with the old one.
     let permit = topic.take_memory(body_bytes)?;
-    if topic.is_paused() && !is_dry_run {
+    if topic.is_paused() && !passes_pause {
         reject!(Paused, "the topic `{name}` is paused");
     }
     let snapshot = gateway.borrow_snapshot();
@@ -62,17 +62,17 @@ pub fn if_running(
 pub async fn starting(
     gateway: &Arc<Gateway>,
     name: &str,
-    is_dry_run: bool,
+    passes_pause: bool,
     when_missing: WhenMissing,
 ) -> Result<Claim, RequestError> {
     loop {
-        if let Some(claim) = if_running(gateway, name, 0, is_dry_run)? {
+        if let Some(claim) = if_running(gateway, name, 0, passes_pause)? {
             return Ok(claim);
         }
         let Start::Creatable(entry) = gateway.start_topic(name, when_missing).await? else {
             continue;
         };
-        if entry.settings.paused && !is_dry_run {
+        if entry.settings.paused && !passes_pause {
             reject!(Paused, "the topic `{name}` is paused");
         }
         let loaded = gateway.snapshot().loaded.clone();

@@ -115,7 +115,7 @@ impl Preparation<'_> {
         claim::starting(
             self.gateway,
             name,
-            self.options.is_dry_run,
+            self.options.passes_pause(),
             WhenMissing::Report,
         )
         .await

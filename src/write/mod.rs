@@ -12,6 +12,7 @@ mod dispatch;
 mod entrance;
 mod forwarded;
 mod hold;
+mod keep_trying;
 mod outcomes;
 mod pace;
 pub mod pipeline;
@@ -41,7 +42,7 @@ use self::{
 };
 use crate::{
     formats::Form,
-    model::{Outcome, RequestError, reject},
+    model::{Outcome, Redriven, RequestError, reject},
     server::gateway::{Gateway, WhenMissing},
     system,
     telemetry::traces,
@@ -88,6 +89,24 @@ pub struct Options {
     pub is_dry_run: bool,
     /// Set on a route that answers for each record by itself.
     pub stream: Option<Arc<Stream>>,
+    pub redriven: Option<Arc<Redriven>>,
+}
+
+impl Options {
+    pub fn of(form: Form) -> Self {
+        Self {
+            form,
+            key: None,
+            is_dry_run: false,
+            stream: None,
+            redriven: None,
+        }
+    }
+
+    /// A pause is how dead letters get ahead of their keys' newer events.
+    fn passes_pause(&self) -> bool {
+        self.is_dry_run || self.redriven.is_some()
+    }
 }
 
 pub struct Request<'a> {
@@ -96,8 +115,8 @@ pub struct Request<'a> {
     pub headers: HeaderMap,
     /// An error in them is reported only to a caller that may use the topic.
     pub options: Result<Options, RequestError>,
-    /// An admin may try any topic, as the status page does.
-    pub as_admin: bool,
+    /// Set where the caller has been authenticated already.
+    pub access: Option<Access>,
 }
 
 /// A request that has passed every check.
@@ -110,6 +129,8 @@ enum Accepted {
     DryRun(Vec<Prepared>),
     /// A webhook sender is trying the URL.
     Challenge(String),
+    /// A delivery that the gateway retries by itself, and where its sender's answer will come.
+    KeptTrying(keep_trying::Answer),
 }
 
 /// What is known of a request by the time that it may be refused.
@@ -138,13 +159,15 @@ pub async fn publish(
         }) => outcomes::write(gateway.clone(), prepared, content, deadline).await,
         Ok(Accepted::DryRun(prepared)) => Ok(outcomes::dry_run(prepared)),
         Ok(Accepted::Challenge(challenge)) => Ok(Published::challenge(challenge)),
+        // Each of its attempts is counted and traced by itself.
+        Ok(Accepted::KeptTrying(answer)) => return answer.wait().await,
         Err(error) => Err(error),
     };
     match &mut result {
         Ok(published) => published.caller = seen.caller,
         Err(error) => {
             count_rejection(gateway, name, error, is_dry_run);
-            error.caller = seen.caller;
+            error.caller = seen.caller.or(error.caller.take());
         }
     }
     if let Some(span) = seen.span {
@@ -191,7 +214,7 @@ async fn accept(
     let name = request.topic;
     let mut headers = request.headers;
     let loaded = gateway.borrow_snapshot().loaded.clone();
-    let caller = admit::identify(&loaded, name, &headers, request.as_admin).await?;
+    let caller = admit::identify(&loaded, name, &headers, request.access).await?;
     if let admit::Caller::Known(access) = &caller {
         seen.caller = access.caller_name();
     }
@@ -204,6 +227,19 @@ async fn accept(
     let _holds_memory = admitted.while_starting;
     seen.caller = seen.caller.take().or_else(|| admitted.access.caller_name());
 
+    if let Some(time) = admitted.keep_trying {
+        let delivery = keep_trying::Delivery {
+            topic: name.to_owned(),
+            access: admitted.access,
+            headers,
+            options,
+            content: admitted.content,
+        };
+        return delivery
+            .start(gateway, arrived, time)
+            .map(Accepted::KeptTrying);
+    }
+
     // A slow upload must leave Kafka some time, or it could never succeed.
     let timeout = loaded.config.request_timeout.0;
     let mut deadline = (arrived + timeout).max(system::now() + timeout / 10);
@@ -213,6 +249,7 @@ async fn accept(
     }
     let preparation = Preparation {
         gateway,
+        name,
         access: &admitted.access,
         headers: &headers,
         options: &options,
@@ -222,7 +259,7 @@ async fn accept(
     };
     let claim = match admitted.claim {
         Some(claim) => claim,
-        None => start(&preparation, name, WhenMissing::Report).await?,
+        None => start(&preparation, WhenMissing::Report).await?,
     };
     let mut prepared = preparation.prepare(claim).await?;
     let events = prepared.iter().map(|part| part.admitted.events.list.len());
@@ -235,7 +272,7 @@ async fn accept(
 
     // Topics are created only now, so that a request that is refused leaves none behind.
     if prepared.iter().any(|part| part.needs_creation) {
-        prepared = Box::pin(create_topics(&preparation, name, prepared)).await?;
+        prepared = Box::pin(create_topics(&preparation, prepared)).await?;
         // Creating is slow, and the first request should succeed all the same.
         deadline = deadline.max(system::now() + timeout / 2);
     }
@@ -248,14 +285,12 @@ async fn accept(
 
 async fn start(
     preparation: &Preparation<'_>,
-    name: &str,
     when_missing: WhenMissing,
 ) -> Result<Claim, RequestError> {
-    let is_dry_run = preparation.options.is_dry_run;
     Box::pin(claim::starting(
         preparation.gateway,
-        name,
-        is_dry_run,
+        preparation.name,
+        preparation.options.passes_pause(),
         when_missing,
     ))
     .await
@@ -264,7 +299,6 @@ async fn start(
 /// Prepares the request again, since only a topic that exists says how many partitions it has and what it takes.
 async fn create_topics(
     preparation: &Preparation<'_>,
-    name: &str,
     prepared: Vec<Prepared>,
 ) -> Result<Vec<Prepared>, RequestError> {
     let gateway = preparation.gateway;
@@ -287,7 +321,7 @@ async fn create_topics(
         hold_until: preparation.hold_until.max(system::now() + wait),
         ..*preparation
     };
-    let claim = start(&preparation, name, WhenMissing::Create).await?;
+    let claim = start(&preparation, WhenMissing::Create).await?;
     let prepared = preparation.prepare(claim).await?;
     if prepared.iter().any(|part| part.needs_creation) {
         reject!(

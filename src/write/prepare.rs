@@ -13,7 +13,7 @@ use super::{
     check::{self, WhileDecoding},
     claim::Claim,
     hold::{self, Placed},
-    pipeline::{Admission, Context, NextRouting, Pipeline},
+    pipeline::{Admission, Context, NextRouting, Pipeline, SentTo},
 };
 use crate::{
     config::Role,
@@ -44,6 +44,8 @@ pub struct Prepared {
 /// What all the topics of a request share.
 pub struct Preparation<'a> {
     pub gateway: &'a Arc<Gateway>,
+    /// The topic or entrance that the request names.
+    pub name: &'a str,
     pub access: &'a Access,
     pub headers: &'a HeaderMap,
     pub options: &'a Options,
@@ -77,6 +79,7 @@ impl Preparation<'_> {
 
     async fn prepare_on_own_thread(&self, claim: Claim) -> Result<Vec<Prepared>, RequestError> {
         let gateway = self.gateway.clone();
+        let name = self.name.to_owned();
         let access = self.access.clone();
         let headers = self.headers.clone();
         let options = self.options.clone();
@@ -87,6 +90,7 @@ impl Preparation<'_> {
         let prepared = tokio::task::spawn_blocking(move || {
             let preparation = Preparation {
                 gateway: &gateway,
+                name: &name,
                 access: &access,
                 headers: &headers,
                 options: &options,
@@ -133,6 +137,12 @@ impl Preparation<'_> {
             writable,
             next: None,
             admission,
+            caller: self.access.claims(),
+            sent_to: Some(SentTo {
+                topic: self.name,
+                read: &self.loaded.read_from_requests,
+            }),
+            redriven: self.options.redriven.as_deref(),
         }
     }
 

@@ -308,3 +308,40 @@ async fn a_webhook_signature_covers_the_body_and_the_time() {
     }
     assert_eq!(gateway.metric("keyway_events_total").await, 1.0);
 }
+
+#[tokio::test]
+async fn a_jwts_claims_make_its_keys_and_its_subject_is_its_name() {
+    let key = Ed25519KeyPair::generate().unwrap();
+    let settings = jwt_settings("jwks_file: keys.json").replace(
+        TOPICS,
+        "topics: {orders: {partitions: 1, key: '{caller:tenant}/{caller:name}/{/k}'}}",
+    );
+    let gateway = Gateway::new(None, &settings);
+    gateway.write("keys.json", key_set(&key, "one").to_string());
+    let gateway = gateway.started().await;
+    let route = async |claims: Value| {
+        let token = jwt(&key, json!({"alg": "EdDSA", "kid": "one"}), claims);
+        Reply::of(
+            gateway
+                .request("orders/events?dry_run", r#"{"k":1}"#)
+                .bearer_auth(token),
+        )
+        .await
+    };
+    assert_eq!(
+        route(json!({"tenant": 7, "name": "bank"}))
+            .await
+            .each("key"),
+        json!(["7/shop/1"])
+    );
+    for tenant in [json!(null), json!(""), json!(["a"])] {
+        route(json!({"tenant": tenant})).await.refused(
+            403,
+            "forbidden",
+            "lacks the claim `tenant`",
+        );
+    }
+    route(json!({"tenant": "a/b"}))
+        .await
+        .refused(403, "forbidden", "separator");
+}

@@ -212,3 +212,93 @@ async fn killed_again_and_again_it_writes_each_line_once_even_without_ids() {
     assert_eq!(ran.err, "");
     assert!(cluster.values(&topic) == all, "the topic is not the file");
 }
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn a_dump_by_kcat_gives_an_equal_topic_at_the_rate_asked_for() {
+    let cluster = Cluster::shared().await;
+    let (source, copy) = (cluster.topic(3).await, cluster.topic(3).await);
+    let gateway = cluster.gateway(&format!("topics: {{{source}: {{partitions: 3, delivery: exactly_once}}, {copy}: {{partitions: 3, split: none}}, {copy}-events: {{partitions: 1}}}}")).await;
+    let record = |n: usize| match n % 4 {
+        0 => json!({"key": format!("k{}", n % 5), "tombstone": true}),
+        1 => {
+            json!({"key_base64": "AP8KIg==", "value_base64": "AAAAAAHD/wpc", "headers": [{"name": "b", "value_base64": "/wA="}]})
+        }
+        2 => {
+            json!({"key": "ключ", "value_text": "", "headers": [{"name": "by", "value": "a"}, {"name": "by"}]})
+        }
+        _ => json!({"key": format!("k{}", n % 5), "value": [{"n": n}]}),
+    };
+    let records = json!({"records": Vec::from_iter((0..40).map(record))});
+    Reply::of(
+        gateway
+            .request(&format!("{source}/records"), records.to_string())
+            .header("idempotency-key", "1"),
+    )
+    .await
+    .ok();
+    let dump = Command::new("kcat")
+        .args([
+            "-C",
+            "-J",
+            "-e",
+            "-q",
+            "-b",
+            &cluster.brokers,
+            "-t",
+            &source,
+        ])
+        .output()
+        .unwrap();
+    gateway.write("dump.json", dump.stdout);
+
+    assert_contains(
+        &run(&mut command(
+            &gateway,
+            &format!("{copy}-events"),
+            "dump.json",
+        ))
+        .err,
+        "add --records",
+    );
+    let started = std::time::Instant::now();
+    assert_contains(
+        &crate::support::succeed(&mut command(
+            &gateway,
+            &copy,
+            "--records --rate 20 dump.json",
+        )),
+        "40 lines written",
+    );
+    assert!(started.elapsed().as_millis() >= 1900);
+    let contents = |topic: &str| {
+        use rdkafka::{Message, message::Headers};
+        Vec::from_iter(cluster.read(topic).iter().map(|record| {
+            let headers = Vec::from_iter(
+                record
+                    .headers()
+                    .into_iter()
+                    .flat_map(Headers::iter)
+                    .filter(|header| header.key != "keyway-once"),
+            );
+            format!(
+                "{:?}",
+                (
+                    record.partition(),
+                    record.key(),
+                    record.payload(),
+                    record.timestamp(),
+                    headers
+                )
+            )
+        }))
+    };
+    assert_eq!(contents(&copy), contents(&source));
+
+    gateway.write("records.json", format!("{}\n[1]\n", record(3)));
+    assert_contains(
+        &run(&mut command(&gateway, &copy, "--records records.json")).err,
+        "line 2: it is an array",
+    );
+    assert_eq!(cluster.count(&copy), 41);
+}

@@ -79,20 +79,21 @@ async fn top_plan_and_the_page_see_the_same_and_give_the_same_advice() {
         .await
         .ok();
     let config = replicas[0].path("keyway.yaml");
-    let plan = keyway(
-        &format!(
-            "plan --config {} --topic {topic} --last 150 --suggest --json",
+    let plan = |options: &str| {
+        let command = format!(
+            "plan --config {} --topic {topic} {options} --json",
             config.display()
-        ),
-        &[],
-    )
-    .out;
-    let plan: Value = serde_json::from_str(&plan).unwrap();
+        );
+        serde_json::from_str::<Value>(&keyway(&command, &[]).out).unwrap()
+    };
     assert_eq!(
-        [&plan["suggestion"]["yaml"], &skew["remedy"]],
+        [&plan("--suggest")["suggestion"]["yaml"], &skew["remedy"]],
         [&page["remedy"]; 2]
     );
-    assert_eq!(plan["before"]["skew_ratio"], page["skew_ratio"]);
+    assert_eq!(
+        plan("--last 150")["before"]["skew_ratio"],
+        page["skew_ratio"]
+    );
 
     let file = format!(
         "kafka: {{{}}}\nfleet: {{topic: {topic}.none}}\ntopics: {{'{topic}*': {{partitions: follow}}}}",
@@ -190,8 +191,10 @@ async fn one_replica_shows_the_lag_and_the_errors_of_all() {
 }
 
 #[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
 async fn a_failed_requests_log_line_names_its_caller() {
-    let gateway = crate::support::gateway::Gateway::dev("auth: {tokens: [{name: shop, token: sixteen-characters, topics: [t]}]}\ntopics: {t: {partitions: 1}}").await;
+    let cluster = Cluster::shared().await;
+    let gateway = cluster.gateway("auth: {tokens: [{name: shop, token: sixteen-characters, topics: [t]}]}\ntopics: {t: {partitions: 1}}").await;
     for topic in ["t", "other"] {
         Reply::of(
             gateway

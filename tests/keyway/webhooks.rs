@@ -25,7 +25,7 @@ auth:
 /// With the key `Jefe`, the second test case of RFC 2202 and of RFC 4231.
 const RFC_TEXT: &str = "what do ya want for nothing?";
 
-fn sign(secret: &str, text: &str) -> String {
+pub fn sign(secret: &str, text: &str) -> String {
     const_hex::encode(hmac::sign(
         &hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()),
         text.as_bytes(),

@@ -210,3 +210,16 @@ groups:
         annotations:
           summary: Events of {{ $labels.topic }} are being set aside.
           runbook_url: docs/runbook.md#dead-letters
+      - alert: KeywayDeliveriesWait
+        expr: keyway_waiting_deliveries > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Deliveries of {{ $labels.caller }} wait in memory, and a restart would lose them.
+          runbook_url: docs/runbook.md#deliveries-wait
+      - alert: KeywayDeliveriesDropped
+        expr: increase(keyway_dropped_deliveries_total[10m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Deliveries of {{ $labels.caller }} were dropped, and their sender will not retry.
+          runbook_url: docs/runbook.md#deliveries-wait

@@ -473,3 +473,33 @@ tests:
             exp_annotations:
               summary: A replica cannot reach Kafka.
               runbook_url: docs/runbook.md#kafka-down
+  - name: KeywayDeliveriesWait
+    interval: 1m
+    input_series:
+      - series: keyway_waiting_deliveries{caller="c"}
+        values: 0x20 3x29 0x29
+    alert_rule_test:
+      - {alertname: KeywayDeliveriesWait, eval_time: 19m}
+      - alertname: KeywayDeliveriesWait
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, caller: c}
+            exp_annotations:
+              summary: Deliveries of c wait in memory, and a restart would lose them.
+              runbook_url: docs/runbook.md#deliveries-wait
+      - {alertname: KeywayDeliveriesWait, eval_time: 70m}
+  - name: KeywayDeliveriesDropped
+    interval: 1m
+    input_series:
+      - series: keyway_dropped_deliveries_total{caller="c"}
+        values: 0x20 0+1x29 29x29
+    alert_rule_test:
+      - {alertname: KeywayDeliveriesDropped, eval_time: 19m}
+      - alertname: KeywayDeliveriesDropped
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: critical, caller: c}
+            exp_annotations:
+              summary: Deliveries of c were dropped, and their sender will not retry.
+              runbook_url: docs/runbook.md#deliveries-wait
+      - {alertname: KeywayDeliveriesDropped, eval_time: 70m}

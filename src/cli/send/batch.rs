@@ -25,6 +25,11 @@ impl Batch {
         }
     }
 
+    pub fn as_records(&self) -> Vec<u8> {
+        let lines = Vec::from_iter(self.lines.iter().map(|line| &line.json[..]));
+        [br#"{"records":["#, &lines.join(&b',')[..], b"]}"].concat()
+    }
+
     pub fn first_line(&self) -> u64 {
         self.lines.first().map_or(0, |line| line.number)
     }

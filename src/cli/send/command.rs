@@ -1,10 +1,10 @@
 //! `keyway send`.
 
-use std::{fs::File, io, path::PathBuf, time::Duration};
+use std::{fs::File, io, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{Journal, Run, Source, Topic};
+use super::{Content, Journal, Run, Source, Topic};
 use crate::{
     cli::{Credentials, Usage, print},
     text::counted,
@@ -22,6 +22,12 @@ pub struct Command {
     /// The topic
     #[arg(long)]
     topic: String,
+    /// Each line is a record with its key and headers, as the records route takes it or `kcat -J` prints it
+    #[arg(long)]
+    records: bool,
+    /// Send at most this many lines a second
+    #[arg(long, value_name = "LINES")]
+    rate: Option<NonZeroU32>,
     /// Keep track in this file, and go on from where it says
     #[arg(long, value_name = "STATE_FILE")]
     resume: Option<PathBuf>,
@@ -39,14 +45,19 @@ impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
         let bar = progress_bar(self.total_bytes()?);
         let client = self.credentials.client(&self.url, REQUEST_TIMEOUT)?;
-        let topic = Topic::open(client, &self.url, &self.topic).await?;
+        let content = if self.records {
+            Content::Records
+        } else {
+            Content::Events
+        };
+        let topic = Topic::open(client, &self.url, &self.topic, content).await?;
         let journal = match &self.resume {
             Some(path) => Journal::open(path, &self.topic, &self.files)
                 .map_err(|error| Usage(format!("{}: {error:#}", path.display())))?,
             None => Journal::none(),
         };
         let warn = |line: &str| bar.suspend(|| eprintln!("keyway: {line}"));
-        let mut run = Run::new(topic, journal, self.give_up_after, &warn);
+        let mut run = Run::new(topic, journal, self.give_up_after, self.rate, &warn);
         for (index, name) in self.files.iter().enumerate() {
             let (name, source): (&str, Source) = match name.as_str() {
                 STANDARD_INPUT => ("standard input", Box::new(bar.wrap_read(io::stdin()))),

@@ -10,6 +10,7 @@ use anyhow::{Context, anyhow, bail};
 use flate2::bufread::MultiGzDecoder;
 use tokio::sync::mpsc;
 
+use super::{Content, kcat};
 use crate::{json, model::quote, text};
 
 /// The default of `limits.body`. Kafka's own default limit for a record is far lower.
@@ -37,11 +38,11 @@ pub struct Lines {
 }
 
 impl Lines {
-    pub fn read(source: Source) -> Self {
+    pub fn read(source: Source, content: Content) -> Self {
         let (sender, chunks) = mpsc::channel(CHUNKS_AHEAD);
         thread::spawn(move || {
             let mut chunk = Vec::new();
-            let result = read_all(source, &mut chunk, &sender);
+            let result = read_all(source, content, &mut chunk, &sender);
             sender.blocking_send(Ok(chunk)).ok();
             if let Err(error) = result {
                 sender.blocking_send(Err(error)).ok();
@@ -119,6 +120,7 @@ impl Lines {
 /// The lines that it has not passed on yet are left in `chunk`.
 fn read_all(
     source: Source,
+    content: Content,
     chunk: &mut Vec<Line>,
     sender: &mpsc::Sender<Chunk>,
 ) -> anyhow::Result<()> {
@@ -140,7 +142,8 @@ fn read_all(
         if length == 0 {
             break;
         }
-        let line = parse(number, &raw).with_context(|| format!("line {number}"))?;
+        let line =
+            parse(number, &raw, content, count == 0).with_context(|| format!("line {number}"))?;
         count += usize::from(line.is_some());
         chunk.extend(line);
         // It waits until a second line shows that it is an event, and not the list of all of them.
@@ -168,7 +171,12 @@ fn read_all(
 }
 
 /// `None` for a blank line.
-fn parse(number: u64, raw: &[u8]) -> anyhow::Result<Option<Line>> {
+fn parse(
+    number: u64,
+    raw: &[u8],
+    content: Content,
+    is_first: bool,
+) -> anyhow::Result<Option<Line>> {
     if raw.len() as u64 > MAX_LINE_BYTES {
         bail!("it is longer than {} MiB", MAX_LINE_BYTES >> 20);
     }
@@ -177,11 +185,30 @@ fn parse(number: u64, raw: &[u8]) -> anyhow::Result<Option<Line>> {
     if line.is_empty() {
         return Ok(None);
     }
+    if (is_first || content == Content::Records)
+        && let Some(envelope) = kcat::envelope(line)
+    {
+        if content == Content::Events {
+            bail!(
+                "it is a record as `kcat -J` prints it, and would be stored whole as a value; add --records"
+            );
+        }
+        return Ok(Some(Line {
+            number,
+            json: kcat::record(&envelope)?,
+        }));
+    }
     text::utf8(line).map_err(|cause| anyhow!(cause))?;
     if !json::is_value(line) {
         bail!(
             "{} is not one JSON value; each event must be on a line of its own, as `jq -c` prints it",
             quote(line)
+        );
+    }
+    if content == Content::Records && !line.starts_with(b"{") {
+        bail!(
+            "it is {}; with --records, each line is one record's object",
+            json::kind(line)
         );
     }
     if line

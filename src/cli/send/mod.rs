@@ -4,12 +4,15 @@ mod batch;
 mod command;
 mod deliver;
 mod journal;
+mod kcat;
 mod lines;
 mod topic;
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, num::NonZeroU32, time::Duration};
 
 use anyhow::{Context, bail};
+
+use tokio::time::{Instant, sleep_until};
 
 use self::{
     batch::{Batch, describe_lines},
@@ -28,11 +31,24 @@ pub use self::{
 const BATCH_BYTES: usize = 2 << 20;
 const BATCH_LINES: usize = 10_000;
 
+/// With `--rate`, so that consumers get an even flow.
+const REQUESTS_A_SECOND: usize = 10;
+
+/// What each line is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Content {
+    Events,
+    Records,
+}
+
 pub struct Run<'a> {
     topic: Topic,
     journal: Journal,
     give_up_after: Duration,
     warn: &'a dyn Fn(&str),
+    rate: Option<NonZeroU32>,
+    /// When `rate` lets the next request go.
+    next_request: Instant,
     /// Halved whenever a request is too large for the gateway.
     batch_lines: usize,
     /// The most lines and bytes that a dry run has shown to be within the gateway's limits.
@@ -48,6 +64,7 @@ impl<'a> Run<'a> {
         topic: Topic,
         journal: Journal,
         give_up_after: Duration,
+        rate: Option<NonZeroU32>,
         warn: &'a dyn Fn(&str),
     ) -> Self {
         Self {
@@ -55,7 +72,11 @@ impl<'a> Run<'a> {
             journal,
             give_up_after,
             warn,
-            batch_lines: BATCH_LINES,
+            rate,
+            next_request: Instant::now(),
+            batch_lines: rate.map_or(BATCH_LINES, |rate| {
+                (rate.get() as usize / REQUESTS_A_SECOND).clamp(1, BATCH_LINES)
+            }),
             tried_lines: 1,
             tried_bytes: 0,
             counts: Counts::default(),
@@ -70,7 +91,7 @@ impl<'a> Run<'a> {
         name: &str,
         source: Source,
     ) -> anyhow::Result<()> {
-        let mut lines = Lines::read(source);
+        let mut lines = Lines::read(source, self.topic.content);
         self.catch_up(file, name, &mut lines)
             .await
             .context(name.to_owned())?;
@@ -89,6 +110,7 @@ impl<'a> Run<'a> {
                 lines.put_back(batch.lines);
                 continue;
             }
+            self.keep_to_rate(batch.lines.len()).await;
             let request = Request {
                 file,
                 first_line: batch.first_line(),
@@ -102,6 +124,15 @@ impl<'a> Run<'a> {
             self.deliver(name, &request, batch, BTreeSet::new(), &mut lines)
                 .await
                 .context(name.to_owned())?;
+        }
+    }
+
+    /// Time that an outage has taken is not made up for, since that would be a flood.
+    async fn keep_to_rate(&mut self, lines: usize) {
+        if let Some(rate) = self.rate {
+            let now = self.next_request.max(Instant::now());
+            sleep_until(now).await;
+            self.next_request = now + Duration::from_secs(lines as u64) / rate.get();
         }
     }
 

@@ -2,20 +2,21 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use http::{StatusCode, header};
 use reqwest::Url;
 use serde::Deserialize;
 
-use super::batch::Batch;
-use crate::fetch;
+use super::{Content, batch::Batch};
+use crate::{cli::topic_url, fetch};
 
 /// Far more than the results of the largest request take.
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 pub struct Topic {
     client: reqwest::Client,
-    events_url: Url,
+    write_url: Url,
+    pub content: Content,
     /// For how long a repeated id is recognised, on a topic with `exactly_once`.
     pub window: Option<Duration>,
 }
@@ -110,20 +111,19 @@ impl Answer {
 }
 
 impl Topic {
-    pub async fn open(client: reqwest::Client, gateway: &Url, name: &str) -> anyhow::Result<Self> {
-        let url = |tail: &[&str]| {
-            let mut url = gateway.clone();
-            url.path_segments_mut()
-                .ok()?
-                .pop_if_empty()
-                .extend(["v1", "topics", name])
-                .extend(tail);
-            Some(url)
+    pub async fn open(
+        client: reqwest::Client,
+        gateway: &Url,
+        name: &str,
+        content: Content,
+    ) -> anyhow::Result<Self> {
+        let route = if content == Content::Records {
+            "records"
+        } else {
+            "events"
         };
-        let (topic_url, events_url) = url(&[])
-            .zip(url(&["events"]))
-            .context("the URL must begin with http:// or https://")?;
-        let response = client.get(topic_url).send().await;
+        let write_url = topic_url(gateway, name, &[route])?;
+        let response = client.get(topic_url(gateway, name, &[])?).send().await;
         let response = response.map_err(|error| {
             anyhow::anyhow!("cannot reach the gateway: {}", fetch::describe(error))
         })?;
@@ -131,7 +131,10 @@ impl Topic {
         let Some(delivery) = answer.delivery else {
             bail!("{}", answer.detail);
         };
-        if let Some(split) = answer.split.filter(|split| split != "lines") {
+        if let Some(split) = answer
+            .split
+            .filter(|split| split != "lines" && content == Content::Events)
+        {
             bail!(
                 "the topic has `split: {split}`, so its records would not be the lines of the file; nothing was sent"
             );
@@ -141,14 +144,15 @@ impl Topic {
             .then(|| Duration::from_secs(answer.window_seconds.unwrap_or(0)));
         Ok(Self {
             client,
-            events_url,
+            write_url,
+            content,
             window,
         })
     }
 
     /// Whether the gateway, or a proxy before it, refuses a request of this size. It asks with a dry run.
     pub async fn is_too_large(&self, batch: &Batch) -> bool {
-        let mut url = self.events_url.clone();
+        let mut url = self.write_url.clone();
         url.set_query(Some("dry_run=true"));
         let response = self.request(url, batch, "dry-run").send().await;
         response.is_ok_and(|response| response.status() == StatusCode::PAYLOAD_TOO_LARGE)
@@ -160,16 +164,20 @@ impl Topic {
         batch: &Batch,
         idempotency_key: &str,
     ) -> reqwest::RequestBuilder {
+        let (media_type, body) = match self.content {
+            Content::Events => ("application/x-ndjson", batch.body.clone()),
+            Content::Records => ("application/json", batch.as_records().into()),
+        };
         self.client
             .post(url)
-            .header(header::CONTENT_TYPE, "application/x-ndjson")
+            .header(header::CONTENT_TYPE, media_type)
             .header("prefer", "return=minimal")
             .header("idempotency-key", idempotency_key)
-            .body(batch.body.clone())
+            .body(body)
     }
 
     pub async fn post(&self, batch: &Batch, idempotency_key: &str) -> Attempt {
-        let request = self.request(self.events_url.clone(), batch, idempotency_key);
+        let request = self.request(self.write_url.clone(), batch, idempotency_key);
         let response = match request.send().await {
             Ok(response) => response,
             Err(error) if error.is_connect() => {

@@ -193,6 +193,7 @@ impl RowTemplate {
             record_headers: &[],
             request_headers,
             attributes: &[],
+            caller: None,
         };
         let mut joined = Vec::new();
         let key = self

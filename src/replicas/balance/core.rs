@@ -191,7 +191,7 @@ impl Balancer<'_> {
             Vec::from_iter(to),
             planner.peak() / floor
         );
-        (moves > 0).then(|| Round {
+        (moves > 0).then_some(Round {
             table: SliceTable {
                 base: self.table.base,
                 homes,

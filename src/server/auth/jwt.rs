@@ -17,7 +17,7 @@ use super::{Caller, rate::Limiter};
 use crate::{
     config::{self, At, ConfigErrors},
     fetch,
-    model::{RequestError, reject},
+    model::{Claims, RequestError, reject},
 };
 
 const REFRESH_EVERY: Duration = Duration::from_secs(300);
@@ -156,9 +156,17 @@ impl Verifier {
             }
             _ => {}
         }
-        let name = claims["sub"].as_str().unwrap_or_default().into();
+        let name = claims["sub"].as_str().unwrap_or_default();
+        let text = |(claim, value): (&String, &Value)| match value {
+            Value::String(text) => Some((claim.clone(), text.clone())),
+            // A larger number has passed through a float, and could equal another tenant's.
+            Value::Number(number) if !number.is_f64() => Some((claim.clone(), number.to_string())),
+            _ => None,
+        };
+        let texts = claims.as_object().into_iter().flatten().filter_map(text);
         Caller {
-            name,
+            name: name.into(),
+            claims: Claims::new(name, texts.collect()),
             is_admin: claim(&self.config.admin_claim) == true,
             topics,
             limiter: self.limiter.clone(),

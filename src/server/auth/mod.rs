@@ -5,7 +5,10 @@ mod rate;
 mod webhook;
 mod webhook_scheme;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use aws_lc_rs::{constant_time, digest};
 use http::{HeaderMap, header::AUTHORIZATION};
@@ -14,13 +17,14 @@ pub use self::webhook::{Signature, mismatch as signature_mismatch};
 use self::{jwt::Verifier, rate::Limiter};
 use crate::{
     config::{self, At, ConfigErrors},
-    model::{RequestError, reject},
+    model::{Claims, NAME_CLAIM, RequestError, reject},
     text,
 };
 
 #[derive(Debug)]
 pub struct Caller {
     pub name: Arc<str>,
+    pub claims: Claims,
     pub is_admin: bool,
     topics: Vec<String>,
     limiter: Option<Arc<Limiter>>,
@@ -62,6 +66,7 @@ impl Authenticator {
         }
         let mut limiters = HashMap::<String, (Option<config::Rate>, Option<Arc<Limiter>>)>::new();
         let mut caller = |name: &String,
+                          claims: &BTreeMap<String, config::Literal>,
                           topics: &[String],
                           is_admin: bool,
                           rate: Option<config::Rate>,
@@ -82,7 +87,17 @@ impl Authenticator {
                     "list the topics that this caller may use; `\"*\"` stands for all",
                 );
             }
+            if claims.contains_key(NAME_CLAIM) {
+                errors.add(
+                    &at.to("claims").to(NAME_CLAIM),
+                    "`caller:name` is the entry's own `name`; call this claim otherwise",
+                );
+            }
+            let claims = claims
+                .iter()
+                .map(|(claim, value)| (claim.clone(), value.0.clone()));
             Arc::new(Caller {
+                claims: Claims::new(name, claims.collect()),
                 name: name.as_str().into(),
                 is_admin,
                 topics: topics.to_vec(),
@@ -95,6 +110,7 @@ impl Authenticator {
             let at = at.to("tokens").to(index);
             let caller = caller(
                 &token.name,
+                &token.claims,
                 &token.topics,
                 token.admin,
                 token.rate,
@@ -114,7 +130,15 @@ impl Authenticator {
         }
         for (index, hook) in config.webhooks.iter().enumerate() {
             let at = at.to("webhooks").to(index);
-            let caller = caller(&hook.name, &hook.topics, false, hook.rate, &at, errors);
+            let caller = caller(
+                &hook.name,
+                &hook.claims,
+                &hook.topics,
+                false,
+                hook.rate,
+                &at,
+                errors,
+            );
             webhooks.extend(webhook::Signer::build(hook, caller, &at, errors));
         }
         let jwt = config

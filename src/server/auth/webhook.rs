@@ -1,6 +1,6 @@
 //! Callers that prove who they are by signing each request's body with a shared secret.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use aws_lc_rs::{constant_time, hmac};
 use http::{HeaderMap, HeaderName};
@@ -17,6 +17,7 @@ use crate::{
 
 pub struct Signer {
     pub caller: Arc<Caller>,
+    pub keep_trying: Option<Duration>,
     scheme: Scheme,
     header: HeaderName,
     /// White space around a secret is nearly always left from copying it, but a provider may have it too.
@@ -47,6 +48,7 @@ impl Signer {
         let keys = errors.ok(&at.to("secret"), keys);
         Some(Self {
             caller,
+            keep_trying: hook.retry_time(),
             scheme: hook.scheme.clone(),
             header: header?,
             keys: keys?,
@@ -123,6 +125,12 @@ impl<'a> Signature<'a> {
             return refusal.map_or(Ok(None), Err);
         }
         Ok(Some(Self { candidates }))
+    }
+
+    pub fn may_keep_trying(&self) -> bool {
+        self.candidates
+            .iter()
+            .any(|(signer, _)| signer.keep_trying.is_some())
     }
 
     /// `body` is as it was sent, before decompression.

@@ -10,7 +10,7 @@ use crate::{
     schema::{RegistryClient, Schemas},
     server::auth::Authenticator,
     topics::TopicEntry,
-    write::pipeline::Pipeline,
+    write::pipeline::{Pipeline, ReadFromRequests},
 };
 
 pub struct LoadedConfig {
@@ -20,6 +20,9 @@ pub struct LoadedConfig {
     /// By their names in the file.
     pub entries: BTreeMap<String, Arc<TopicEntry>>,
     pub auth: Option<Authenticator>,
+    pub read_from_requests: ReadFromRequests,
+    /// The entrances whose `destination` reads the caller.
+    pub entrances_by_caller: Vec<Arc<TopicEntry>>,
     pub tls: Option<Arc<rustls::ServerConfig>>,
     pub admin_tls: Option<Arc<rustls::ServerConfig>>,
     pub kafka: ClientSettings,
@@ -77,6 +80,17 @@ impl LoadedConfig {
             Some(Auth::Callers(callers)) => Some(Authenticator::build(callers, &mut errors)),
             Some(Auth::None) | None => None,
         };
+        for (name, entry) in &entries {
+            if auth.is_none()
+                && entry.pipeline.needs_caller()
+                && !errors.is_incomplete(&At::top("auth"))
+            {
+                errors.add(
+                    &At::topic(name),
+                    "`caller:` and `caller_header` need `auth`, which says who the caller is",
+                );
+            }
+        }
         let [tls, admin_tls] = [("tls", &config.tls), ("admin_tls", &config.admin_tls)]
             .map(|(name, tls)| super::tls::build(tls.as_ref()?, &At::top(name), &mut errors));
         owners::validate(&config, &mut errors);
@@ -88,7 +102,17 @@ impl LoadedConfig {
         if !errors.is_empty() {
             return Err(Box::new(errors));
         }
+        let reads_caller = |entry: &&Arc<TopicEntry>| {
+            entry
+                .pipeline
+                .destination()
+                .is_some_and(|template| template.reads_caller())
+        };
         Ok(Self {
+            read_from_requests: ReadFromRequests::of(
+                entries.values().map(|entry| &*entry.pipeline),
+            ),
+            entrances_by_caller: entries.values().filter(reads_caller).cloned().collect(),
             config,
             shown,
             entries,

@@ -1,5 +1,6 @@
 //! The running gateway: the configuration in force, and the topics that it serves.
 
+mod deliveries;
 mod gauges;
 mod guard;
 mod lag;
@@ -24,12 +25,14 @@ use tokio::sync::Notify;
 
 use self::guard::Guarded;
 pub use self::{
+    deliveries::Place,
     loaded::{Adjust, LoadedConfig},
     on_demand::{Start, WhenMissing},
     reload::ReloadError,
 };
 pub use crate::topics::cluster_topics::CreateInMemory;
 use crate::{
+    config::Auth,
     kafka::{Client, KafkaError},
     model::RequestError,
     producer::core::TopicStatus,
@@ -104,6 +107,7 @@ pub struct Gateway {
     pub starting: Arc<Account>,
     /// Lends memory to streams, for what they have read and for reports that have yet to be sent.
     pub streams: Arc<Account>,
+    pub deliveries: deliveries::Deliveries,
     /// How each topic was last served, even if it has since been removed.
     guarded: Mutex<BTreeMap<String, Guarded>>,
     is_serving: AtomicBool,
@@ -148,6 +152,7 @@ impl Gateway {
             metrics,
             topics_changed: Notify::new(),
             lags: lag::Lags::default(),
+            deliveries: Default::default(),
             fleet,
             guarded: Mutex::default(),
             is_serving: false.into(),
@@ -174,6 +179,16 @@ impl Gateway {
     /// Resuming comes after the new snapshot is in place, so that no request pairs it with the old routing.
     fn on_new_snapshot(&self) {
         let snapshot = self.snapshot();
+
+        if let Some(Auth::Callers(callers)) = &snapshot.loaded.config.auth {
+            for hook in callers
+                .webhooks
+                .iter()
+                .filter(|hook| hook.retry_time().is_some())
+            {
+                self.metrics.start_deliveries(&hook.name);
+            }
+        }
 
         let mut guarded = self.guarded.lock();
         for (name, entry) in &snapshot.loaded.entries {

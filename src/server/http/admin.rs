@@ -79,12 +79,12 @@ async fn route(
     Params(topic): Params<String>,
     request: Request,
 ) -> Result<Response, RequestError> {
-    Access::admin(&gateway.snapshot(), request.headers()).await?;
+    let access = Access::admin(&gateway.snapshot(), request.headers()).await?;
     let options = events::options(Form::Events, &request).map(|options| Options {
         is_dry_run: true,
         ..options
     });
     Ok(answer::native(
-        events::publish(&gateway, &topic, request, options, true).await?,
+        events::publish(&gateway, &topic, request, options, Some(access)).await?,
     ))
 }

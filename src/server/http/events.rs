@@ -16,7 +16,7 @@ use super::{
 use crate::{
     formats::Form,
     model::{RequestError, closest, quote, reject},
-    write::{self, Options, Published},
+    write::{self, Access, Options, Published},
 };
 
 /// Send events as they are
@@ -82,7 +82,7 @@ async fn send(
 ) -> Result<Response, RequestError> {
     let options = options(form, &request);
     let is_minimal = prefers_minimal(&request);
-    let published = publish(gateway, topic, request, options, false).await?;
+    let published = publish(gateway, topic, request, options, None).await?;
     Ok(if is_minimal {
         answer::minimal(published)
     } else {
@@ -111,7 +111,7 @@ pub fn publish(
     topic: &str,
     request: Request,
     options: Result<Options, RequestError>,
-    as_admin: bool,
+    access: Option<Access>,
 ) -> impl Future<Output = Result<Published, RequestError>> {
     let (Parts { headers, .. }, body) = request.into_parts();
     let body = Incoming::new(body, &headers);
@@ -119,7 +119,7 @@ pub fn publish(
         topic,
         headers,
         options,
-        as_admin,
+        access,
     };
     write::publish(gateway, request, body)
 }
@@ -175,9 +175,8 @@ pub fn options(form: Form, request: &Request) -> Result<Options, RequestError> {
         );
     }
     Ok(Options {
-        form,
         key: keys.pop(),
         is_dry_run,
-        stream: None,
+        ..Options::of(form)
     })
 }

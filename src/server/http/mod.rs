@@ -17,6 +17,7 @@ pub mod openapi;
 mod params;
 mod peers;
 pub mod problem;
+pub mod redrive;
 mod rest_proxy;
 mod rest_proxy_v3;
 mod schemas;
@@ -62,6 +63,10 @@ fn router(gateway: Shared) -> Router {
         .route(
             "/v1/topics/{topic}/events",
             axum::routing::options(handshake::answer),
+        )
+        .route(
+            "/v1/topics/{topic}/redrive",
+            axum::routing::post(redrive::redrive),
         )
         .merge(rest_proxy::routes())
         .merge(rest_proxy_v3::routes())

@@ -116,7 +116,7 @@ async fn produce(
     let is_async = params::query(request.uri())
         .any(|(name, value)| name == b"async" && value.eq_ignore_ascii_case(b"true"));
     let options = options(&request, partition);
-    let response = offsets(events::publish(&gateway, &topic, request, options, false).await?);
+    let response = offsets(events::publish(&gateway, &topic, request, options, None).await?);
     if is_async && response.status() == StatusCode::OK {
         return Ok(StatusCode::NO_CONTENT.into_response());
     }
@@ -128,15 +128,10 @@ fn options(request: &Request, partition: Option<u32>) -> Result<Options, Request
         reject!(Malformed, "`dry_run` is offered on the /v1 routes only");
     }
     let encoding = Encoding::of(request.headers())?;
-    Ok(Options {
-        form: Form::RestProxy {
-            encoding,
-            partition,
-        },
-        key: None,
-        is_dry_run: false,
-        stream: None,
-    })
+    Ok(Options::of(Form::RestProxy {
+        encoding,
+        partition,
+    }))
 }
 
 /// What became of one record. A skipped or dead-lettered one has only nulls.

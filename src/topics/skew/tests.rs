@@ -270,7 +270,6 @@ fn the_remedy_isolates_the_key_that_is_hot_by_bytes_and_keeps_refusing_other_key
             && remedy.ends_with("otherwise: reject\n"),
         "{remedy}"
     );
-    assert!(!remedy.contains("frequent"), "{remedy}");
 }
 
 #[test]

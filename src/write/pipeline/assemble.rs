@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::{
-    Context, Pipeline, Sorted, Stream,
+    Context, Pipeline, Sorted, Stream, TRUSTED_HEADERS,
     identity::{self, IdentityReader},
     place::Placer,
     timestamp, trace,
@@ -13,7 +13,8 @@ use crate::{
     formats::{Destination, Draft, Reader, Sink},
     json::Found,
     model::{
-        DEFERRED_HEADER, Event, Events, KeyHash, RequestError, Skip, Span, Target, quote, reject,
+        CALLER_HEADER, DEFERRED_HEADER, Event, Events, KeyHash, NAME_CLAIM, REDRIVEN_HEADER,
+        RequestError, Skip, Span, Target, quote, reject,
     },
     routing::{Key, KeyKind, KeyText, Named, Subject, Template},
     schema::{Dialect, Serializer},
@@ -90,6 +91,15 @@ impl<'a> Assembler<'a> {
         }
         for (name, value) in trace::context(context.headers) {
             events.push_header(name.as_bytes(), Some(value));
+        }
+        if let Some(caller) = context.caller.filter(|_| pipeline.has_caller_header) {
+            events.push_header(
+                CALLER_HEADER.as_bytes(),
+                caller.get(NAME_CLAIM).map(str::as_bytes),
+            );
+        }
+        if let Some(redriven) = context.redriven {
+            events.push_header(REDRIVEN_HEADER.as_bytes(), Some(redriven.letter.as_bytes()));
         }
         let shared_headers = Span {
             start,
@@ -191,7 +201,9 @@ impl<'a> Assembler<'a> {
             record_headers: draft.headers,
             request_headers: self.context.headers,
             attributes: draft.attributes,
+            caller: self.context.caller,
         };
+        self.refuse_own_headers(draft.headers)?;
         let explicit = self.explicit_key(&draft)?;
         let explicit_kind = explicit.as_ref().map(|key| key.kind);
         let key = self.key(explicit, &subject, scratch)?;
@@ -213,24 +225,35 @@ impl<'a> Assembler<'a> {
             };
             return self.leave_for_destination(template, draft, &subject);
         }
-        // A copier that took over would take such a record for a copy, and leave the real event out.
-        if self.pipeline.has_overflow
-            && draft
-                .headers
-                .iter()
-                .any(|(name, _)| **name == *DEFERRED_HEADER.as_bytes())
-        {
-            reject!(
-                InvalidEvent,
-                "the header `{DEFERRED_HEADER}` is the gateway's own on this topic"
-            );
-        }
         if let Some(identity) = &mut self.identity {
             let key = key.as_ref().map(|key| &*key.bytes);
             identity.read(key, draft.id, &subject, self.events.messages)?;
         }
         let event = self.encode(&draft, key.as_ref(), fields)?;
         self.place(event, key.as_ref(), &draft, &subject)
+    }
+
+    fn refuse_own_headers(&self, headers: &[Named]) -> Result<(), RequestError> {
+        for (name, _) in headers {
+            // A copier that took over would take such a record for a copy, and leave the real event out.
+            if self.pipeline.has_overflow && **name == *DEFERRED_HEADER.as_bytes() {
+                reject!(
+                    InvalidEvent,
+                    "the header `{DEFERRED_HEADER}` is the gateway's own on this topic"
+                );
+            }
+            if TRUSTED_HEADERS
+                .iter()
+                .any(|own| name.eq_ignore_ascii_case(own.as_bytes()))
+            {
+                reject!(
+                    InvalidEvent,
+                    "the header {} is the gateway's own",
+                    quote(name)
+                );
+            }
+        }
+        Ok(())
     }
 
     /// The key that the caller or the format gave, if either did.
@@ -470,6 +493,7 @@ impl Sink for Assembler<'_> {
             record_headers: &[],
             request_headers: self.context.headers,
             attributes: &[],
+            caller: self.context.caller,
         };
         let mut scratch = Vec::new();
         let keying = &self.pipeline.router.keying;

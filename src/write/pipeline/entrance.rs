@@ -132,6 +132,9 @@ impl Sorted {
         {
             return Ok(topic.clone());
         }
+        if let Some(caller) = subject.caller.filter(|_| template.reads_caller()) {
+            template.check_caller(caller, None)?;
+        }
         let mut attributes: Vec<Named> = Vec::new();
         for (name, part) in TABLE_PARTS.iter().zip(draft.table) {
             attributes.extend(part.map(|part| (name.as_bytes().into(), Some(part.into()))));

@@ -21,7 +21,7 @@ const USUAL_HASHED_BYTES: usize = 128;
 #[derive(Debug)]
 pub struct IdentityRules {
     wants_id: bool,
-    id: Option<Template>,
+    pub id: Option<Template>,
     order: Option<(Slot, config::OrderBy)>,
 }
 
@@ -36,6 +36,7 @@ pub struct IdentityReader<'a> {
     /// In a stream, how many records came before this chunk. Chunks are cut by chance, so there an id goes by the
     /// record's place in the whole stream, and its checksum by the record alone.
     earlier_messages: Option<u64>,
+    is_redriven: bool,
     last: Option<LastRecord>,
     scratch: Vec<u8>,
 }
@@ -99,6 +100,7 @@ impl IdentityRules {
             record_headers: &[],
             request_headers: context.headers,
             attributes: &[],
+            caller: None,
         };
         let delivery_id = self
             .id
@@ -118,6 +120,7 @@ impl IdentityRules {
             earlier_messages: context.stream.map(|stream| stream.earlier_messages),
             rules: self,
             idempotency_key,
+            is_redriven: context.redriven.is_some(),
             last: None,
             scratch: Vec::with_capacity(USUAL_HASHED_BYTES),
         }
@@ -241,6 +244,10 @@ impl IdentityReader<'_> {
         record: LastRecord,
         checksum: u32,
     ) -> EventId {
+        // A dead letter has lost its number, and must not pass for another event of its delivery.
+        if let (true, Some(letter)) = (self.is_redriven, self.idempotency_key) {
+            return self.hash(key, [delivery, letter.key], record.part, checksum);
+        }
         let first = self.hash(key, [delivery, b""], record.part, checksum);
         let number = match self.earlier_messages {
             Some(earlier) => earlier + u64::from(record.message),
@@ -263,11 +270,13 @@ impl IdentityReader<'_> {
 
     /// The same for each retry of a message that is set aside, on an `exactly_once` topic. The message may be too
     /// broken to have an id, so its text counts, with whatever names it in the request's headers.
+    /// `scope` stands for the rest of what tells equal texts apart, which is their key and their tenant.
     pub fn dead_letter_id(
         &mut self,
         original: &[u8],
         message: u32,
         headers: &HeaderMap,
+        scope: &[u8],
     ) -> Option<String> {
         if !self.rules.wants_id {
             return None;
@@ -293,7 +302,7 @@ impl IdentityReader<'_> {
             named.extend((self.earlier_messages.unwrap_or(0) + u64::from(message)).to_le_bytes());
         }
         let text = xxh3_128(original).to_le_bytes();
-        let hash = self.hash(None, [&named, &text], 0, 0).hash;
+        let hash = self.hash(Some(scope), [&named, &text], 0, 0).hash;
         Some(format!("{hash:032x}"))
     }
 

@@ -8,6 +8,7 @@ mod change_tests;
 mod defer;
 mod entrance;
 mod identity;
+mod original_request;
 mod place;
 mod set_aside;
 mod stream;
@@ -26,6 +27,7 @@ use self::assemble::Assembler;
 pub use self::{
     defer::{Deferred, Placing, QueueState},
     entrance::{Refused, Sorted, is_about_one_destination},
+    original_request::{ReadFromRequests, SentTo},
     place::{NextRouting, Routings},
     stream::Stream,
 };
@@ -33,8 +35,11 @@ use crate::{
     config::{self, At, ConfigErrors, Format, Limits, Policy, Split, TimeUnit},
     formats::{self, BodyFormat, Changes, Draft, Form, RequestSchemas},
     json::{Pointers, Slot},
-    model::{Event, Events, RequestError, Target},
-    routing::{Fingerprint, KeyText, Router, Template, TenantParts, readable_header},
+    model::{
+        CALLER_HEADER, Claims, Event, Events, REDRIVEN_HEADER, REQUEST_HEADER, Redriven,
+        RequestError, Target,
+    },
+    routing::{Fingerprint, KeyText, Router, Source, Template, TenantParts, readable_header},
 };
 
 /// What the pipeline needs besides the body.
@@ -52,7 +57,13 @@ pub struct Context<'a> {
     pub admission: &'a dyn Admission,
     pub schemas: &'a RequestSchemas,
     pub stream: Option<&'a Stream>,
+    pub caller: Option<&'a Claims>,
+    pub sent_to: Option<SentTo<'a>>,
+    pub redriven: Option<&'a Redriven>,
 }
+
+/// Consumers and `keyway redrive` believe these, so no caller may set one on any topic.
+const TRUSTED_HEADERS: [&str; 3] = [CALLER_HEADER, REDRIVEN_HEADER, REQUEST_HEADER];
 
 /// What the pipeline asks of the write path as it goes. The defaults allow everything.
 pub trait Admission {
@@ -90,6 +101,7 @@ pub struct Pipeline {
     destination: Option<Template>,
     replaces_illegal_characters: bool,
     has_overflow: bool,
+    has_caller_header: bool,
     identity: Option<identity::IdentityRules>,
     copy_headers: Vec<(HeaderName, String)>,
     timestamp: Option<(Slot, TimeUnit)>,
@@ -157,12 +169,34 @@ impl Pipeline {
             router,
             destination,
             has_overflow: topic.overflow.is_some(),
+            has_caller_header: topic.caller_header,
             replaces_illegal_characters: topic.replace_illegal_characters,
             identity,
             timestamp,
             copy_headers,
             turn: AtomicUsize::new(0),
         }
+    }
+
+    fn sources(&self) -> Vec<&Source> {
+        let templates = self.destination.iter().chain(
+            self.identity
+                .as_ref()
+                .and_then(|identity| identity.id.as_ref()),
+        );
+        self.router
+            .sources()
+            .into_iter()
+            .chain(templates.flat_map(Template::sources))
+            .collect()
+    }
+
+    pub fn needs_caller(&self) -> bool {
+        self.has_caller_header
+            || self
+                .sources()
+                .iter()
+                .any(|source| matches!(source, Source::Caller(_)))
     }
 
     pub fn format(&self) -> Format {
@@ -182,7 +216,11 @@ impl Pipeline {
         context: &Context,
     ) -> Result<(Events, Sorted), RequestError> {
         let mut out = Assembler::new(self, context, body);
-        formats::read(body, context.form, &mut out.reader())?;
+        match context.redriven.map(|redriven| &redriven.refusal) {
+            None => formats::read(body, context.form, &mut out.reader())?,
+            Some(None) => formats::read_dead_letter(body, context.form, &mut out.reader())?,
+            Some(Some(refusal)) => out.keep_refused(body, refusal)?,
+        }
         Ok(out.finish())
     }
 
@@ -208,6 +246,9 @@ impl Pipeline {
             admission: &AdmitAll,
             schemas: RequestSchemas::NONE,
             stream: None,
+            caller: None,
+            sent_to: None,
+            redriven: None,
         };
         let mut out = Assembler::new(self, &context, &Bytes::new());
         out.identity = None;
@@ -229,6 +270,9 @@ fn copyable(name: &str) -> Result<HeaderName, String> {
     let header = readable_header(name)?;
     match header.as_str() {
         "traceparent" | "tracestate" => Err(format!("`{name}` is always copied; remove it")),
+        own if TRUSTED_HEADERS.contains(&own) => Err(format!(
+            "`{name}` is the gateway's own, and no caller may set it"
+        )),
         _ => Ok(header),
     }
 }

@@ -1,7 +1,13 @@
 //! What becomes of an invalid message where the rest of its request may go on: a dead letter, or a stream's report.
 
 use super::assemble::Assembler;
-use crate::model::{ErrorCode, ErrorKind, Event, Rejected, RequestError, Span, Target};
+use crate::{
+    model::{
+        ERROR_CODE_HEADER, ERROR_HEADER, ErrorCode, ErrorKind, Event, LETTER_ID_HEADER,
+        REQUEST_HEADER, Rejected, RequestError, Span, Target,
+    },
+    routing::Source,
+};
 
 impl Assembler<'_> {
     /// Takes back the events of the message being read. It gives the error back if that must fail the whole request.
@@ -35,23 +41,49 @@ impl Assembler<'_> {
         self.check_count()
     }
 
+    /// Writes a dead letter back, which has been refused for a cause that otherwise fails a request.
+    pub fn keep_refused(
+        &mut self,
+        original: &[u8],
+        refusal: &RequestError,
+    ) -> Result<(), RequestError> {
+        if !self.pipeline.body.has_dead_letters {
+            return Err(refusal.clone());
+        }
+        let original = self.events.intern(original);
+        self.dead_letter(original, refusal)?;
+        self.events.messages += 1;
+        Ok(())
+    }
+
     pub fn dead_letter(
         &mut self,
         original: Span,
         error: &RequestError,
     ) -> Result<(), RequestError> {
+        let request = self.context.original_request();
+        let mut scope = self.context.key.unwrap_or_default().to_vec();
+        for source in self.pipeline.sources() {
+            if let (Source::Caller(claim), Some(caller)) = (source, self.context.caller) {
+                scope.extend([b"\n", caller.get(claim).unwrap_or_default().as_bytes()].concat());
+            }
+        }
         let id = self.identity.as_mut().and_then(|identity| {
             identity.dead_letter_id(
                 self.events.bytes(original),
                 self.events.messages,
                 self.context.headers,
+                &scope,
             )
         });
         let mut own = vec![
-            ("keyway-error-code", error.code.as_str()),
-            ("keyway-error", &error.detail),
+            (ERROR_CODE_HEADER, error.code.as_str()),
+            (ERROR_HEADER, &error.detail),
         ];
-        own.extend(id.as_deref().map(|id| ("keyway-id", id)));
+        own.extend(id.as_deref().map(|id| (LETTER_ID_HEADER, id)));
+        let request =
+            request.map(|request| serde_json::to_string(&request).expect("it is plain data"));
+        own.extend(request.as_deref().map(|request| (REQUEST_HEADER, request)));
         let own: Vec<_> = own
             .iter()
             .map(|(name, value)| (name.as_bytes().into(), Some(value.as_bytes().into())))

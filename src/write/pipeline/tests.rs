@@ -40,6 +40,9 @@ pub fn decode(
     let context = Context {
         schemas: RequestSchemas::NONE,
         stream: None,
+        caller: None,
+        sent_to: None,
+        redriven: None,
         next: None,
         form,
         headers: &headers,

@@ -29,6 +29,7 @@ async fn a_dead_letter_has_the_released_value_and_headers() {
         .headers()
         .unwrap()
         .iter()
+        .filter(|header| header.key != "keyway-request")
         .map(|header| (header.key, str::from_utf8(header.value.unwrap()).unwrap()))
         .collect();
     assert_eq!(

@@ -308,6 +308,18 @@ impl Cluster {
     }
 }
 
+/// The values of a record's headers with this name, in any letter case.
+pub fn header_values(record: &OwnedMessage, name: &str) -> Vec<String> {
+    let headers = record
+        .headers()
+        .into_iter()
+        .flat_map(rdkafka::message::Headers::iter);
+    let named = headers.filter(|header| header.key.eq_ignore_ascii_case(name));
+    named
+        .map(|header| String::from_utf8_lossy(header.value.unwrap_or_default()).into_owned())
+        .collect()
+}
+
 /// One broker that a test may wipe or stop, beside the shared cluster.
 pub struct LoneBroker {
     folder: tempfile::TempDir,

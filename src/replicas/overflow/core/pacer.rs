@@ -215,7 +215,7 @@ mod tests {
             end += 1.0;
             read = f64::min(end, read + capacity / 20.0);
             worst = worst.max((end - read) / capacity);
-            if (tick + phase) % commit_every == 0 {
+            if (tick + phase).is_multiple_of(commit_every) {
                 committed = read as i64;
             }
             if tick % 5 == 0 {

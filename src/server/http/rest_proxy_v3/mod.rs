@@ -97,12 +97,10 @@ async fn produce_batch(
 ) -> Result<Response, Failure> {
     let Params(place) = place?;
     let options = check_request(&request).map(|()| Options {
-        form: Form::RestProxyV3(Layout::Batch),
-        key: None,
-        is_dry_run: false,
         stream: Some(Arc::default()),
+        ..Options::of(Form::RestProxyV3(Layout::Batch))
     });
-    let published = match events::publish(&gateway, &place.topic, request, options, false).await {
+    let published = match events::publish(&gateway, &place.topic, request, options, None).await {
         Ok(published) => published,
         // Whatever is wrong with one record is that record's failure, so these are about the list itself.
         Err(error) if matches!(error.code, ErrorCode::EmptyBody | ErrorCode::InvalidEvent) => {

@@ -350,16 +350,14 @@ impl Session {
             return Err(error.clone());
         }
         let options = Options {
-            form: Form::RestProxyV3(Layout::Stream),
-            key: None,
-            is_dry_run: false,
             stream: Some(self.stream.clone()),
+            ..Options::of(Form::RestProxyV3(Layout::Stream))
         };
         let request = write::Request {
             topic: &self.place.topic,
             headers: self.headers.clone(),
             options: Ok(options),
-            as_admin: false,
+            access: None,
         };
         write::publish(&self.gateway, request, Bytes::from(records.concat())).await
     }
