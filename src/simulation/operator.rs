@@ -153,7 +153,11 @@ impl Operator {
         } else {
             (7, false)
         };
-        self.world.wait_for_decisions(fastrand::u64(..steps)).await;
+        if takes_back && one_in(2) {
+            self.world.wait_for_copying().await;
+        } else {
+            self.world.wait_for_decisions(fastrand::u64(..steps)).await;
+        }
         if takes_back || one_in(5) {
             self.set_routing(earlier).await;
         }

@@ -18,7 +18,11 @@ use super::{
     scenario::{KEYS, REPLICAS, Scenario},
     scheduler::Scheduler,
 };
-use crate::{replicas::moves::core::Decision, system};
+use crate::{
+    model::Queue,
+    replicas::moves::core::{Decision, Phase},
+    system,
+};
 
 const START_MS: i64 = 1_800_000_000_000;
 /// Long enough for a long lease to lapse, and for the pause after several holds that have run out.
@@ -150,6 +154,15 @@ impl World {
             decision
                 .and_then(|decision| decision.moving.as_ref()?.cuts())
                 .is_some()
+        })
+        .await;
+    }
+
+    /// Copying a move's queue takes only a moment, which chance would seldom hit.
+    pub async fn wait_for_copying(&self) {
+        self.wait_for(Duration::from_secs(10), |decision| {
+            let deferral = decision.and_then(|decision| decision.deferral(Queue::FOR_MOVES));
+            deferral.is_some_and(|deferral| matches!(deferral.phase, Phase::Copying { .. }))
         })
         .await;
     }

@@ -139,7 +139,7 @@ async fn letters_return_with_their_bytes_headers_and_caller_while_the_topic_is_p
         proxy(
             format!("/v3/clusters/c/topics/{topic}/records"),
             "application/json",
-            json!({"value": {"data": event(5)}}),
+            json!({"value": {"type": "JSON", "data": event(5)}}),
         ),
         broken
             .request("acme", "events", "{\"k\":")

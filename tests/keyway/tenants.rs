@@ -157,7 +157,7 @@ async fn try_every_way(settings: &str) {
             &[],
         )
         .out,
-        "puts the key in partition",
+        "(tombstone)",
     );
     assert_eq!(
         keyway(

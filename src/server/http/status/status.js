@@ -262,7 +262,8 @@ function card(topic) {
     ...(move?.rounds ?? []).slice(-2).map(({ at, account }) => `Balanced at ${new Date(at).toLocaleTimeString()}: ${account}.`),
     move?.next_round && `A round is due: ${move.next_round}.`,
   ]);
-  if (move) showMove(find(".move", made), move);
+  // A topic that has never been available has no routing to move from.
+  if (move && !(unavailable && move.from === null)) showMove(find(".move", made), move);
   find(".panels", made).hidden = skew.history.every((moment) => moment.events_per_second === 0) && skew.events === 0;
   drawCharts(made, skew, advice !== "");
   for (const { key, partition, share, error } of skew.hot_keys.slice(0, 5)) {
