@@ -16,6 +16,7 @@ pub use self::{
     cdc::Changes,
     media::form_payload,
     reader::{BodyFormat, Destination, Draft, Reader, Sink},
+    records::MEMBERS as RECORD_MEMBERS,
     schemas::RequestSchemas,
 };
 use crate::model::{RequestError, reject};

@@ -10,7 +10,7 @@ use crate::{
     text,
 };
 
-const MEMBERS: [&str; 10] = [
+pub const MEMBERS: [&str; 10] = [
     "key",
     "key_base64",
     "value",

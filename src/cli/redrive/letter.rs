@@ -5,6 +5,7 @@ use bytes::Bytes;
 
 use crate::{
     cli::Usage,
+    formats::RECORD_MEMBERS,
     json::{self, Object},
     kafka::StoredRecord,
     model::{
@@ -12,20 +13,6 @@ use crate::{
         REQUEST_HEADER, Route,
     },
 };
-
-const RECORD_MEMBERS: [&str; 11] = [
-    "key",
-    "key_base64",
-    "value",
-    "value_text",
-    "value_base64",
-    "tombstone",
-    "headers",
-    "timestamp",
-    "partition",
-    "partition_id",
-    "id",
-];
 
 /// How a dead letter without `keyway-request` was sent.
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -104,9 +91,10 @@ impl Unlabelled<'_> {
             .flatten()
             .unwrap_or_default();
         let is_record_member = |name: &[u8]| {
-            RECORD_MEMBERS
-                .iter()
-                .any(|member| member.as_bytes() == name)
+            name == b"partition_id"
+                || RECORD_MEMBERS
+                    .iter()
+                    .any(|member| member.as_bytes() == name)
         };
         let has_value = object
             .0

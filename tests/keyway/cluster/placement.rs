@@ -119,7 +119,7 @@ async fn ten_thousand_keys_land_where_java_and_librdkafka_put_them() {
             (code, &other["old_producer"]),
             (
                 1,
-                &json!({"hash": hash, "partitions": 12, "key_encoding": "text", "explains": 1.0})
+                &json!({"hash": hash, "partitions": 12, "key_encoding": "text", "has_key_schema": false, "explains": 1.0})
             )
         );
         cluster.delete(&theirs).await;
@@ -152,7 +152,7 @@ async fn plan_finds_quoted_keys_an_old_count_split_keys_and_lag() {
         (code, &found["old_producer"]),
         (
             1,
-            &json!({"hash": "murmur2", "partitions": 6, "key_encoding": "json", "explains": 1.0})
+            &json!({"hash": "murmur2", "partitions": 6, "key_encoding": "json", "has_key_schema": false, "explains": 1.0})
         )
     );
     assert_eq!(
