@@ -104,6 +104,8 @@ impl<R: Fn(Progress)> Reading<'_, R> {
             };
             match until {
                 Until::Offset(end) if next >= Some(end) => {}
+                // That is the cut of a partition which a topic that was made again lacks. The move would wait for it for good.
+                Until::Offset(0) if is_missing => self.reached(partition, 0),
                 Until::Offset(offset) if is_missing && !self.life_of(partition).1 => {
                     (self.report)(Progress::BeyondEnd { partition, offset })
                 }
