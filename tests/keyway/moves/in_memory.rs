@@ -43,7 +43,15 @@ async fn the_proposed_rule_isolates_the_hot_key_live_and_ends_the_alarm() {
     assert_eq!(followed.code, 0, "{}{}", followed.out, followed.err);
     assert_contains(&followed.out, "t has settled");
 
-    let after = send_with_hot_key(&gateway).await;
+    let mut after = send_with_hot_key(&gateway).await;
+    eventually(
+        "the new routing has been watched for long enough",
+        async || {
+            after = gateway.admin("/v1/topics/t/skew?scope=fleet").await.ok();
+            after["diagnosis"]["code"] != "too_little_traffic"
+        },
+    )
+    .await;
     assert_eq!(
         (&after["diagnosis"]["code"], &after["remedy"]),
         (&json!("balanced"), &Value::Null)
