@@ -120,7 +120,7 @@ def test_status_page_under_faults_and_on_a_phone(gateway):
         page.fill("#find-key", "long")
         page.click("#find button")
         value = page.locator("#found-records td").last
-        expect(value).to_contain_text("x…")
+        expect(value).to_contain_text("(625 bytes)")
         assert value.bounding_box()["width"] > 250 and page.evaluate("document.documentElement.scrollWidth") <= 390
         if picture := os.environ.get("PHONE_PICTURE"):
             page.screenshot(path=picture, full_page=True)

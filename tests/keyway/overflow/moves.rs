@@ -276,52 +276,56 @@ async fn nothing_is_deferred_to_a_topic_that_could_drop_it() {
     assert_eq!(deployment.home(0, "x").await, 0);
 }
 
-#[tokio::test]
-#[ignore = "slow: scripts/upgrade"]
-async fn in_a_rolling_upgrade_the_released_version_neither_meets_nor_overtakes_deferred_keys() {
-    let released = std::env::var_os("KEYWAY_RELEASED_BINARY")
-        .expect("this test needs the released build: run scripts/upgrade");
-    let mut deployment = deferring("overflow: {}").await;
-    deployment.deliver(0, "x", json!({"n": 4})).await;
-    deployment.replicas[1].stop("TERM").await;
-    deployment.replicas[1].binary = Some(released);
-    deployment.edit_one(1, &x_on(1, ""));
-    deployment.replicas[1].spawn();
-    let old = &deployment.replicas[1];
-    eventually("it listens", async || {
-        old.client
-            .get(old.admin_url("/healthz"))
-            .send()
-            .await
-            .is_ok()
-    })
-    .await;
-    eventually("it says why it cannot serve", async || {
-        let refused = old.post(&deployment.events("x"), "{}").await;
-        assert_eq!(refused.status, 503);
-        refused.text.contains("is not in version 1 of the format")
-    })
-    .await;
-    catch_up(&deployment).await;
-    eventually("the move has settled", async || {
-        deployment.status(0).await["state"] == "settled"
-    })
-    .await;
-    assert_eq!(numbers(&deployment), [(0, 1), (0, 2), (0, 3), (1, 4)]);
+mod slow {
+    use super::*;
 
-    deployment.replicas[1].stop("KILL").await;
-    eventually("the overflow topic is out of use", async || {
-        deployment
-            .cluster
-            .read(&format!("keyway.overflow.{}", deployment.topic))
-            .is_empty()
-    })
-    .await;
-    crate::support::pause(6.0).await;
-    deployment.edit_one(1, &x_on(0, ""));
-    deployment.replicas[1].start().await;
-    deployment.edit_one(0, &x_on(0, "overflow: {}"));
-    deployment
-        .waits_for("runs version 0.1, which cannot defer keys")
+    #[tokio::test]
+    #[ignore = "slow: scripts/upgrade"]
+    async fn in_a_rolling_upgrade_the_released_version_neither_meets_nor_overtakes_deferred_keys() {
+        let released = std::env::var_os("KEYWAY_RELEASED_BINARY")
+            .expect("this test needs the released build: run scripts/upgrade");
+        let mut deployment = deferring("overflow: {}").await;
+        deployment.deliver(0, "x", json!({"n": 4})).await;
+        deployment.replicas[1].stop("TERM").await;
+        deployment.replicas[1].binary = Some(released);
+        deployment.edit_one(1, &x_on(1, ""));
+        deployment.replicas[1].spawn();
+        let old = &deployment.replicas[1];
+        eventually("it listens", async || {
+            old.client
+                .get(old.admin_url("/healthz"))
+                .send()
+                .await
+                .is_ok()
+        })
         .await;
+        eventually("it says why it cannot serve", async || {
+            let refused = old.post(&deployment.events("x"), "{}").await;
+            assert_eq!(refused.status, 503);
+            refused.text.contains("is not in version 1 of the format")
+        })
+        .await;
+        catch_up(&deployment).await;
+        eventually("the move has settled", async || {
+            deployment.status(0).await["state"] == "settled"
+        })
+        .await;
+        assert_eq!(numbers(&deployment), [(0, 1), (0, 2), (0, 3), (1, 4)]);
+
+        deployment.replicas[1].stop("KILL").await;
+        eventually("the overflow topic is out of use", async || {
+            deployment
+                .cluster
+                .read(&format!("keyway.overflow.{}", deployment.topic))
+                .is_empty()
+        })
+        .await;
+        crate::support::pause(6.0).await;
+        deployment.edit_one(1, &x_on(0, ""));
+        deployment.replicas[1].start().await;
+        deployment.edit_one(0, &x_on(0, "overflow: {}"));
+        deployment
+            .waits_for("runs version 0.1, which cannot defer keys")
+            .await;
+    }
 }
