@@ -132,10 +132,11 @@ async fn ten_thousand_keys_land_where_java_and_librdkafka_put_them() {
 async fn plan_finds_quoted_keys_an_old_count_split_keys_and_lag() {
     let cluster = Cluster::shared().await;
     let topic = cluster.topic(6).await;
+    // The REST proxies write their keys with Jackson, which escapes an emoji.
     let quoted = keys()
         .iter()
         .take(1000)
-        .map(|key| format!("\"{key}\""))
+        .map(|key| format!("\"{key}\"").replace('😀', r"\uD83D\uDE00"))
         .collect::<Vec<_>>();
     write_with_librdkafka(&cluster, &topic, &quoted, "murmur2");
     cluster.grow(&topic, 8).await;
