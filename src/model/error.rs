@@ -155,6 +155,11 @@ impl RequestError {
         }
     }
 
+    /// An error whose detail is only what its code means.
+    pub fn of(code: ErrorCode) -> Self {
+        Self::new(code, code.meaning())
+    }
+
     /// Says where in the request the cause is.
     pub fn within(mut self, place: impl Display) -> Self {
         self.detail = format!("{place}: {}", self.detail);

@@ -46,12 +46,9 @@ pub struct Answer(oneshot::Receiver<Answered>);
 
 impl Answer {
     pub async fn wait(self) -> Answered {
-        self.0.await.unwrap_or_else(|_| {
-            Err(RequestError::new(
-                ErrorCode::Internal,
-                ErrorCode::Internal.meaning(),
-            ))
-        })
+        self.0
+            .await
+            .unwrap_or_else(|_| Err(RequestError::of(ErrorCode::Internal)))
     }
 }
 
@@ -225,7 +222,7 @@ fn failure(answered: &Answered) -> Option<RequestError> {
                 .outcomes()
                 .filter_map(Outcome::failure)
                 .max_by_key(|code| code.retryable())?;
-            Some(RequestError::new(code, code.meaning()))
+            Some(RequestError::of(code))
         }
     }
 }

@@ -100,12 +100,9 @@ impl Preparation<'_> {
             };
             runtime.block_on(preparation.prepare_here(claim))
         });
-        prepared.await.unwrap_or_else(|_| {
-            Err(RequestError::new(
-                ErrorCode::Internal,
-                ErrorCode::Internal.meaning(),
-            ))
-        })
+        prepared
+            .await
+            .unwrap_or_else(|_| Err(RequestError::of(ErrorCode::Internal)))
     }
 
     async fn prepare_here(&self, claim: Claim) -> Result<Vec<Prepared>, RequestError> {

@@ -150,7 +150,7 @@ impl<'a> Progress<'a> {
                             .parse::<i64>()
                             .ok()
                     };
-                    if self.topics.has_sent(&record) {
+                    if self.topics.is_for_this_topic(&record) {
                         latest = latest.max(offset());
                     }
                 })

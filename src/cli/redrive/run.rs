@@ -87,7 +87,7 @@ impl Run<'_> {
         while let Some(fetched) = reader.next().await? {
             for record in fetched.records() {
                 let is_copy = letter::id_of(&record)
-                    .is_some_and(|id| !ids.insert((id, self.topics.has_sent(&record))));
+                    .is_some_and(|id| !ids.insert((id, self.topics.is_for_this_topic(&record))));
                 if record.offset < next {
                     continue;
                 }

@@ -92,7 +92,7 @@ impl Topics {
     }
 
     /// In a dead-letter topic that is shared, a letter that another topic's run has kept says nothing of this run.
-    pub fn has_sent(&self, record: &StoredRecord) -> bool {
+    pub fn is_for_this_topic(&self, record: &StoredRecord) -> bool {
         let request = record
             .header(REQUEST_HEADER)
             .and_then(|json| serde_json::from_slice::<OriginalRequest>(json).ok());

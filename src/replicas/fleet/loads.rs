@@ -117,10 +117,7 @@ impl Fleet {
                     .secret
                     .as_ref()
                     .and_then(|secret| open(secret, &error.topic, &error.message));
-                let meaning = ErrorCode::ALL
-                    .iter()
-                    .find(|code| code.as_str() == error.code)
-                    .map_or("", |code| code.meaning());
+                let meaning = ErrorCode::named(&error.code).map_or("", |code| code.meaning());
                 errors.push((
                     member.heartbeat.name.clone(),
                     RecentError {

@@ -242,8 +242,6 @@ pub fn decode_attempts(mut rest: &[u8]) -> Option<Vec<Attempt>> {
 
 /// A later release may send a code that this one lacks.
 fn code_named(name: &[u8]) -> ErrorCode {
-    let known = ErrorCode::ALL
-        .iter()
-        .find(|code| code.as_str().as_bytes() == name);
-    known.copied().unwrap_or(ErrorCode::DeliveryInterrupted)
+    let known = str::from_utf8(name).ok().and_then(ErrorCode::named);
+    known.unwrap_or(ErrorCode::DeliveryInterrupted)
 }

@@ -121,14 +121,9 @@ fn with_fallbacks(routes: Router<Shared>) -> Router<Shared> {
                 "there is no such route; /docs on the events port lists them",
             )
         })
-        .method_not_allowed_fallback(async || generic_error(ErrorCode::MethodNotAllowed))
+        .method_not_allowed_fallback(async || RequestError::of(ErrorCode::MethodNotAllowed))
 }
 
 fn answer_panic(_: Box<dyn Any + Send>) -> Response {
-    generic_error(ErrorCode::Internal).into_response()
-}
-
-/// An error whose detail is only what its code means.
-fn generic_error(code: ErrorCode) -> RequestError {
-    RequestError::new(code, code.meaning())
+    RequestError::of(ErrorCode::Internal).into_response()
 }

@@ -81,7 +81,10 @@ fn add_problems(path: &str, method: &str, responses: &mut Value) {
             .iter()
             .map(|code| format!("- `{}`: {}", code.as_str(), code.meaning()))
             .collect();
-        let mut example = json!(Problem::new(&super::generic_error(*codes[0]), None));
+        let mut example = json!(Problem::new(
+            &crate::model::RequestError::of(*codes[0]),
+            None
+        ));
         if codes.contains(&&ErrorCode::DeadlineExceeded) {
             example = json!(Problem::new(
                 &RequestError::new(
