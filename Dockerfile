@@ -8,11 +8,11 @@ WORKDIR /build
 COPY Cargo.toml Cargo.lock ./
 RUN mkdir src && echo 'fn main() {}' >src/main.rs && touch src/lib.rs \
     && mkdir -p benches/gateway && cp src/main.rs benches/gateway/ \
-    && cargo build --release --locked && rm -r src
+    && cargo build --release --locked --features vendored-openssl && rm -r src
 
 FROM dependencies AS build
 COPY src src
-RUN touch src/main.rs src/lib.rs && cargo build --release --locked && strip target/release/keyway
+RUN touch src/main.rs src/lib.rs && cargo build --release --locked --features vendored-openssl && strip target/release/keyway
 
 FROM ${RUNTIME}
 COPY --from=build /build/target/release/keyway /usr/local/bin/keyway

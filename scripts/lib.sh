@@ -24,10 +24,11 @@ need() {
   fi
 }
 
-# librdkafka and OpenSSL are built from source.
+# librdkafka and jemalloc are built from source, and OpenSSL is the system's.
 need_rust() {
   command -v cargo >/dev/null || fail "Please install Rust 1.95 or later: https://rustup.rs"
-  need gcc:gcc g++:g++ make:make perl:perl
+  need gcc:gcc g++:g++ make:make pkg-config:pkg-config
+  pkg-config --atleast-version 3 openssl || need openssl-headers:libssl-dev
 }
 
 need_java() {
@@ -112,11 +113,12 @@ with_kafka() {
   fi
 }
 
-# Sets KEYWAY_BINARY to a release build, unless it already names one.
+# Sets KEYWAY_BINARY to a build like the released ones, unless it already names one.
 need_release_build() {
   if [ -z "${KEYWAY_BINARY:-}" ]; then
     need_rust
-    cargo build --locked --release --manifest-path "$root/Cargo.toml"
+    need perl:perl
+    cargo build --locked --release --features vendored-openssl --manifest-path "$root/Cargo.toml"
     export KEYWAY_BINARY=${CARGO_TARGET_DIR:-$root/target}/release/keyway
   fi
 }
@@ -129,10 +131,10 @@ need_released_build() {
   fi
 }
 
-# It shares the target folder, so that only Keyway itself is compiled again.
+# It shares the target folder, so its binary gets another name.
 fill_by_cargo() {
   need_rust
-  need git:git
+  need git:git perl:perl
   git -C "$root" archive "$2" | tar -x -C "$1" &&
     sed -i 's/^\[\[bench\]\]/[[bin]]\nname = "keyway-released"\npath = "src\/main.rs"\n\n&/' "$1/Cargo.toml" &&
     CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target} cargo build --locked --release --bin keyway-released --manifest-path "$1/Cargo.toml" &&

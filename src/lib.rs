@@ -6,6 +6,7 @@
 
 mod cli;
 mod config;
+mod crypto;
 mod fetch;
 mod formats;
 mod json;

@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
-use aws_lc_rs::{digest, hmac};
 use bytes::Bytes;
+use openssl::{hash::MessageDigest, sha};
 use reqsign_core::{
     CommandExecute, CommandOutput, Context, Error, FileRead, HttpSend, OsEnv, Result,
     crypto::CryptoProvider,
 };
 
-use crate::fetch;
+use crate::{
+    crypto::{self, HmacKey},
+    fetch,
+};
 
 const HTTP_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -53,8 +56,8 @@ impl CommandExecute for Process {
 impl HttpSend for Process {
     async fn http_send(&self, request: http::Request<Bytes>) -> Result<http::Response<Bytes>> {
         let describe = |error| failed(fetch::describe(error));
-        let client = fetch::client_for(&request.uri().to_string(), HTTP_TIMEOUT)
-            .build()
+        let client = fetch::new_client(&request.uri().to_string(), HTTP_TIMEOUT)
+            .await
             .map_err(describe)?;
         let response = client
             .execute(request.try_into().map_err(describe)?)
@@ -70,28 +73,20 @@ impl HttpSend for Process {
 
 impl CryptoProvider for Process {
     fn sha1(&self, input: &[u8]) -> Result<[u8; 20]> {
-        digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, input)
-            .as_ref()
-            .try_into()
-            .map_err(failed)
+        Ok(sha::sha1(input))
     }
 
     fn sha256(&self, input: &[u8]) -> Result<[u8; 32]> {
-        digest::digest(&digest::SHA256, input)
-            .as_ref()
-            .try_into()
-            .map_err(failed)
+        Ok(crypto::sha256(input))
     }
 
     fn hmac_sha1(&self, key: &[u8], input: &[u8]) -> Result<[u8; 20]> {
-        let key = hmac::Key::new(hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY, key);
-        hmac::sign(&key, input).as_ref().try_into().map_err(failed)
+        let hmac = HmacKey::new(MessageDigest::sha1(), key).sign(&[input]);
+        hmac[..].try_into().map_err(failed)
     }
 
     fn hmac_sha256(&self, key: &[u8], input: &[u8]) -> Result<[u8; 32]> {
-        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), input)
-            .as_ref()
-            .try_into()
-            .map_err(failed)
+        let hmac = HmacKey::sha256(key).sign(&[input]);
+        hmac[..].try_into().map_err(failed)
     }
 }

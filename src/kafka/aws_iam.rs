@@ -1,6 +1,5 @@
 //! The OAUTHBEARER token of Amazon MSK, which is a URL signed with the process's AWS credentials.
 
-use aws_lc_rs::{digest, hmac};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jiff::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -11,6 +10,7 @@ use reqsign_aws_v4::{
 use reqsign_core::ProvideCredential;
 
 use super::{aws_context, oauth::Token};
+use crate::crypto::{HmacKey, sha256};
 
 const LIFETIME_SECONDS: i64 = 900;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -106,7 +106,7 @@ fn signed_url(region: &str, credential: &Credential, now: Timestamp) -> String {
     let query = pairs.join("&");
 
     let request = format!("GET\n/\n{query}\nhost:{host}\n\nhost\n{EMPTY_STRING_SHA256}");
-    let request_hash = const_hex::encode(digest::digest(&digest::SHA256, request.as_bytes()));
+    let request_hash = const_hex::encode(sha256(request.as_bytes()));
     let signed_text = format!("AWS4-HMAC-SHA256\n{time}\n{scope}\n{request_hash}");
     let mut key = format!("AWS4{}", credential.secret_access_key).into_bytes();
     for part in scope.split('/') {
@@ -118,7 +118,5 @@ fn signed_url(region: &str, credential: &Credential, now: Timestamp) -> String {
 }
 
 fn sign(key: &[u8], text: &str) -> Vec<u8> {
-    hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), text.as_bytes())
-        .as_ref()
-        .to_vec()
+    HmacKey::sha256(key).sign(&[text.as_bytes()])
 }

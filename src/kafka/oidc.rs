@@ -71,8 +71,8 @@ impl Grant {
 
     pub async fn request_token(&self) -> Result<Token, String> {
         let asked_ms = now_ms();
-        let client = fetch::client_for(self.url.as_str(), ISSUER_TIMEOUT)
-            .build()
+        let client = fetch::new_client(self.url.as_str(), ISSUER_TIMEOUT)
+            .await
             .map_err(fetch::describe)?;
         let request = client
             .post(self.url.clone())

@@ -2,11 +2,10 @@
 
 use std::borrow::Cow;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use super::{Keying, Template};
-use crate::json::Pointers;
+use crate::{crypto::sha256, json::Pointers};
 
 /// The places of the key template's parts that name a tenant. Without any, it is the whole key.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -19,12 +18,7 @@ pub struct TenantId(#[serde(with = "const_hex")] [u8; 16]);
 impl TenantId {
     /// A cryptographic hash, or one tenant could choose a name that gets another deferred.
     pub fn of(name: &[u8]) -> Self {
-        Self(
-            *digest(&SHA256, name)
-                .as_ref()
-                .first_chunk()
-                .expect("SHA-256 has 32 bytes"),
-        )
+        Self(*sha256(name).first_chunk().expect("SHA-256 has 32 bytes"))
     }
 }
 

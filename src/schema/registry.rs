@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use reqwest::{Certificate, Identity, Method, StatusCode, Url};
+use reqwest::{Certificate, Method, StatusCode, Url};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
@@ -107,7 +107,7 @@ impl RegistryClient {
             )?);
         }
         if let Some(path) = &settings.identity {
-            let identity = Identity::from_pem(&errors.read(&at.to("identity"), path)?);
+            let identity = fetch::identity(&errors.read(&at.to("identity"), path)?);
             let identity =
                 identity.map_err(|_| "expected a certificate and its private key in PEM");
             builder = builder.identity(errors.ok(&at.to("identity"), identity)?);

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::HeaderMap;
+use http::{HeaderMap, HeaderName};
 
 use super::{
     Access, Body, Options,
@@ -19,6 +19,8 @@ use crate::{
         gateway::{Gateway, LoadedConfig},
     },
 };
+
+static GITHUB_EVENT: HeaderName = HeaderName::from_static("x-github-event");
 
 /// What the request's headers say of its caller.
 pub enum Caller<'a> {
@@ -95,7 +97,7 @@ pub async fn read_body(
     let sent = body
         .read(limit, loaded.config.body_timeout.0, permit)
         .await?;
-    let is_webhook = matches!(caller, Caller::Signing(_)) || headers.contains_key("x-github-event");
+    let is_webhook = matches!(caller, Caller::Signing(_)) || headers.contains_key(&GITHUB_EVENT);
     let mut keep_trying = None;
     let access = match caller {
         Caller::Known(access) => access,

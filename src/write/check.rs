@@ -3,7 +3,10 @@
 //! A batch that the broker refuses costs its partition a pause, and the other requests in it a second try. So
 //! whatever the broker would refuse is rejected here.
 
-use std::{cell::RefCell, sync::Arc};
+use std::{
+    cell::{OnceCell, RefCell},
+    sync::Arc,
+};
 
 use arc_swap::Guard;
 
@@ -82,7 +85,8 @@ impl Admission for WhileDecoding<'_> {
 struct Check<'a> {
     topic: &'a Topic,
     state: Guard<Arc<TopicState>>,
-    now_ms: i64,
+    /// Read at the first event that has a timestamp. Most requests have none.
+    now_ms: OnceCell<i64>,
     /// On a topic with a window, how much longer than the window Kafka keeps a record.
     spare_retention_ms: Option<i64>,
     /// An event that fits only without the header of a deferred one could be accepted and then never be copied.
@@ -99,7 +103,7 @@ impl<'a> Check<'a> {
         Self {
             topic,
             state,
-            now_ms: system::epoch_ms(),
+            now_ms: OnceCell::new(),
             spare_retention_ms,
             reserved_bytes: if target == Target::Own && served.overflow.is_some() {
                 DEFERRED_HEADER_BYTES
@@ -144,7 +148,7 @@ impl<'a> Check<'a> {
 
     fn timestamp(&self, timestamp: i64) -> Result<(), RequestError> {
         let limits = &self.state.limits;
-        let age = self.now_ms - timestamp;
+        let age = self.now_ms.get_or_init(system::epoch_ms) - timestamp;
         for (distance, side, limit) in [
             (age, "before", limits.timestamp_before_ms),
             (-age, "after", limits.timestamp_after_ms),

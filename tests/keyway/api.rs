@@ -446,3 +446,32 @@ async fn cors_answers_only_listed_origins() {
         );
     }
 }
+
+/// The first takes the shortcut, and the others go through the router.
+#[tokio::test]
+async fn a_write_is_answered_and_counted_alike_however_its_path_is_spelt() {
+    let gateway = Gateway::dev("topics: {t: {partitions: 1}}").await;
+    let own_origin = gateway.url("");
+    let requests = [
+        gateway.request("t/events?key=k", "x"),
+        gateway.request("%74/events?key=k", "x"),
+        gateway
+            .request("t/events?key=k", "x")
+            .header("origin", own_origin),
+    ];
+    for (offset, request) in requests.into_iter().enumerate() {
+        let reply = Reply::of(request.header("x-request-id", "mine")).await;
+        assert_eq!(reply.headers["x-request-id"], "mine");
+        assert_eq!(reply.ok()["results"][0]["offset"], offset);
+    }
+    assert_eq!(
+        gateway
+            .metric(r#"keyway_http_requests_total{route="events",status="200"}"#)
+            .await,
+        3.0
+    );
+    gateway
+        .post("t/events/more", "x")
+        .await
+        .refused(404, "not_found", "no such route");
+}

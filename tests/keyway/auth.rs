@@ -1,9 +1,5 @@
 //! Callers and their rights.
 
-use aws_lc_rs::{
-    hmac,
-    signature::{Ed25519KeyPair, KeyPair},
-};
 use base64::{
     Engine,
     engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
@@ -14,6 +10,7 @@ use crate::support::{
     eventually,
     gateway::{Gateway, Reply},
     json_server,
+    signing::{IssuerKey, hmac_sha256},
 };
 
 const TOPICS: &str =
@@ -133,11 +130,11 @@ async fn a_rate_is_enforced_with_retry_after() {
     }
 }
 
-fn key_set(key: &Ed25519KeyPair, id: &str) -> Value {
-    json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "kid": id, "x": URL_SAFE_NO_PAD.encode(key.public_key())}]})
+fn key_set(key: &IssuerKey, id: &str) -> Value {
+    json!({"keys": [key.jwk(id)]})
 }
 
-fn jwt(key: &Ed25519KeyPair, header: Value, changes: Value) -> String {
+fn jwt(key: &IssuerKey, header: Value, changes: Value) -> String {
     let mut claims = json!({"iss": "issuer", "aud": "keyway", "sub": "shop", "exp": now() + 600, "topics": ["orders"]});
     claims
         .as_object_mut()
@@ -148,13 +145,8 @@ fn jwt(key: &Ed25519KeyPair, header: Value, changes: Value) -> String {
         .join(".");
     let signature = match header["alg"].as_str().unwrap() {
         "none" => Vec::new(),
-        "HS256" => hmac::sign(
-            &hmac::Key::new(hmac::HMAC_SHA256, key.public_key().as_ref()),
-            signed.as_bytes(),
-        )
-        .as_ref()
-        .into(),
-        _ => key.sign(signed.as_bytes()).as_ref().into(),
+        "HS256" => hmac_sha256(&key.public_bytes(), &signed),
+        algorithm => key.sign(algorithm, &signed),
     };
     format!("{signed}.{}", URL_SAFE_NO_PAD.encode(signature))
 }
@@ -167,7 +159,7 @@ fn jwt_settings(source: &str) -> String {
 
 #[tokio::test]
 async fn a_bad_jwt_gets_401_on_every_route() {
-    let [key, other] = [(); 2].map(|()| Ed25519KeyPair::generate().unwrap());
+    let [key, other] = [(); 2].map(|()| IssuerKey::ed25519());
     let gateway = Gateway::new(None, &jwt_settings("jwks_file: keys.json"));
     gateway.write("keys.json", key_set(&key, "1").to_string());
     let gateway = gateway.started().await;
@@ -232,8 +224,61 @@ async fn a_bad_jwt_gets_401_on_every_route() {
 }
 
 #[tokio::test]
+async fn each_algorithm_accepts_only_its_own_keys_signature() {
+    let keys = [
+        (
+            "rsa",
+            IssuerKey::rsa(2048),
+            "RS256 RS384 RS512 PS256 PS384 PS512",
+        ),
+        ("p256", IssuerKey::ec("P-256"), "ES256"),
+        ("p384", IssuerKey::ec("P-384"), "ES384"),
+        ("ed", IssuerKey::ed25519(), "EdDSA"),
+        ("weak", IssuerKey::rsa(1024), "RS256"),
+    ];
+    let all = "[RS256, RS384, RS512, PS256, PS384, PS512, ES256, ES384, EdDSA]";
+    let gateway = Gateway::new(
+        None,
+        &jwt_settings("jwks_file: keys.json").replace("[EdDSA]", all),
+    );
+    let published = Vec::from_iter(keys.iter().map(|(id, key, _)| key.jwk(id)));
+    gateway.write("keys.json", json!({"keys": published}).to_string());
+    let gateway = gateway.started().await;
+    let status = async |token: &str| write(&gateway, "orders", token, "x").await.status;
+    for (id, key, algorithms) in &keys {
+        for algorithm in algorithms.split(' ') {
+            for (named, ..) in &keys {
+                let token = jwt(key, json!({"alg": algorithm, "kid": named}), json!({}));
+                let expected = if named == id && *id != "weak" {
+                    200
+                } else {
+                    401
+                };
+                assert_eq!(
+                    status(&token).await,
+                    expected,
+                    "{algorithm} by {id} as {named}"
+                );
+            }
+            let header = json!({"alg": algorithm, "kid": id});
+            let token = jwt(key, header.clone(), json!({}));
+            let (signed, signature) = token.rsplit_once('.').unwrap();
+            let other = jwt(key, header, json!({"sub": "other"}));
+            let (other_signed, _) = other.rsplit_once('.').unwrap();
+            for forged in [
+                format!("{other_signed}.{signature}"),
+                format!("{signed}.{}", &signature[4..]),
+                format!("{signed}."),
+            ] {
+                assert_eq!(status(&forged).await, 401, "{forged}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn keys_from_a_url_follow_a_rotation() {
-    let [first, second] = [(); 2].map(|()| Ed25519KeyPair::generate().unwrap());
+    let [first, second] = [(); 2].map(|()| IssuerKey::ed25519());
     let published = std::sync::Arc::new(parking_lot::Mutex::new(key_set(&first, "1")));
     let served = published.clone();
     let gateway = Gateway::dev(&jwt_settings(&format!(
@@ -277,10 +322,7 @@ async fn a_webhook_signature_covers_the_body_and_the_time() {
     );
     let gateway = Gateway::dev(&settings).await;
     let send = async |topic: &str, time: i64, body: &'static str| {
-        let signature = hmac::sign(
-            &hmac::Key::new(hmac::HMAC_SHA256, secret),
-            format!("msg_1.{time}.signed").as_bytes(),
-        );
+        let signature = hmac_sha256(secret, &format!("msg_1.{time}.signed"));
         let request = gateway
             .request(&format!("{topic}/events?key=k"), body)
             .header("webhook-id", "msg_1")
@@ -311,7 +353,7 @@ async fn a_webhook_signature_covers_the_body_and_the_time() {
 
 #[tokio::test]
 async fn a_jwts_claims_make_its_keys_and_its_subject_is_its_name() {
-    let key = Ed25519KeyPair::generate().unwrap();
+    let key = IssuerKey::ed25519();
     let settings = jwt_settings("jwks_file: keys.json").replace(
         TOPICS,
         "topics: {orders: {partitions: 1, key: '{caller:tenant}/{caller:name}/{/k}'}}",

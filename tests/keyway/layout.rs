@@ -8,7 +8,7 @@ use crate::{repository::files, support::root};
 
 /// From the bottom up. A folder may import itself and those on earlier lines. The longest name that fits a file counts.
 const LAYERS: &[&str] = &[
-    "model text testing shared system",
+    "model crypto text testing shared system",
     "tasks json config fetch write/budget",
     "telemetry schema",
     "routing kafka server/auth",

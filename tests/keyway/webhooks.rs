@@ -1,9 +1,9 @@
 //! Providers' signatures. `scripts/interop` checks Stripe's and Slack's against their own libraries as well.
 
-use aws_lc_rs::hmac;
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::json;
 
+use crate::support::signing::hmac_sha256;
 use crate::support::{
     assert_contains,
     cluster::Cluster,
@@ -26,10 +26,7 @@ auth:
 const RFC_TEXT: &str = "what do ya want for nothing?";
 
 pub fn sign(secret: &str, text: &str) -> String {
-    const_hex::encode(hmac::sign(
-        &hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()),
-        text.as_bytes(),
-    ))
+    const_hex::encode(hmac_sha256(secret.as_bytes(), text))
 }
 
 fn now() -> i64 {

@@ -13,6 +13,8 @@ use std::{
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
+use crate::crypto;
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Step {
@@ -52,11 +54,9 @@ pub struct Journal {
 
 impl Journal {
     pub fn none() -> Self {
-        let mut random = [0; 16];
-        aws_lc_rs::rand::fill(&mut random).expect("the system has random bytes");
         Self {
             file: None,
-            run: const_hex::encode(random),
+            run: const_hex::encode(crypto::random_bytes::<16>()),
             earlier: VecDeque::new(),
         }
     }

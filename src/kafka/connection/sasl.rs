@@ -2,18 +2,24 @@
 
 use std::{num::NonZeroU32, sync::Arc, time::Duration};
 
-use aws_lc_rs::{digest::digest, hmac, pbkdf2};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use kafka_protocol::messages::{
     SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest,
 };
+use openssl::{
+    hash::{MessageDigest, hash},
+    pkcs5::pbkdf2_hmac,
+};
 
 use super::BrokerConnection;
-use crate::kafka::{
-    KafkaError,
-    error::check,
-    librdkafka::Properties,
-    oauth::{Token, TokenSource},
+use crate::{
+    crypto::{self, HmacKey},
+    kafka::{
+        KafkaError,
+        error::check,
+        librdkafka::Properties,
+        oauth::{Token, TokenSource},
+    },
 };
 
 /// A broker allows 16,384; many more would only keep the gateway busy.
@@ -49,14 +55,12 @@ impl Login {
             ("SCRAM-SHA-256", _) => Mechanism::Scram(Scram {
                 user,
                 password,
-                hmac: hmac::HMAC_SHA256,
-                salting: pbkdf2::PBKDF2_HMAC_SHA256,
+                hash: MessageDigest::sha256(),
             }),
             ("SCRAM-SHA-512", _) => Mechanism::Scram(Scram {
                 user,
                 password,
-                hmac: hmac::HMAC_SHA512,
-                salting: pbkdf2::PBKDF2_HMAC_SHA512,
+                hash: MessageDigest::sha512(),
             }),
             ("OAUTHBEARER", Some(tokens)) => Mechanism::Bearer(tokens),
             ("OAUTHBEARER", None)
@@ -155,8 +159,7 @@ async fn present_token(
 struct Scram {
     user: String,
     password: String,
-    hmac: hmac::Algorithm,
-    salting: pbkdf2::Algorithm,
+    hash: MessageDigest,
 }
 
 struct Proof {
@@ -170,9 +173,7 @@ impl Scram {
         &self,
         connection: &mut BrokerConnection,
     ) -> Result<SaslAuthenticateResponse, KafkaError> {
-        let mut nonce = [0; 24];
-        aws_lc_rs::rand::fill(&mut nonce).map_err(refused)?;
-        let nonce = STANDARD.encode(nonce);
+        let nonce = STANDARD.encode(crypto::random_bytes::<24>());
         let challenge = authenticate(connection, format!("n,,{}", self.first_message(&nonce)))
             .await?
             .auth_bytes;
@@ -205,29 +206,27 @@ impl Scram {
         if !joint_nonce.starts_with(nonce) || iterations.get() > MAX_ITERATIONS {
             return None;
         }
-        let hash = self.hmac.digest_algorithm();
-        let mut salted = vec![0; hash.output_len()];
-        pbkdf2::derive(
-            self.salting,
-            iterations,
-            &salt,
+        let mut salted = vec![0; self.hash.size()];
+        pbkdf2_hmac(
             self.password.as_bytes(),
+            &salt,
+            iterations.get() as usize,
+            self.hash,
             &mut salted,
-        );
-        let sign =
-            |key: &[u8], text: &str| hmac::sign(&hmac::Key::new(self.hmac, key), text.as_bytes());
+        )
+        .ok()?;
+        let sign = |key: &[u8], text: &str| HmacKey::new(self.hash, key).sign(&[text.as_bytes()]);
 
         let reply = format!("c=biws,r={joint_nonce}");
         let transcript = format!("{},{challenge},{reply}", self.first_message(nonce));
         let client_key = sign(&salted, "Client Key");
-        let signature = sign(digest(hash, client_key.as_ref()).as_ref(), &transcript);
+        let signature = sign(&hash(self.hash, &client_key).ok()?, &transcript);
         let proof: Vec<_> = client_key
-            .as_ref()
             .iter()
-            .zip(signature.as_ref())
+            .zip(signature)
             .map(|(key, mask)| key ^ mask)
             .collect();
-        let expected = sign(sign(&salted, "Server Key").as_ref(), &transcript);
+        let expected = sign(&sign(&salted, "Server Key"), &transcript);
         Some(Proof {
             reply: format!("{reply},p={}", STANDARD.encode(proof)),
             expected: format!("v={}", STANDARD.encode(expected)),
@@ -244,8 +243,7 @@ mod tests {
         let scram = Scram {
             user: "user".into(),
             password: "pencil".into(),
-            hmac: hmac::HMAC_SHA256,
-            salting: pbkdf2::PBKDF2_HMAC_SHA256,
+            hash: MessageDigest::sha256(),
         };
         let challenge = "r=rOprNGfwEbeRWgbNEkqO%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0,s=W22ZaJ0SNY7soEsUEjb6gQ==,i=4096";
         let proof = scram.prove("rOprNGfwEbeRWgbNEkqO", challenge).unwrap();

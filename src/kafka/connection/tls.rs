@@ -1,4 +1,4 @@
-//! TLS to brokers. It uses the OpenSSL that librdkafka does, so that both accept the same certificates and keys.
+//! TLS to brokers. It accepts the same certificates and keys as librdkafka.
 
 use std::{fs, net::IpAddr, path::Path, pin::Pin};
 
@@ -44,6 +44,7 @@ impl Tls {
         setup
             .context
             .set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE);
+        setup.context.set_read_ahead(true);
         setup.apply("ssl.cipher.suites", |context, list| {
             Ok(context.set_cipher_list(list)?)
         })?;
@@ -70,6 +71,7 @@ impl Tls {
         let session = self
             .session_for(host.trim_end_matches('.'))
             .map_err(std::io::Error::from)?;
+
         let mut stream = SslStream::new(session, stream).map_err(std::io::Error::from)?;
         let Err(error) = Pin::new(&mut stream).connect().await else {
             return Ok(stream);

@@ -4,11 +4,11 @@
 
 use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
-use aws_lc_rs::hmac;
 use base64::{Engine, engine::general_purpose::STANDARD};
 
 use super::{Fleet, core::Record};
 use crate::{
+    crypto::HmacKey,
     model::ErrorCode,
     replicas::peers::seal::{Direction, Exchange, random_ticket},
     system,
@@ -23,25 +23,25 @@ const SEALED: &str = "sealed:";
 /// Encrypts one topic's keys under `peers.secret`. Without that, a key is replaced by a hash, which only a replica
 /// that has met the key itself can tell. The topic's id salts it, against readers who may not even describe the topic.
 struct KeyCover<'a> {
-    secret: Option<&'a hmac::Key>,
+    secret: Option<&'a HmacKey>,
     topic: &'a str,
-    salt: hmac::Key,
+    salt: HmacKey,
 }
 
 impl<'a> KeyCover<'a> {
-    fn new(secret: Option<&'a hmac::Key>, served: &'a ServedTopic) -> Self {
+    fn new(secret: Option<&'a HmacKey>, served: &'a ServedTopic) -> Self {
         let id = served.topic().state().id().map_or(0, |id| id.0);
         Self {
             secret,
             topic: served.topic().name(),
-            salt: hmac::Key::new(hmac::HMAC_SHA256, &id.to_be_bytes()),
+            salt: HmacKey::sha256(&id.to_be_bytes()),
         }
     }
 
     fn hash(&self, key: &str) -> String {
         format!(
             "hash:{}",
-            const_hex::encode(&hmac::sign(&self.salt, key.as_bytes()).as_ref()[..8])
+            const_hex::encode(&self.salt.sign(&[key.as_bytes()])[..8])
         )
     }
 
@@ -55,17 +55,16 @@ impl<'a> KeyCover<'a> {
     }
 }
 
-fn seal(secret: &hmac::Key, topic: &str, text: &str) -> String {
+fn seal(secret: &HmacKey, topic: &str, text: &str) -> String {
     let ticket = random_ticket();
-    let sealed = Exchange::new(secret, topic, &ticket).seal(Direction::Request, text.into());
+    let sealed = Exchange::new(secret, topic, &ticket).seal(Direction::Request, text.as_bytes());
     format!("{SEALED}{ticket}:{}", STANDARD.encode(sealed))
 }
 
-fn open(secret: &hmac::Key, topic: &str, covered: &str) -> Option<String> {
+fn open(secret: &HmacKey, topic: &str, covered: &str) -> Option<String> {
     let (ticket, sealed) = covered.strip_prefix(SEALED)?.split_once(':')?;
     let sealed = STANDARD.decode(sealed).ok()?;
-    String::from_utf8(Exchange::new(secret, topic, ticket).open(Direction::Request, sealed.into())?)
-        .ok()
+    String::from_utf8(Exchange::new(secret, topic, ticket).open(Direction::Request, &sealed)?).ok()
 }
 
 impl Fleet {

@@ -19,7 +19,6 @@ use std::{
     sync::Arc,
 };
 
-use aws_lc_rs::hmac;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use xxhash_rust::xxh3::xxh3_64;
@@ -38,6 +37,7 @@ pub use self::{
 };
 use crate::{
     config::{self, Config, ConfigErrors},
+    crypto::HmacKey,
     replicas::{balance::core::PERIOD_MS, peers::CLOCK_SKEW},
     system, tasks,
     topics::{Registry, ServedTopic, ServedTopics, TopicEntry},
@@ -60,7 +60,7 @@ struct State {
     /// That name, for each entrance whose own is another.
     entrance_names: BTreeMap<String, String>,
     /// `peers.secret`, where the file has one.
-    secret: Option<hmac::Key>,
+    secret: Option<HmacKey>,
     /// The period in which the loads by slice were last taken.
     period: i64,
     /// Since when the fleet topic could not be read, and what has been logged of that.
@@ -134,7 +134,7 @@ impl Fleet {
         state.secret = config
             .peers
             .as_ref()
-            .map(|peers| hmac::Key::new(hmac::HMAC_SHA256, peers.secret.expose().as_bytes()));
+            .map(|peers| HmacKey::sha256(peers.secret.expose().as_bytes()));
         let file = &mut state.replica.file;
         file.is_fleet_implied = config.fleet.as_ref().is_some_and(|fleet| fleet.is_implied);
         file.tables = tables.clone();

@@ -13,7 +13,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aws_lc_rs::hmac;
 use bytes::Bytes;
 use http::StatusCode;
 use http_body_util::BodyExt;
@@ -25,6 +24,7 @@ use self::{
 };
 use crate::{
     config::Config,
+    crypto::HmacKey,
     fetch,
     model::{Attempt, ErrorCode, Events, Outcome},
 };
@@ -48,7 +48,7 @@ pub struct Peers {
 }
 
 struct Channel {
-    secret: hmac::Key,
+    secret: HmacKey,
     client: reqwest::Client,
 }
 
@@ -70,7 +70,7 @@ impl Peers {
             .pool_idle_timeout(config.idle_timeout.0 / 2)
             .build()
             .expect("a client without TLS or a proxy can be built");
-        let secret = hmac::Key::new(hmac::HMAC_SHA256, peers.secret.expose().as_bytes());
+        let secret = HmacKey::sha256(peers.secret.expose().as_bytes());
         Self {
             replica_name: address.clone(),
             address,
@@ -109,7 +109,7 @@ impl Peers {
         let message = wire::encode_events(events, indexes, Deadline::at(deadline));
         let request = http::Request::post(format!("http://{address}/v1/forward/{topic}"))
             .header(PEER_HEADER, format!("{ticket} {}", exchange.pass()))
-            .body(exchange.seal(Direction::Request, message).into());
+            .body(exchange.seal(Direction::Request, &message).into());
         let Ok(request) = request else {
             return all(Attempt::NotTaken);
         };
@@ -178,8 +178,8 @@ fn interpret_rejection(
 }
 
 /// A reply starts with a ticket of its own. A replayed request would otherwise get a second reply under one nonce.
-fn open_reply(secret: &hmac::Key, topic: &str, ticket: &str, reply: Bytes) -> Option<Vec<Attempt>> {
+fn open_reply(secret: &HmacKey, topic: &str, ticket: &str, reply: Bytes) -> Option<Vec<Attempt>> {
     let reply_ticket = str::from_utf8(reply.get(..ticket.len())?).ok()?;
     let exchange = Exchange::new(secret, topic, &format!("{ticket}{reply_ticket}"));
-    wire::decode_attempts(&exchange.open(Direction::Reply, reply.slice(ticket.len()..))?)
+    wire::decode_attempts(&exchange.open(Direction::Reply, &reply[ticket.len()..])?)
 }

@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use aws_lc_rs::hmac;
 use bytes::Bytes;
 use http::HeaderMap;
 
@@ -11,11 +10,14 @@ use super::{
     seal::{Direction, Exchange, random_ticket},
     wire,
 };
-use crate::model::{Attempt, Events};
+use crate::{
+    crypto::HmacKey,
+    model::{Attempt, Events},
+};
 
 /// A request whose sender has shown, before its body is read, that it knows the secret.
 pub struct PeerRequest<'a> {
-    secret: &'a hmac::Key,
+    secret: &'a HmacKey,
     topic: &'a str,
     ticket: &'a str,
     exchange: Exchange,
@@ -40,7 +42,7 @@ impl<'a> PeerRequest<'a> {
     }
 
     pub fn open(&self, body: Bytes) -> Option<Forwarded> {
-        let message = self.exchange.open(Direction::Request, body)?;
+        let message = self.exchange.open(Direction::Request, &body)?;
         let (events, deadline) = wire::decode_events(message.into()).ok()?;
         Some(Forwarded {
             events,
@@ -57,7 +59,7 @@ impl<'a> PeerRequest<'a> {
         );
         [
             reply_ticket.into_bytes(),
-            exchange.seal(Direction::Reply, wire::encode_attempts(attempts)),
+            exchange.seal(Direction::Reply, &wire::encode_attempts(attempts)),
         ]
         .concat()
     }

@@ -1,11 +1,10 @@
 //! Encrypts and authenticates what replicas send each other, under their shared secret.
 
-use aws_lc_rs::{
-    aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey},
-    constant_time::verify_slices_are_equal,
-    hmac,
-};
-use bytes::Bytes;
+use openssl::symm::{Cipher, decrypt_aead, encrypt_aead};
+
+use crate::crypto::{self, HmacKey};
+
+const TAG_BYTES: usize = 16;
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -14,19 +13,19 @@ pub enum Direction {
 }
 
 impl Direction {
-    fn nonce(self) -> Nonce {
-        Nonce::assume_unique_for_key([self as u8; 12])
+    fn nonce(self) -> [u8; 12] {
+        [self as u8; 12]
     }
 }
 
 /// The keys of one request. They are derived from a random ticket, so no key and nonce are ever used twice.
 pub struct Exchange {
-    secret: hmac::Key,
+    secret: HmacKey,
     topic_and_ticket: String,
 }
 
 impl Exchange {
-    pub fn new(secret: &hmac::Key, topic: &str, ticket: &str) -> Self {
+    pub fn new(secret: &HmacKey, topic: &str, ticket: &str) -> Self {
         Self {
             secret: secret.clone(),
             topic_and_ticket: format!("{topic} {ticket}"),
@@ -34,16 +33,9 @@ impl Exchange {
     }
 
     /// The purposes are part of the format: another word gives another key, which other releases would not share.
-    fn derive(&self, purpose: &str) -> hmac::Tag {
-        hmac::sign(
-            &self.secret,
-            format!("{purpose} {}", self.topic_and_ticket).as_bytes(),
-        )
-    }
-
-    fn key(&self) -> LessSafeKey {
-        let key = UnboundKey::new(&AES_256_GCM, self.derive("seal").as_ref());
-        LessSafeKey::new(key.expect("SHA-256 gives a key of the right length"))
+    fn derive(&self, purpose: &str) -> Vec<u8> {
+        self.secret
+            .sign(&[purpose.as_bytes(), b" ", self.topic_and_ticket.as_bytes()])
     }
 
     /// Shows that the sender knows the secret, before any memory is spent on its body.
@@ -52,7 +44,7 @@ impl Exchange {
     }
 
     pub fn is_pass(&self, given: &[u8]) -> bool {
-        verify_slices_are_equal(given, self.pass().as_bytes()).is_ok()
+        crypto::are_equal(given, self.pass().as_bytes())
     }
 
     pub fn rejection_proof(&self) -> String {
@@ -60,31 +52,36 @@ impl Exchange {
     }
 
     pub fn is_rejection_proof(&self, given: &[u8]) -> bool {
-        verify_slices_are_equal(given, self.rejection_proof().as_bytes()).is_ok()
+        crypto::are_equal(given, self.rejection_proof().as_bytes())
     }
 
-    pub fn seal(&self, direction: Direction, mut message: Vec<u8>) -> Vec<u8> {
-        let sealed =
-            self.key()
-                .seal_in_place_append_tag(direction.nonce(), Aad::empty(), &mut message);
-        sealed.expect("a message is far below AES-GCM's limit");
-        message
+    pub fn seal(&self, direction: Direction, message: &[u8]) -> Vec<u8> {
+        let key = self.derive("seal");
+        let nonce = direction.nonce();
+        let mut tag = [0; TAG_BYTES];
+        let mut sealed = encrypt_aead(
+            Cipher::aes_256_gcm(),
+            &key,
+            Some(&nonce),
+            &[],
+            message,
+            &mut tag,
+        )
+        .expect("a message is far below AES-GCM's limit");
+        // Or the vector would double in size for the tag.
+        sealed.reserve_exact(TAG_BYTES);
+        sealed.extend(tag);
+        sealed
     }
 
-    pub fn open(&self, direction: Direction, message: Bytes) -> Option<Vec<u8>> {
-        let mut message = Vec::from(message);
-        let length = self
-            .key()
-            .open_in_place(direction.nonce(), Aad::empty(), &mut message)
-            .ok()?
-            .len();
-        message.truncate(length);
-        Some(message)
+    pub fn open(&self, direction: Direction, sealed: &[u8]) -> Option<Vec<u8>> {
+        let key = self.derive("seal");
+        let nonce = direction.nonce();
+        let (message, tag) = sealed.split_last_chunk::<TAG_BYTES>()?;
+        decrypt_aead(Cipher::aes_256_gcm(), &key, Some(&nonce), &[], message, tag).ok()
     }
 }
 
 pub fn random_ticket() -> String {
-    let mut ticket = [0; 16];
-    aws_lc_rs::rand::fill(&mut ticket).expect("the system gives random bytes");
-    const_hex::encode(ticket)
+    const_hex::encode(crypto::random_bytes::<16>())
 }

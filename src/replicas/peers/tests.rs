@@ -1,14 +1,13 @@
 //! The values in `released-format.txt` are those of commit 398c765. Replicas of two releases must understand each
 //! other during a rollout.
 
-use aws_lc_rs::hmac;
-
 use super::{
     seal::{Direction, Exchange},
     wire::{self, Deadline},
 };
-use crate::model::{
-    Attempt, ErrorCode, Event, EventId, EventIdentity, Events, Outcome, Position, Span,
+use crate::{
+    crypto::HmacKey,
+    model::{Attempt, ErrorCode, Event, EventId, EventIdentity, Events, Outcome, Position, Span},
 };
 
 const DEADLINE: Deadline = Deadline {
@@ -56,14 +55,14 @@ fn one_event() -> Events {
 
 #[test]
 fn the_format_is_the_released_one() {
-    let secret = hmac::Key::new(hmac::HMAC_SHA256, b"sixteen-characters");
+    let secret = HmacKey::sha256(b"sixteen-characters");
     let exchange = Exchange::new(&secret, "orders", "00112233445566778899aabbccddeeff");
     let lines = vec![
         const_hex::encode(wire::encode_events(&one_event(), &[0], DEADLINE)),
         const_hex::encode(wire::encode_attempts(&ATTEMPTS)),
         exchange.pass(),
-        const_hex::encode(exchange.seal(Direction::Request, b"events".to_vec())),
-        const_hex::encode(exchange.seal(Direction::Reply, b"outcomes".to_vec())),
+        const_hex::encode(exchange.seal(Direction::Request, b"events")),
+        const_hex::encode(exchange.seal(Direction::Reply, b"outcomes")),
     ];
     assert_eq!(
         lines,
@@ -100,13 +99,13 @@ fn an_exchange_between_two_released_replicas_is_understood() {
         panic!("the file has four lines")
     };
     let bytes = |hex: &str| bytes::Bytes::from(const_hex::decode(hex).unwrap());
-    let secret = hmac::Key::new(hmac::HMAC_SHA256, b"sixteen-characters");
+    let secret = HmacKey::sha256(b"sixteen-characters");
     let (ticket, pass) = header.split_once(' ').unwrap();
     let exchange = Exchange::new(&secret, "orders", ticket);
     assert!(exchange.is_pass(pass.as_bytes()));
     assert!(exchange.is_rejection_proof(proof.as_bytes()));
 
-    let message = exchange.open(Direction::Request, bytes(request)).unwrap();
+    let message = exchange.open(Direction::Request, &bytes(request)).unwrap();
     let (events, deadline) = wire::decode_events(message.clone().into()).unwrap();
     assert_eq!(events.list.len(), 1);
     assert!(

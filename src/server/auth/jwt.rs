@@ -13,7 +13,7 @@ use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use jsonwebtoken::{Algorithm, DecodingKey, Validation, errors::ErrorKind, jwk::Jwk};
 use serde_json::Value;
 
-use super::{Caller, rate::Limiter};
+use super::{Caller, jwt_signature, rate::Limiter};
 use crate::{
     config::{self, At, ConfigErrors},
     fetch,
@@ -44,6 +44,7 @@ pub struct Verifier {
 
 impl Verifier {
     pub fn build(config: &config::Jwt, at: &At, errors: &mut ConfigErrors) -> Option<Self> {
+        jwt_signature::use_openssl();
         let mut algorithm = |name: &String| {
             let public = name.parse().ok().filter(|_| !name.starts_with("HS"));
             errors.ok(
@@ -193,8 +194,8 @@ impl KeySet {
         }
         *last = Some(Instant::now());
         let fetched = async {
-            let response = fetch::client_for(url.as_str(), Duration::from_secs(4))
-                .build()?
+            let response = fetch::new_client(url.as_str(), Duration::from_secs(4))
+                .await?
                 .get(url.clone())
                 .send()
                 .await;

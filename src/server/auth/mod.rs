@@ -1,6 +1,7 @@
 //! Who is calling, and what they may do.
 
 mod jwt;
+mod jwt_signature;
 mod rate;
 mod webhook;
 mod webhook_scheme;
@@ -10,13 +11,13 @@ use std::{
     sync::Arc,
 };
 
-use aws_lc_rs::{constant_time, digest};
 use http::{HeaderMap, header::AUTHORIZATION};
 
 pub use self::webhook::{Signature, mismatch as signature_mismatch};
 use self::{jwt::Verifier, rate::Limiter};
 use crate::{
     config::{self, At, ConfigErrors},
+    crypto,
     model::{Claims, NAME_CLAIM, RequestError, reject},
     text,
 };
@@ -175,7 +176,7 @@ impl Authenticator {
         let hash = sha256(token.trim_ascii());
         let mut found = None;
         for (known, caller) in &self.tokens {
-            if constant_time::verify_slices_are_equal(known.as_bytes(), hash.as_bytes()).is_ok() {
+            if crypto::are_equal(known.as_bytes(), hash.as_bytes()) {
                 found = Some(caller);
             }
         }
@@ -205,7 +206,7 @@ impl Authenticator {
 }
 
 fn sha256(bytes: &[u8]) -> String {
-    const_hex::encode(digest::digest(&digest::SHA256, bytes))
+    const_hex::encode(crypto::sha256(bytes))
 }
 
 /// HTTP drops the white space around a header's value, so no caller could present it.

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use aws_lc_rs::{constant_time, hmac};
 use http::{HeaderMap, HeaderName};
 use serde::Deserialize;
 
@@ -12,6 +11,7 @@ use super::{
 };
 use crate::{
     config::{self, At, ConfigErrors, Scheme},
+    crypto::{self, HmacKey},
     model::{ErrorCode, RequestError},
 };
 
@@ -21,7 +21,7 @@ pub struct Signer {
     scheme: Scheme,
     header: HeaderName,
     /// White space around a secret is nearly always left from copying it, but a provider may have it too.
-    keys: Vec<hmac::Key>,
+    keys: Vec<HmacKey>,
 }
 
 impl Signer {
@@ -57,13 +57,11 @@ impl Signer {
 
     fn has_signed(&self, claim: &Claim, body: &[u8]) -> bool {
         self.keys.iter().any(|key| {
-            let mut mac = hmac::Context::with_key(key);
-            mac.update(claim.preamble.as_bytes());
-            mac.update(body);
-            let expected = mac.sign();
-            claim.signatures.iter().any(|offered| {
-                constant_time::verify_slices_are_equal(offered, expected.as_ref()).is_ok()
-            })
+            let expected = key.sign(&[claim.preamble.as_bytes(), body]);
+            claim
+                .signatures
+                .iter()
+                .any(|offered| crypto::are_equal(offered, &expected))
         })
     }
 

@@ -1,10 +1,11 @@
 //! What each kind of webhook sender signs, and where it puts the signature.
 
-use aws_lc_rs::hmac;
 use http::{HeaderMap, HeaderName, header::AUTHORIZATION};
+use openssl::hash::MessageDigest;
 
 use crate::{
     config::{Hmac, HmacEncoding, HmacHash, Scheme},
+    crypto::HmacKey,
     model::{RequestError, reject},
     text,
 };
@@ -19,29 +20,29 @@ pub struct Claim {
     pub signatures: Vec<Vec<u8>>,
 }
 
-pub fn key(scheme: &Scheme, secret: &str) -> Result<hmac::Key, &'static str> {
-    let algorithm = match scheme {
+pub fn key(scheme: &Scheme, secret: &str) -> Result<HmacKey, &'static str> {
+    let hash = match scheme {
         Scheme::Standard => return standard_key(secret),
         Scheme::Hmac(Hmac {
             hash: HmacHash::Sha1,
             ..
-        }) => hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY,
+        }) => MessageDigest::sha1(),
         Scheme::Hmac(Hmac {
             hash: HmacHash::Sha512,
             ..
-        }) => hmac::HMAC_SHA512,
-        _ => hmac::HMAC_SHA256,
+        }) => MessageDigest::sha512(),
+        _ => MessageDigest::sha256(),
     };
     if secret.trim().is_empty() {
         return Err("the secret is empty, so anyone could sign");
     }
-    Ok(hmac::Key::new(algorithm, secret.as_bytes()))
+    Ok(HmacKey::new(hash, secret.as_bytes()))
 }
 
-fn standard_key(secret: &str) -> Result<hmac::Key, &'static str> {
+fn standard_key(secret: &str) -> Result<HmacKey, &'static str> {
     let encoded = secret.trim().trim_start_matches("whsec_");
     match text::base64(encoded.as_bytes()) {
-        Some(bytes) if bytes.len() >= 16 => Ok(hmac::Key::new(hmac::HMAC_SHA256, &bytes)),
+        Some(bytes) if bytes.len() >= 16 => Ok(HmacKey::sha256(&bytes)),
         _ => Err("expected at least 16 bytes in base64, after an optional `whsec_`"),
     }
 }

@@ -55,14 +55,16 @@ impl Gateway {
             let wake_up = idle_at.map_or(now + pause, |at| {
                 (at.max(now) + IDLE_GRACE).min(now + pause)
             });
+            let deferring_changed =
+                OptionFuture::from(deferring.as_mut().map(|names| names.changed()));
             tokio::select! {
-                            biased;
-                            () = self.topics_changed.notified() => {}
-                            _ = metadata.changed() => {}
-                            _ = drained.changed() => {}
-            Some(_) = OptionFuture::from(deferring.as_mut().map(|names| names.changed())) => {}
-                            () = tokio::time::sleep_until(wake_up.into()) => {}
-                        }
+                biased;
+                () = self.topics_changed.notified() => {}
+                _ = metadata.changed() => {}
+                _ = drained.changed() => {}
+                Some(_) = deferring_changed => {}
+                () = tokio::time::sleep_until(wake_up.into()) => {}
+            }
         }
     }
 

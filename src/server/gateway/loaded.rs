@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
+use openssl::ssl::SslAcceptor;
+
 use crate::{
     config::{self, At, Auth, Config, ConfigErrors, Role},
     kafka::{ClientSettings, TopicLimits},
@@ -23,8 +25,8 @@ pub struct LoadedConfig {
     pub read_from_requests: ReadFromRequests,
     /// The entrances whose `destination` reads the caller.
     pub entrances_by_caller: Vec<Arc<TopicEntry>>,
-    pub tls: Option<Arc<rustls::ServerConfig>>,
-    pub admin_tls: Option<Arc<rustls::ServerConfig>>,
+    pub tls: Option<SslAcceptor>,
+    pub admin_tls: Option<SslAcceptor>,
     pub kafka: ClientSettings,
     pub schemas: Option<Schemas>,
     /// Empty, but it knows the file's lines and inputs.

@@ -1,58 +1,96 @@
 //! A listener's certificate, key and client authorities.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
-use rustls::{
-    RootCertStore, ServerConfig,
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-    server::WebPkiClientVerifier,
+use openssl::{
+    error::ErrorStack,
+    pkey::{PKey, Private},
+    ssl::{
+        AlpnError, SslAcceptor, SslAcceptorBuilder, SslMethod, SslOptions, SslVerifyMode,
+        select_next_proto,
+    },
+    x509::{X509, store::X509StoreBuilder, verify::X509VerifyFlags},
 };
 
-use crate::config::{At, ConfigErrors, Tls};
+use crate::{
+    config::{At, ConfigErrors, Tls},
+    crypto,
+};
 
-pub fn build(tls: &Tls, at: &At, errors: &mut ConfigErrors) -> Option<Arc<ServerConfig>> {
+/// For TLS 1.2. Each has forward secrecy and authenticated encryption, as all of TLS 1.3 do.
+const CIPHERS: &str = "ECDHE+AESGCM:ECDHE+CHACHA20";
+/// In ALPN's encoding, in which a length comes before each name. The first is preferred.
+const PROTOCOLS: &[u8] = b"\x02h2\x08http/1.1";
+
+pub fn build(tls: &Tls, at: &At, errors: &mut ConfigErrors) -> Option<SslAcceptor> {
     let chain = certificates(&tls.cert, &at.to("cert"), errors);
     let key = errors.read(&at.to("key"), &tls.key).and_then(|pem| {
         errors.ok(
             &at.to("key"),
-            PrivateKeyDer::from_pem_slice(&pem)
-                .map_err(|_| "the file has no unencrypted private key in PEM"),
+            crypto::private_key(&pem).map_err(|_| "the file has no unencrypted private key in PEM"),
         )
     });
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let verifier = match &tls.client_ca {
-        None => WebPkiClientVerifier::no_client_auth(),
-        Some(path) => {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(certificates(path, &at.to("client_ca"), errors)?);
-            errors.ok(
-                &at.to("client_ca"),
-                WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build(),
-            )?
-        }
-    };
-    let built = errors
-        .ok(
-            at,
-            ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions(),
-        )?
-        .with_client_cert_verifier(verifier)
-        .with_single_cert(chain?, key?);
-    let mut config = errors.ok(
+    let mut acceptor = errors.ok(at, acceptor())?;
+    if let Some(path) = &tls.client_ca {
+        let at = at.to("client_ca");
+        let authorities = certificates(path, &at, errors)?;
+        errors.ok(&at, require_certificates(&mut acceptor, authorities))?;
+    }
+    let presented = present(&mut acceptor, chain?, &key?);
+    errors.ok(
         at,
-        built.map_err(|error| format!("`cert` and `key` do not make a pair: {error}")),
+        presented.map_err(|error| {
+            format!("`cert` and `key` do not make a pair that can be used: {error}")
+        }),
     )?;
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Some(Arc::new(config))
+    Some(acceptor.build())
 }
 
-fn certificates(
-    path: &Path,
-    at: &At,
-    errors: &mut ConfigErrors,
-) -> Option<Vec<CertificateDer<'static>>> {
-    let parsed: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(&errors.read(at, path)?).collect();
+fn acceptor() -> Result<SslAcceptorBuilder, ErrorStack> {
+    let mut acceptor = SslAcceptor::mozilla_intermediate_v5(SslMethod::tls_server())?;
+    acceptor.set_cipher_list(CIPHERS)?;
+    acceptor.set_options(SslOptions::NO_RENEGOTIATION);
+    // Or each record would take two reads: one for its header, and one for the rest.
+    acceptor.set_read_ahead(true);
+    acceptor.set_alpn_select_callback(|_, offered| {
+        select_next_proto(PROTOCOLS, offered).ok_or(AlpnError::NOACK)
+    });
+    Ok(acceptor)
+}
+
+fn require_certificates(
+    acceptor: &mut SslAcceptorBuilder,
+    authorities: Vec<X509>,
+) -> Result<(), ErrorStack> {
+    let mut trusted = X509StoreBuilder::new()?;
+    // An intermediate authority in the file is trusted without its root, whose other certificates are not.
+    trusted.set_flags(X509VerifyFlags::PARTIAL_CHAIN)?;
+    for authority in authorities {
+        acceptor.add_client_ca(&authority)?;
+        trusted.add_cert(authority)?;
+    }
+    acceptor.set_verify_cert_store(trusted.build())?;
+    acceptor.set_verify(SslVerifyMode::PEER | SslVerifyMode::FAIL_IF_NO_PEER_CERT);
+    // Without one, OpenSSL fails the handshake of every caller that resumes a session.
+    acceptor.set_session_id_context(b"keyway")
+}
+
+fn present(
+    acceptor: &mut SslAcceptorBuilder,
+    mut chain: Vec<X509>,
+    key: &PKey<Private>,
+) -> Result<(), ErrorStack> {
+    acceptor.set_certificate(&chain.remove(0))?;
+    for issuer in chain {
+        acceptor.add_extra_chain_cert(issuer)?;
+    }
+    acceptor.set_private_key(key)?;
+    acceptor.check_private_key()
+}
+
+/// At least one.
+fn certificates(path: &Path, at: &At, errors: &mut ConfigErrors) -> Option<Vec<X509>> {
+    let parsed = X509::stack_from_pem(&errors.read(at, path)?);
     errors.ok(
         at,
         parsed

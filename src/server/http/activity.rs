@@ -12,11 +12,12 @@ use http::Version;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+/// Times count from the first of the connection's regular checks that sees a state, so that no request reads the clock.
 pub struct Activity {
     requests: usize,
-    /// When the last request ended.
-    idle_since: Instant,
-    /// When the first byte of a request arrived whose headers are not complete yet.
+    idle_since: Option<Instant>,
+    /// Whether a request has begun to arrive whose headers are not complete yet.
+    awaits_headers: bool,
     headers_since: Option<Instant>,
     /// HTTP/2 also sends frames that begin no request.
     is_http2: bool,
@@ -25,26 +26,29 @@ pub struct Activity {
 impl Activity {
     /// A new connection is waiting for its first headers.
     pub fn new() -> Arc<Mutex<Self>> {
-        let now = Instant::now();
         Arc::new(Mutex::new(Self {
             requests: 0,
-            idle_since: now,
-            headers_since: Some(now),
+            idle_since: None,
+            awaits_headers: true,
+            headers_since: None,
             is_http2: false,
         }))
     }
 
-    pub fn idle_for(&self) -> Duration {
-        if self.requests == 0 {
-            self.idle_since.elapsed()
-        } else {
-            Duration::ZERO
+    pub fn idle_for(&mut self) -> Duration {
+        if self.requests > 0 {
+            return Duration::ZERO;
         }
+        self.idle_since.get_or_insert_with(Instant::now).elapsed()
     }
 
-    pub fn awaiting_headers_for(&self) -> Duration {
+    pub fn awaiting_headers_for(&mut self) -> Duration {
+        if !self.awaits_headers {
+            return Duration::ZERO;
+        }
         self.headers_since
-            .map_or(Duration::ZERO, |since| since.elapsed())
+            .get_or_insert_with(Instant::now)
+            .elapsed()
     }
 }
 
@@ -54,16 +58,18 @@ pub struct Running(Arc<Mutex<Activity>>);
 impl Running {
     pub fn start(activity: &Arc<Mutex<Activity>>, version: Version) -> Self {
         let mut state = activity.lock();
-        (state.requests, state.headers_since, state.is_http2) =
-            (state.requests + 1, None, version == Version::HTTP_2);
+        state.requests += 1;
+        state.idle_since = None;
+        state.awaits_headers = false;
+        state.headers_since = None;
+        state.is_http2 = version == Version::HTTP_2;
         Self(activity.clone())
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        let mut state = self.0.lock();
-        (state.requests, state.idle_since) = (state.requests - 1, Instant::now());
+        self.0.lock().requests -= 1;
     }
 }
 
@@ -84,7 +90,7 @@ impl<Io: AsyncRead + Unpin> AsyncRead for Watched<Io> {
         if buffer.filled().len() > before {
             let mut state = self.activity.lock();
             if state.requests == 0 && !state.is_http2 {
-                state.headers_since.get_or_insert_with(Instant::now);
+                state.awaits_headers = true;
             }
         }
         result

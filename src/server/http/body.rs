@@ -1,9 +1,10 @@
 //! Reads a body, taking memory from the budget before it is used.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::{HeaderMap, header};
 use http_body_util::BodyExt;
 
@@ -86,7 +87,7 @@ impl write::Body for Incoming {
             }
             Ok(())
         };
-        let Ok(collected) = tokio::time::timeout(timeout, collect).await else {
+        let Some(collected) = within(timeout, collect).await else {
             self.body = None;
             reject!(
                 SlowBody,
@@ -99,6 +100,15 @@ impl write::Body for Incoming {
         bytes.shrink_to_fit();
         Ok(bytes.into())
     }
+}
+
+/// A small body has usually come with its headers, and then needs no timer.
+async fn within<T>(timeout: Duration, work: impl Future<Output = T>) -> Option<T> {
+    let mut work = pin!(work);
+    if let Some(result) = work.as_mut().now_or_never() {
+        return Some(result);
+    }
+    tokio::time::timeout(timeout, work).await.ok()
 }
 
 impl Drop for Incoming {

@@ -2,7 +2,13 @@
 
 use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
-use axum::{Router, response::IntoResponse};
+use axum::{
+    Router,
+    body::Body,
+    extract::Request,
+    response::{IntoResponse, Response},
+};
+use futures_util::{FutureExt, future::BoxFuture};
 use http::{HeaderName, HeaderValue, StatusCode, Version, header};
 use http_body_util::BodyExt;
 use hyper_util::{
@@ -17,6 +23,9 @@ use tower::ServiceExt;
 use super::{
     Shared,
     activity::{Activity, Running, Watched},
+    gathered::Gathered,
+    observe::RequestMetrics,
+    shortcut,
 };
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -24,20 +33,46 @@ pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const BUFFER_BYTES: u32 = 32 << 10;
 const HTTP2_WINDOW_BYTES: u32 = 256 << 10;
 
-pub async fn serve<Io>(io: Io, router: Router, gateway: Shared, closing: CancellationToken)
+/// What one port serves.
+#[derive(Clone)]
+pub struct Routes {
+    pub router: Router,
+    pub gateway: Shared,
+    /// Set on the events port, whose writes take the shortcut.
+    pub write_metrics: Option<Arc<RequestMetrics>>,
+}
+
+impl Routes {
+    fn call(&self, request: Request) -> BoxFuture<'_, Response> {
+        if let Some(metrics) = &self.write_metrics
+            && let Some(write) = shortcut::Write::of(&request)
+        {
+            return write.answer(request, &self.gateway, metrics).boxed();
+        }
+        self.router
+            .clone()
+            .oneshot(request)
+            .map(IntoResponse::into_response)
+            .boxed()
+    }
+}
+
+pub async fn serve<Io>(io: Io, routes: Routes, closing: CancellationToken)
 where
     Io: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
-    let header_timeout = gateway.snapshot().loaded.config.header_timeout.0;
-    let idle_timeout = gateway.snapshot().loaded.config.idle_timeout.0;
+    let header_timeout = routes.gateway.snapshot().loaded.config.header_timeout.0;
+    let idle_timeout = routes.gateway.snapshot().loaded.config.idle_timeout.0;
     let activity = Activity::new();
     let io = TokioIo::new(Watched {
-        io,
+        io: Gathered(io),
         activity: activity.clone(),
     });
     let service = hyper::service::service_fn({
         let activity = activity.clone();
-        move |request| answer(request, router.clone(), gateway.clone(), &activity)
+        // Each request clones this, and not its parts, whose counts all connections' threads would contend for.
+        let routes = Arc::new(routes);
+        move |request| answer(request, routes.clone(), &activity)
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder
@@ -52,7 +87,7 @@ where
 
     let mut connection = pin!(builder.serve_connection(io, service));
     let mut checks = tokio::time::interval(
-        (header_timeout.min(idle_timeout) / 8).max(Duration::from_millis(10)),
+        (header_timeout.min(idle_timeout) / 16).max(Duration::from_millis(10)),
     );
     // It is polled several times a request, and takes a lock each time. With a child, that lock is not shared.
     let mut stop = pin!(closing.child_token().cancelled_owned());
@@ -63,7 +98,7 @@ where
             _ = &mut connection => return,
             () = &mut stop, if !is_closing => {}
             _ = checks.tick() => {
-                let state = activity.lock();
+                let mut state = activity.lock();
                 let idle = state.idle_for();
                 if state.awaiting_headers_for() >= header_timeout || idle >= idle_timeout + header_timeout {
                     return;
@@ -80,10 +115,9 @@ where
 
 fn answer(
     mut request: http::Request<hyper::body::Incoming>,
-    router: Router,
-    gateway: Shared,
+    routes: Arc<Routes>,
     activity: &Arc<Mutex<Activity>>,
-) -> impl Future<Output = Result<axum::response::Response, Infallible>> + use<> {
+) -> impl Future<Output = Result<Response, Infallible>> + use<> {
     let running = Running::start(activity, request.version());
     let is_http1 = request.version() < Version::HTTP_2;
     let id = request_id(request.headers().get(REQUEST_ID));
@@ -97,20 +131,20 @@ fn answer(
     // The rest of a refused body is still read after the answer. Its bytes must not count as the next request's.
     let reading = Running::start(activity, request.version());
     let request = request.map(|body| {
-        body.map_err(move |error| {
+        Body::new(body.map_err(move |error| {
             let _lives_as_long_as_the_body = &reading;
             error
-        })
+        }))
     });
     async move {
         let mut response = if header_bytes > BUFFER_BYTES as usize {
             StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE.into_response()
         } else {
-            router.oneshot(request).await?
+            routes.call(request).await
         };
         response.headers_mut().insert(REQUEST_ID, id);
         // Callers then reconnect elsewhere by themselves, and none has a request cut by the close.
-        if is_http1 && gateway.is_stopping() {
+        if is_http1 && routes.gateway.is_stopping() {
             response
                 .headers_mut()
                 .insert(header::CONNECTION, HeaderValue::from_static("close"));

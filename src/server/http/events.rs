@@ -4,7 +4,7 @@ use axum::{
     extract::{Request, State},
     response::Response,
 };
-use http::request::Parts;
+use http::{HeaderName, request::Parts};
 
 use super::{
     Shared,
@@ -18,6 +18,9 @@ use crate::{
     model::{RequestError, closest, quote, reject},
     write::{self, Access, Options, Published},
 };
+
+static PREFER: HeaderName = HeaderName::from_static("prefer");
+static KEY: HeaderName = HeaderName::from_static("keyway-key");
 
 /// Send events as they are
 ///
@@ -74,7 +77,7 @@ pub async fn send_records(
     send(&gateway, &topic, Form::Records, request).await
 }
 
-async fn send(
+pub async fn send(
     gateway: &Shared,
     topic: &str,
     form: Form,
@@ -92,7 +95,7 @@ async fn send(
 
 /// RFC 7240 allows several preferences in a header, each with parameters.
 fn prefers_minimal(request: &Request) -> bool {
-    let values = request.headers().get_all("prefer").iter();
+    let values = request.headers().get_all(&PREFER).iter();
     values
         .filter_map(|value| value.to_str().ok())
         .flat_map(|value| value.split([',', ';']))
@@ -129,7 +132,7 @@ pub fn publish(
 pub fn options(form: Form, request: &Request) -> Result<Options, RequestError> {
     let mut keys: Vec<_> = request
         .headers()
-        .get_all("keyway-key")
+        .get_all(&KEY)
         .iter()
         .map(|value| value.as_bytes().to_vec())
         .collect();

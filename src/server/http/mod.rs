@@ -11,6 +11,7 @@ mod browsers;
 mod connection;
 pub mod dev_registry;
 mod events;
+mod gathered;
 mod handshake;
 mod observe;
 pub mod openapi;
@@ -22,6 +23,7 @@ mod rest_proxy;
 mod rest_proxy_v3;
 mod schemas;
 pub mod server;
+mod shortcut;
 mod topics;
 
 use std::{any::Any, sync::Arc};
@@ -56,7 +58,7 @@ fn documented() -> OpenApiRouter<Shared> {
         .routes(routes!(topics::get_topic))
 }
 
-fn router(gateway: Shared) -> Router {
+fn router(gateway: Shared, metrics: Arc<observe::RequestMetrics>) -> Router {
     let document = openapi::render(openapi::Version::Latest);
     let page = utoipa_swagger_ui::Config::from("../openapi.json").validator_url("none");
     let routes = Router::from(documented())
@@ -75,7 +77,7 @@ fn router(gateway: Shared) -> Router {
             axum::routing::get(async || ([(header::CONTENT_TYPE, "application/json")], document)),
         )
         .merge(SwaggerUi::new("/docs").config(page));
-    let metrics = Arc::new(observe::RequestMetrics::new(&gateway.metrics));
+
     // Requests are counted and panics caught in one layer, since axum clones and boxes each layer for every request.
     let shared = gateway.clone();
     let routes = with_fallbacks(routes).layer(layer_fn(move |route: Route| {

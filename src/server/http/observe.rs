@@ -6,7 +6,7 @@ use axum::{
     extract::{MatchedPath, Request},
     response::{IntoResponse, Response},
 };
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 use prometheus::{Histogram, IntCounter, IntCounterVec};
 use tower::{Service, ServiceExt};
 
@@ -83,50 +83,73 @@ impl RequestMetrics {
     }
 }
 
+/// One request, from its headers to its answer.
+pub struct Observation {
+    started: Instant,
+    route: Route,
+    span: Option<traces::Span>,
+    /// A copy, since the URI would keep the connection's whole read buffer alive until the answer.
+    path: String,
+    id: Option<HeaderValue>,
+}
+
+impl Observation {
+    /// `matched` is the route's path with its placeholders, or empty.
+    pub fn start(matched: &str, request: &mut Request) -> Self {
+        let method = request.method().clone();
+        Self {
+            started: Instant::now(),
+            route: Route::of(matched),
+            span: traces::Span::start_request(&method, matched, request.headers_mut()),
+            path: request.uri().path().to_owned(),
+            id: request.headers().get(REQUEST_ID).cloned(),
+        }
+    }
+
+    pub fn finish(self, response: &Response, metrics: &RequestMetrics) {
+        let status = response.status();
+        let error = response.extensions().get::<RequestError>();
+        if let Some(span) = self.span {
+            span.end_request(status, error.map(|error| error.code));
+        }
+        let seconds = self.started.elapsed().as_secs_f64();
+        metrics.count(self.route, status, seconds);
+        // The query and a refusal's detail can hold keys and values, which stay out of the log.
+        let request_id = self.id.as_ref().and_then(|id| id.to_str().ok());
+        let path = self.path;
+        let status = status.as_u16();
+        match error {
+            Some(error) => {
+                tracing::info!(
+                    request_id,
+                    path,
+                    status,
+                    code = error.code.as_str(),
+                    caller = error.caller.as_deref(),
+                    seconds,
+                    "request failed"
+                )
+            }
+            None => tracing::debug!(request_id, path, status, seconds, "request"),
+        }
+    }
+}
+
 pub async fn observe(
     metrics: Arc<RequestMetrics>,
     mut request: Request,
     refusal: Option<RequestError>,
     next: impl Service<Request, Response: IntoResponse, Error = Infallible>,
 ) -> Result<Response, Infallible> {
-    let started = Instant::now();
-    let (route, span) = {
-        let matched = request.extensions().get::<MatchedPath>().cloned();
-        let matched = matched.as_ref().map_or("", MatchedPath::as_str);
-        let method = request.method().clone();
-        let span = traces::Span::start_request(&method, matched, request.headers_mut());
-        (Route::of(matched), span)
-    };
-    // A copy, since the URI would keep the connection's whole read buffer alive until the answer.
-    let path = request.uri().path().to_owned();
-    let id = request.headers().get(REQUEST_ID).cloned();
+    let matched = request.extensions().get::<MatchedPath>().cloned();
+    let observation = Observation::start(
+        matched.as_ref().map_or("", MatchedPath::as_str),
+        &mut request,
+    );
     let response = match refusal {
         Some(error) => error.into_response(),
         None => next.oneshot(request).await?.into_response(),
     };
-    let status = response.status();
-    let error = response.extensions().get::<RequestError>();
-    if let Some(span) = span {
-        span.end_request(status, error.map(|error| error.code));
-    }
-    let seconds = started.elapsed().as_secs_f64();
-    metrics.count(route, status, seconds);
-    // The query and a refusal's detail can hold keys and values, which stay out of the log.
-    let request_id = id.as_ref().and_then(|id| id.to_str().ok());
-    let status = status.as_u16();
-    match error {
-        Some(error) => {
-            tracing::info!(
-                request_id,
-                path,
-                status,
-                code = error.code.as_str(),
-                caller = error.caller.as_deref(),
-                seconds,
-                "request failed"
-            )
-        }
-        None => tracing::debug!(request_id, path, status, seconds, "request"),
-    }
+    observation.finish(&response, &metrics);
     Ok(response)
 }

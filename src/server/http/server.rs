@@ -3,18 +3,24 @@
 use std::{
     io,
     net::SocketAddr,
+    pin::Pin,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use axum::Router;
+use openssl::ssl::{Ssl, SslAcceptor};
 use tokio::{
     net::{TcpListener, TcpStream},
     task::{JoinHandle, JoinSet},
 };
-use tokio_rustls::TlsAcceptor;
+use tokio_openssl::SslStream;
 use tokio_util::sync::CancellationToken;
 
-use super::{Shared, connection};
+use super::{
+    Shared,
+    connection::{self, Routes},
+    observe::RequestMetrics,
+};
 use crate::{tasks, telemetry::metrics::UNLABELLED};
 
 const ADMIN_CONNECTIONS: usize = 256;
@@ -55,15 +61,22 @@ pub struct Server {
 impl Server {
     pub fn start(listener: std::net::TcpListener, port: Port, gateway: Shared) -> io::Result<Self> {
         let closing = CancellationToken::new();
+        let mut write_metrics = None;
         let router = match port {
-            Port::Events => super::router(gateway.clone()),
+            Port::Events => {
+                let metrics = write_metrics.insert(Arc::new(RequestMetrics::new(&gateway.metrics)));
+                super::router(gateway.clone(), metrics.clone())
+            }
             Port::Admin => super::admin::router(gateway.clone()),
             Port::Peers => super::peers::router(gateway.clone()),
         };
         let acceptor = Acceptor {
             port,
-            router,
-            gateway,
+            routes: Routes {
+                router,
+                gateway,
+                write_metrics,
+            },
             closing: closing.clone(),
         };
         let task = tokio::spawn(tasks::supervised(
@@ -100,8 +113,7 @@ pub fn serve_admin(listener: std::net::TcpListener, gateway: Shared) -> io::Resu
 #[derive(Clone)]
 struct Acceptor {
     port: Port,
-    router: Router,
-    gateway: Shared,
+    routes: Routes,
     closing: CancellationToken,
 }
 
@@ -109,6 +121,7 @@ impl Acceptor {
     async fn run(self, listener: TcpListener) {
         let mut connections = JoinSet::new();
         let gauge = self
+            .routes
             .gateway
             .metrics
             .connections
@@ -149,6 +162,7 @@ impl Acceptor {
         match self.port {
             Port::Admin => ADMIN_CONNECTIONS,
             Port::Events | Port::Peers => self
+                .routes
                 .gateway
                 .snapshot()
                 .loaded
@@ -164,7 +178,7 @@ impl Acceptor {
         socket2::SockRef::from(&stream)
             .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE))
             .ok();
-        let snapshot = self.gateway.snapshot();
+        let snapshot = self.routes.gateway.snapshot();
         let tls = match self.port {
             Port::Events => snapshot.loaded.tls.clone(),
             Port::Admin => snapshot.loaded.admin_tls.clone(),
@@ -175,20 +189,24 @@ impl Acceptor {
         drop(snapshot);
         match tls {
             // Boxed, so that a plain connection's task does not carry room for TLS.
-            Some(tls) => Box::pin(self.serve_tls(stream, tls.into(), timeout)).await,
-            None => connection::serve(stream, self.router, self.gateway, self.closing).await,
+            Some(tls) => Box::pin(self.serve_tls(stream, tls, timeout)).await,
+            None => connection::serve(stream, self.routes, self.closing).await,
         }
     }
 
-    async fn serve_tls(self, stream: TcpStream, tls: TlsAcceptor, timeout: Duration) {
-        match tokio::time::timeout(timeout, tls.accept(stream)).await {
-            Ok(Ok(stream)) => {
-                connection::serve(stream, self.router, self.gateway, self.closing).await
-            }
+    async fn serve_tls(self, stream: TcpStream, tls: SslAcceptor, timeout: Duration) {
+        match tokio::time::timeout(timeout, handshake(stream, tls)).await {
+            Ok(Ok(stream)) => connection::serve(stream, self.routes, self.closing).await,
             Ok(Err(error)) => tracing::debug!(%error, "a TLS handshake failed"),
             Err(_) => tracing::debug!("a TLS handshake timed out"),
         }
     }
+}
+
+async fn handshake(stream: TcpStream, tls: SslAcceptor) -> anyhow::Result<SslStream<TcpStream>> {
+    let mut stream = SslStream::new(Ssl::new(tls.context())?, stream)?;
+    Pin::new(&mut stream).accept().await?;
+    Ok(stream)
 }
 
 /// Raises the limit on open files as far as the system allows, and says how much of it callers may use.

@@ -1,15 +1,18 @@
 //! W3C trace context.
 
-use http::HeaderMap;
+use http::{HeaderMap, HeaderName};
+
+static TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+static TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 
 /// The request's trace headers. An invalid `traceparent` voids them, as the standard says.
 pub fn context(headers: &HeaderMap) -> impl Iterator<Item = (&'static str, &[u8])> {
     let parent = headers
-        .get("traceparent")
+        .get(&TRACEPARENT)
         .map(|value| value.as_bytes())
         .filter(|value| is_traceparent(value));
     let state = headers
-        .get_all("tracestate")
+        .get_all(&TRACESTATE)
         .into_iter()
         .filter(move |_| parent.is_some());
     parent

@@ -1,5 +1,6 @@
 //! A running `keyway`, and requests to it.
 
+use std::sync::LazyLock;
 use std::{
     ffi::OsString,
     fs::{self, File},
@@ -8,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use native_tls::TlsConnector;
 use serde_json::Value;
 
 use super::{binary, eventually, free_port, signal};
@@ -87,11 +89,16 @@ impl Reply {
     }
 }
 
-pub fn client() -> reqwest::ClientBuilder {
+pub fn tls_client() -> reqwest::ClientBuilder {
     reqwest::Client::builder()
         .no_proxy()
-        .tls_certs_only([])
         .timeout(Duration::from_secs(60))
+}
+
+/// For plain HTTP. All share one connector, since each new one would read the system's certificates.
+pub fn client() -> reqwest::ClientBuilder {
+    static UNUSED_TLS: LazyLock<TlsConnector> = LazyLock::new(|| TlsConnector::new().unwrap());
+    tls_client().tls_backend_preconfigured(UNUSED_TLS.clone())
 }
 
 impl Gateway {

@@ -5,6 +5,7 @@ pub mod gateway;
 pub mod pki;
 pub mod protocol;
 pub mod proxy;
+pub mod signing;
 pub mod verify;
 
 use std::{

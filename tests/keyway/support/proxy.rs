@@ -56,8 +56,8 @@ pub struct Plan {
     pub largest_request: usize,
     /// What becomes of the next batches.
     pub script: Vec<Treatment>,
-    /// Each batch seen, by producer, partition and first sequence number. A retry adds none.
-    pub batches: HashSet<(i64, i16, i32, i32)>,
+    /// Each batch seen, by producer, partition, first sequence number and topic. A retry adds none.
+    pub batches: HashSet<(i64, i16, i32, i32, String)>,
     pub requests: u64,
     pub faults: u64,
     /// What the brokers said to late copies.
@@ -233,13 +233,14 @@ impl Plan {
         let batches = topics.flat_map(|(place, topic)| {
             topic.partition_data.iter().map(move |batch| (place, batch))
         });
-        let decide = |(place, batch): (_, &PartitionProduceData)| {
+        let decide = |(place, batch): (usize, &PartitionProduceData)| {
             let mut numbers = &batch.records.as_ref().unwrap()[PRODUCER_ID_AT..];
             self.batches.insert((
                 numbers.get_i64(),
                 numbers.get_i16(),
                 batch.index,
                 numbers.get_i32(),
+                request.topic_data[place].name.to_string(),
             ));
             let is_too_large = self
                 .max_batch_bytes

@@ -46,7 +46,7 @@ impl Verify {
             cluster,
             &urls(gateways),
             topic,
-            &format!("--events 20000000 --duration 30m {options}"),
+            &format!("--events 20000000 --duration 2h {options}"),
         );
         writes_flow(gateways).await;
         verify

@@ -23,8 +23,8 @@ use super::{
     problem,
     rest_proxy::Failure,
 };
-use crate::config::Limits;
 use crate::{
+    config::Limits,
     formats::{
         Form,
         rest_proxy_v3::{self, Layout},

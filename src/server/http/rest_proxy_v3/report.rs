@@ -3,14 +3,13 @@
 use serde::Serialize;
 
 use super::Place;
-use crate::model::UNKNOWN_OFFSET;
 use crate::{
     config::{Role, SchemaType},
     formats::{
         rest_proxy::Encoding,
         rest_proxy_v3::{self, DataFormat},
     },
-    model::{ErrorCode, Event, Outcome, RequestError, Span, Target},
+    model::{ErrorCode, Event, Outcome, RequestError, Span, Target, UNKNOWN_OFFSET},
     server::http::{
         answer::{Message, Results},
         problem,
