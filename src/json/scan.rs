@@ -209,6 +209,10 @@ impl<'a> Scanner<'a> {
             }
             // A step that does not depend on the bytes lets the processor start on the next word at once.
             at += 8;
+            // Names and most values have ended within two words. Only a longer text is worth the wider steps.
+            if at == self.at + 16 {
+                at += ordinary_blocks(&self.text[at..]);
+            }
         }
         self.at = at;
     }
@@ -263,6 +267,40 @@ impl<'a> Scanner<'a> {
         Error::Syntax {
             at: self.at,
             expected,
+        }
+    }
+}
+
+/// How many bytes at the start lie in whole blocks without a quote, a backslash or a control character.
+#[inline]
+fn ordinary_blocks(text: &[u8]) -> usize {
+    const BLOCK: usize = 32;
+    // With no branch inside a block, the compiler tests all its bytes at once.
+    let is_ordinary = |block: &&[u8; BLOCK]| {
+        let special = |byte: &u8| (*byte == b'"') | (*byte == b'\\') | (*byte < 0x20);
+        !block
+            .iter()
+            .fold(false, |found, byte| found | special(byte))
+    };
+    BLOCK * text.as_chunks().0.iter().take_while(is_ordinary).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_special_byte_is_missed_anywhere_in_a_long_string() {
+        for before in 0..120 {
+            let read = |special: &str| {
+                let text = format!("\"{}{special}{}\"", "a".repeat(before), "é".repeat(40));
+                let value = Scanner::new(text.as_bytes(), 1).value();
+                value.ok().map(<[u8]>::len)
+            };
+            assert_eq!(read("\""), Some(before + 2));
+            assert_eq!(read("\\\""), Some(before + 84));
+            assert_eq!(read("\\x"), None);
+            assert_eq!(read("\u{1f}"), None);
         }
     }
 }

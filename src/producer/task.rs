@@ -123,6 +123,8 @@ impl Task {
     pub async fn run(mut self, mut commands: mpsc::UnboundedReceiver<Command>) {
         let mut metadata_changes = self.metadata.changes();
         let mut alarm = pin!(tokio::time::sleep(Duration::ZERO));
+        let mut received = Vec::new();
+        let mut has_obeyed = false;
         loop {
             // Looked at on every turn, since a busy producer would never get to the last branch below.
             if metadata_changes.has_changed().unwrap_or(false) {
@@ -141,13 +143,20 @@ impl Task {
             if alarm.deadline() != wake_up {
                 alarm.as_mut().reset(wake_up);
             }
+            // Callers that are ready go first. Each would otherwise wake this task for a step of its own.
+            if std::mem::take(&mut has_obeyed) {
+                tokio::task::yield_now().await;
+            }
             tokio::select! {
                 biased;
                 completed = self.connections.next_completed() => self.on_completed(completed),
-                command = commands.recv() => match command {
-                    Some(command) => self.obey_all(command, &mut commands),
-                    None => return,
-                },
+                count = commands.recv_many(&mut received, MAX_COMMANDS_PER_STEP) => {
+                    if count == 0 {
+                        return;
+                    }
+                    self.obey_all(&mut received);
+                    has_obeyed = true;
+                }
                 () = &mut alarm => {}
                 _ = metadata_changes.changed() => self.pass_on_metadata(),
             }
@@ -220,17 +229,16 @@ impl Task {
         }
     }
 
-    fn obey_all(&mut self, first: Command, commands: &mut mpsc::UnboundedReceiver<Command>) {
-        self.obey(first);
-        for _ in 1..MAX_COMMANDS_PER_STEP {
-            let Ok(command) = commands.try_recv() else {
-                break;
-            };
-            self.obey(command);
+    fn obey_all(&mut self, received: &mut Vec<Command>) {
+        // The clock is read after the commands have arrived. An earlier reading could date a request before a check
+        // of the log that it must not rely on.
+        let now = now();
+        for command in received.drain(..) {
+            self.obey(command, now);
         }
     }
 
-    fn obey(&mut self, command: Command) {
+    fn obey(&mut self, command: Command, now: Now) {
         match command {
             Command::Call(call) => call(self),
             Command::Submit {
@@ -239,9 +247,7 @@ impl Task {
                 reply,
             } => {
                 let topic = pending.topics[Target::Own as usize];
-                // The clock is read for each request. An earlier reading could date it before a check of the log
-                // that it must not rely on.
-                match self.sender.submit(pending, now()) {
+                match self.sender.submit(pending, now) {
                     Ok(id) => {
                         self.requests.insert(
                             id,

@@ -137,9 +137,9 @@ impl PartitionQueue {
         is_first
     }
 
-    /// The memory of the requests that wait for this partition.
-    pub fn waiting_memory(&mut self, requests: &PendingRequests) -> usize {
-        self.waiting.memory(requests)
+    /// Whether the requests that wait for this partition hold more memory than `limit`.
+    pub fn holds_more_than(&mut self, limit: usize, requests: &PendingRequests) -> bool {
+        self.waiting.hold_more_than(limit, requests)
     }
 
     pub fn oldest_arrival(&self, requests: &PendingRequests) -> Option<Instant> {

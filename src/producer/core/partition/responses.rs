@@ -1,4 +1,19 @@
 //! What a partition makes of a broker's response to a batch, or of its silence.
+//!
+//! | What happens | On a plain topic |
+//! |---|---|
+//! | A retriable error or a lost response | The batch goes again with the same numbers. |
+//! | The same, for a batch whose newest timestamp is over 30 minutes old | Its events are `unknown`. A broker may have forgotten its producer, and would write a retry twice. |
+//! | The deadline passes | Queued events are `not_written`, and those in a batch are `unknown`. |
+//! | The broker refuses a batch | Its requests go again in batches of their own, and one that was too large is halved. Only the guilty request fails. |
+//! | The broker refuses a retry | The events are `unknown`, since the earlier attempt may be in the log. The partition takes a new epoch. |
+//! | The broker expects other numbers | The partition takes a new epoch. The batch goes again if no copy of it can be in the log. |
+//! | A batch reaches `abandon_after` | Its events are `unknown`. Once a batch is written under the next epoch, the broker refuses any stale copy. |
+//! | The cluster may be another | The producer id is dropped, since that cluster may have given it to someone else. |
+//! | A leader moves while a request waits for it | After a second, the batch goes to the new leader too. |
+//! | There is no leader, or too few replicas | The partition keeps its events, which end `not_written` and not `unknown`. |
+//!
+//! An owner leaves no batch in doubt. It fences the partition again, and reads the log.
 
 use std::time::Duration;
 

@@ -37,14 +37,17 @@ impl WaitingRequests {
         true
     }
 
-    pub fn memory(&mut self, requests: &PendingRequests) -> usize {
-        while let Some(done) = self
-            .requests
-            .pop_front_if(|waiting| requests.is_decided(waiting.last_event))
+    /// Whether the undecided requests hold more than `limit`.
+    pub fn hold_more_than(&mut self, limit: usize, requests: &PendingRequests) -> bool {
+        // This runs for every event, so decided requests are looked for only if they could change the answer.
+        while self.memory > limit
+            && let Some(done) = self
+                .requests
+                .pop_front_if(|waiting| requests.is_decided(waiting.last_event))
         {
             self.memory -= done.memory;
         }
-        self.memory
+        self.memory > limit
     }
 
     pub fn oldest_arrival(&self, requests: &PendingRequests) -> Option<Instant> {

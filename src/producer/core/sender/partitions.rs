@@ -283,8 +283,8 @@ impl Partitions {
             return Ok(Destination::TopicRemoved);
         };
         // A partition may hold no more than is left free, so that a dead one leaves room for the others.
-        let waiting = self.queues[key].waiting_memory(&self.requests);
-        if waiting > 0 && waiting + pending.memory > pending.free_memory {
+        let limit = pending.free_memory.saturating_sub(pending.memory);
+        if self.queues[key].holds_more_than(limit, &self.requests) {
             return Err(PartitionOverloaded(event.partition));
         }
         Ok(Destination::Queue(key))
