@@ -26,8 +26,8 @@ impl AsyncRuntime for Tokio {
 type Producer = FutureProducer<DefaultClientContext, Tokio>;
 
 #[derive(serde::Deserialize)]
-struct Keyed<'a> {
-    k: &'a str,
+pub struct Keyed<'a> {
+    pub k: &'a str,
 }
 
 #[tokio::main]

@@ -51,11 +51,14 @@ impl FromStr for Peer {
     }
 }
 
+#[derive(Default)]
 pub struct Contestant {
     pub name: String,
     pub pid: u32,
     pub address: String,
     pub path: String,
+    /// Only Keyway has one.
+    pub admin_address: String,
     pub is_rest_proxy: bool,
     child: Option<Child>,
     /// The schema registry, which lives as long as the gateway.
@@ -63,24 +66,16 @@ pub struct Contestant {
 }
 
 impl From<&Peer> for Contestant {
-    fn from(
-        Peer {
-            name,
-            is_rest_proxy,
-            pid,
-            url,
-        }: &Peer,
-    ) -> Self {
-        let address = url.authority().map(ToString::to_string).unwrap_or_default();
-        Self {
-            name: name.clone(),
-            pid: *pid,
-            address,
-            path: url.path().into(),
-            is_rest_proxy: *is_rest_proxy,
-            child: None,
-            registry: None,
-        }
+    fn from(peer: &Peer) -> Self {
+        let mut contestant = Self::of_process(&peer.name, peer.pid);
+        contestant.address = peer
+            .url
+            .authority()
+            .map(ToString::to_string)
+            .unwrap_or_default();
+        contestant.path = peer.url.path().into();
+        contestant.is_rest_proxy = peer.is_rest_proxy;
+        contestant
     }
 }
 
@@ -181,6 +176,7 @@ impl Contestant {
         let mut keyway = Self::spawn(&name, command, port, path).await?;
         keyway.is_rest_proxy = load.is_rest_proxy;
         keyway.registry = registry;
+        keyway.admin_address = format!("127.0.0.1:{admin_port}");
         if load.is_moving {
             fs::write(&file, settings.replace("partitions: 12", "partitions: 11"))?;
             await_move(admin_port, &load.topic_names()[0]).await?;
@@ -215,11 +211,25 @@ impl Contestant {
         let port = free_port()?;
         Self::spawn(
             "Bare baseline",
-            Command::new(std::env::current_exe()?).args(["--baseline", &port.to_string()]),
+            Command::new(std::env::current_exe()?).args(["baseline", &port.to_string()]),
             port,
             "/",
         )
         .await
+    }
+
+    pub fn of_child(name: &str, child: Child) -> Self {
+        let mut contestant = Self::of_process(name, child.id());
+        contestant.child = Some(child);
+        contestant
+    }
+
+    /// One that someone else ends.
+    pub fn of_process(name: &str, pid: u32) -> Self {
+        let mut contestant = Self::default();
+        contestant.name = name.into();
+        contestant.pid = pid;
+        contestant
     }
 
     pub async fn spawn(
@@ -228,17 +238,9 @@ impl Contestant {
         port: u16,
         path: &str,
     ) -> anyhow::Result<Self> {
-        let child = command.stderr(Stdio::null()).spawn()?;
-        let address = format!("127.0.0.1:{port}");
-        let contestant = Self {
-            name: name.into(),
-            pid: child.id(),
-            address,
-            path: path.into(),
-            is_rest_proxy: false,
-            child: Some(child),
-            registry: None,
-        };
+        let mut contestant = Self::of_child(name, command.stderr(Stdio::null()).spawn()?);
+        contestant.address = format!("127.0.0.1:{port}");
+        contestant.path = path.into();
         for _ in 0..100 {
             if tokio::net::TcpStream::connect(&contestant.address)
                 .await

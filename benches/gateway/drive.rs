@@ -15,10 +15,12 @@ use tokio::{
 use crate::{contestant::Contestant, loads::Load};
 
 /// Enough different events to touch nearly every key.
-const EVENTS: usize = 100_000;
+pub const EVENTS: usize = 100_000;
 const BYTES: usize = 32 << 20;
+const PATIENCE: Duration = Duration::from_secs(60);
 const ID_HEADER: &str = "idempotency-key: ";
 
+#[derive(Default)]
 pub struct Connections(Vec<Box<dyn Stream>>);
 
 pub struct Requests {
@@ -61,6 +63,16 @@ impl Requests {
         Self {
             address: contestant.address.clone(),
             prepared: topics.map_while(request).collect(),
+        }
+    }
+
+    /// Asks for `/healthz`, which shows what HTTP alone costs.
+    pub fn probes(address: &str) -> Self {
+        let head = format!("GET /healthz HTTP/1.1\r\nhost: {address}\r\n{ID_HEADER}");
+        let request = format!("{head}{:016}\r\n\r\n", 0);
+        Self {
+            address: address.into(),
+            prepared: vec![(request.into_bytes(), head.len())],
         }
     }
 
@@ -107,17 +119,17 @@ impl Requests {
                 request.clone_from(prepared);
                 request[*id..id + 16].fill_with(|| fastrand::alphanumeric() as u8);
                 stream.write_all(&request).await?;
-                tokio::time::timeout(Duration::from_secs(60), read_answer(stream, &mut answer))
-                    .await??;
+                read_answer(stream, &mut answer).await?;
                 latencies.push(started.elapsed() - due);
             }
         };
         let sending: futures_util::stream::FuturesUnordered<_> =
             connections.0.iter_mut().map(connection).collect();
-        Ok((
-            futures_util::TryStreamExt::try_concat(sending).await?,
-            started.elapsed(),
-        ))
+        let latencies = tokio::time::timeout(
+            length + PATIENCE,
+            futures_util::TryStreamExt::try_concat(sending),
+        );
+        Ok((latencies.await??, started.elapsed()))
     }
 }
 

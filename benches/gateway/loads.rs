@@ -31,6 +31,10 @@ pub struct Load {
     pub has_twin: bool,
     /// Whether a move stays under way, waiting for a group that never comes, so that each event is placed twice.
     pub is_moving: bool,
+    /// Whether it takes turns with producers that link a Kafka client.
+    pub has_native: bool,
+    /// Whether it takes turns with requests for the gateway's `/healthz`.
+    pub has_probes: bool,
     /// A further line of each request's head.
     pub header: String,
     /// How many keys `keys.csv` lists.
@@ -68,6 +72,8 @@ pub fn all() -> Vec<Load> {
         is_tls: false,
         has_twin: false,
         is_moving: false,
+        has_native: false,
+        has_probes: false,
         header: String::new(),
         lookup: 0,
         bytes: 200,
@@ -81,6 +87,11 @@ pub fn all() -> Vec<Load> {
     let feature = |name| Load {
         group: "features",
         has_twin: true,
+        ..main(name)
+    };
+    let native = |name| Load {
+        group: "native",
+        has_native: true,
         ..main(name)
     };
     let canal = || "format: canal".to_owned();
@@ -128,6 +139,19 @@ pub fn all() -> Vec<Load> {
             settings: format!("{KEYED}, key_encoding: text"),
             is_rest_proxy: true,
             ..main("rest-proxy")
+        },
+        native("native-batches"),
+        Load {
+            events: 1,
+            connections: 64,
+            ..native("native-singles")
+        },
+        Load {
+            events: 1,
+            connections: 64,
+            has_native: false,
+            has_probes: true,
+            ..native("probes")
         },
         Load {
             connections: 160,
@@ -266,6 +290,20 @@ pub fn all() -> Vec<Load> {
                 partitions: 1,
                 ..distant("one-partition")
             },
+            Load {
+                events: 1,
+                connections: 1,
+                partitions: 1,
+                settings: ONCE.into(),
+                ..distant("exactly-once-lone")
+            },
+            Load {
+                events: 1,
+                rate: Some(200),
+                partitions: 1,
+                settings: ONCE.into(),
+                ..steady("exactly-once-steady")
+            },
         ]);
     }
     loads
@@ -287,6 +325,10 @@ impl Load {
         let request_seconds =
             self.distance_ms as f64 / 1e3 + open_events as f64 / USUAL_EVENTS_A_SECOND;
         (REQUESTS_IN_A_TURN * request_seconds).max(MIN_TURN_SECONDS)
+    }
+
+    pub fn turns_in(&self, seconds: f64) -> usize {
+        (seconds / self.turn_seconds()).max(1.0) as usize
     }
 
     pub fn plain_twin(&self) -> Self {

@@ -6,7 +6,9 @@ mod cluster;
 mod contestant;
 mod distance;
 mod drive;
+mod librdkafka;
 mod loads;
+mod native;
 mod round;
 mod table;
 
@@ -23,10 +25,11 @@ use crate::{
 
 #[derive(Parser)]
 struct Options {
-    /// Loads by name, or the groups `main`, `distance`, `features`, `scale` and its part `bounds`
+    /// Loads by name, or the groups `main`, `native`, `distance`, `features`, `scale` and its part `bounds`
     #[arg(default_value = "main")]
     loads: Vec<String>,
-    /// A running gateway that keys by the field `k`, and writes to the topic that replaces {topic} in its URL
+    /// A running gateway that keys by the field `k`, and writes to the topic that replaces {topic} in its URL.
+    /// Start its cluster with `scripts/kafka`, and export that `KAFKA_DIR`
     #[arg(long = "peer", value_name = "NAME,ndjson|rest-proxy,PID,URL")]
     peers: Vec<Peer>,
     /// The same for the group `distance`, with each broker's port plus 20 as its bootstrap list
@@ -50,23 +53,34 @@ struct Options {
     /// Leave the bare baseline out
     #[arg(long)]
     no_baseline: bool,
-    /// Be the baseline, on this port
-    #[arg(long, hide = true)]
-    baseline: Option<u16>,
+    #[command(subcommand)]
+    role: Option<Role>,
     /// Passed by cargo
     #[arg(long, hide = true)]
     bench: bool,
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> anyhow::Result<()> {
+/// The contestants that are this same program.
+#[derive(clap::Subcommand)]
+enum Role {
+    #[command(hide = true)]
+    Baseline { port: u16 },
+    #[command(hide = true)]
+    Librdkafka(native::Arguments),
+}
+
+fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     let cluster = Cluster::find()?;
-    if let Some(port) = options.baseline {
-        return std::thread::spawn(move || baseline::serve(&cluster.brokers, port))
-            .join()
-            .expect("the baseline panicked");
+    match &options.role {
+        Some(Role::Baseline { port }) => baseline::serve(&cluster.brokers, *port),
+        Some(Role::Librdkafka(arguments)) => librdkafka::run(arguments),
+        None => measure(cluster, options),
     }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn measure(cluster: Cluster, options: Options) -> anyhow::Result<()> {
     distance::start_proxies(&cluster)?;
     let all = loads::all();
     let chosen: Vec<_> = all
@@ -139,7 +153,7 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
             entries.push((Contestant::keyway(cluster, load, Some(binary)).await?, load));
         }
     }
-    if load.is_common() {
+    if load.is_common() && load.group != "native" {
         if !options.no_baseline && load.distance_ms == 0 && load.partitions == 12 {
             entries.push((Contestant::baseline().await?, load));
         }
@@ -150,14 +164,22 @@ async fn compare(cluster: &Cluster, load: &Load, options: &Options) -> anyhow::R
         };
         entries.extend(peers.iter().map(|peer| (Contestant::from(peer), load)));
     }
-    let entries: Vec<_> = entries
+    let mut entries: Vec<_> = entries
         .into_iter()
         .map(|(contestant, load)| Entry::new(contestant, load))
         .collect();
+    if load.has_probes {
+        entries.push(Entry::probes_of(&entries[0].contestant, load));
+    }
+    if load.has_native {
+        for client in [native::Client::FranzGo, native::Client::Librdkafka] {
+            entries.push(client.at_its_best(cluster, load).await?);
+        }
+    }
     // This round is not counted: it opens connections and fills caches.
     let first_seconds = options.seconds.min(1.5) + load.distance_ms as f64 / 30.0;
     round::run(cluster, &entries, first_seconds, 1).await?;
-    let turns = (options.seconds / load.turn_seconds()).max(1.0) as usize;
+    let turns = load.turns_in(options.seconds);
     let mut runs = vec![Vec::new(); entries.len()];
     for _ in 0..options.rounds {
         let figures = round::run(cluster, &entries, options.seconds, turns).await?;

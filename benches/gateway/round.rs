@@ -10,20 +10,43 @@ use crate::{
     contestant::{Contestant, cpu_seconds},
     drive::{Connections, Requests},
     loads::Load,
+    native::Pipes,
     table::Figures,
 };
 
 pub struct Entry<'a> {
     pub contestant: Contestant,
     load: &'a Load,
-    requests: Requests,
+    work: Work,
+}
+
+enum Work {
+    Writes(Requests),
+    Probes(Requests),
+    Native(Pipes),
 }
 
 impl<'a> Entry<'a> {
     pub fn new(contestant: Contestant, load: &'a Load) -> Self {
         Self {
-            requests: Requests::new(&contestant, load),
+            work: Work::Writes(Requests::new(&contestant, load)),
             contestant,
+            load,
+        }
+    }
+
+    pub fn native(contestant: Contestant, pipes: Pipes, load: &'a Load) -> Self {
+        Self {
+            work: Work::Native(pipes),
+            contestant,
+            load,
+        }
+    }
+
+    pub fn probes_of(keyway: &Contestant, load: &'a Load) -> Self {
+        Self {
+            work: Work::Probes(Requests::probes(&keyway.admin_address)),
+            contestant: Contestant::of_process("Its /healthz", keyway.pid),
             load,
         }
     }
@@ -41,7 +64,10 @@ struct Run<'a> {
 
 impl<'a> Run<'a> {
     async fn start(entry: &'a Entry<'a>) -> anyhow::Result<Self> {
-        let connections = entry.requests.connect(entry.load).await?;
+        let connections = match &entry.work {
+            Work::Writes(requests) | Work::Probes(requests) => requests.connect(entry.load).await?,
+            Work::Native(_) => Connections::default(),
+        };
         entry.contestant.forget_peak();
         Ok(Self {
             entry,
@@ -57,11 +83,16 @@ impl<'a> Run<'a> {
         let Entry {
             contestant,
             load,
-            requests,
+            work,
         } = self.entry;
         let own_cpu_before = cpu_seconds(contestant.pid)?;
         let brokers_cpu_before = cluster.cpu_seconds()?;
-        let (latencies, elapsed) = requests.send(&mut self.connections, load, length).await?;
+        let (latencies, elapsed) = match work {
+            Work::Writes(requests) | Work::Probes(requests) => {
+                requests.send(&mut self.connections, load, length).await?
+            }
+            Work::Native(pipes) => pipes.take_turn(length)?,
+        };
         self.own_cpu += cpu_seconds(contestant.pid)? - own_cpu_before;
         self.brokers_cpu += cluster.cpu_seconds()? - brokers_cpu_before;
         self.latencies.extend(latencies);
@@ -127,7 +158,8 @@ pub async fn run(
 fn check_stored(load: &Load, stored: i64, runs: &[Run]) -> anyhow::Result<()> {
     let writers = runs
         .iter()
-        .filter(|run| run.entry.load.topic_names() == load.topic_names());
+        .filter(|run| run.entry.load.topic_names() == load.topic_names())
+        .filter(|run| !matches!(run.entry.work, Work::Probes(_)));
     let events: i64 = writers.map(Run::events).sum();
     // An owner leaves a marker when it takes a partition over, and a release that writes in transactions leaves many.
     let has_markers = load.is_exactly_once() && stored > events && stored <= 2 * events + 100;
