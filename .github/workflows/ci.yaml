@@ -12,4 +12,6 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
+      - uses: Swatinem/rust-cache@v2
+        with: {shared-key: ci, cache-directories: ~/.cache/keyway}
       - run: .ci/run

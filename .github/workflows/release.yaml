@@ -15,9 +15,12 @@ jobs:
           grep -x "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
           grep -x "appVersion: ${GITHUB_REF_NAME#v}" helm/keyway/Chart.yaml
       - run: rustup toolchain install 1.95 --component clippy,rustfmt && rustup default 1.95
+      - uses: Swatinem/rust-cache@v2
+        with: {shared-key: ci, cache-directories: ~/.cache/keyway}
       - run: .ci/run
 
   # The Linux binary is the image's, so it runs wherever glibc is at least Debian 12's.
+  # What is released is built from nothing. A tag's run could not read another tag's cache anyway.
   linux:
     needs: test
     strategy:
@@ -49,7 +52,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: |
           rustup toolchain install 1.95 && rustup default 1.95
-          cargo build --locked --release
+          cargo build --locked --release --features vendored-openssl
           mkdir dist
           tar -czf dist/keyway-macos-aarch64.tar.gz LICENSE -C target/release keyway
       - uses: actions/upload-artifact@v4
