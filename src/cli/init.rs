@@ -104,20 +104,9 @@ impl Init {
     }
 }
 
-/// Topics in which Kafka and the programs around it keep their own state. A stray event could break those.
+/// Besides the topics that no pattern reaches, those of Keyway and MirrorMaker.
 fn is_internal(name: &str) -> bool {
-    const PATTERNS: [&str; 9] = [
-        "_*",
-        "keyway.*",
-        "*connect-configs",
-        "*connect-offsets",
-        "*connect-status",
-        "*-changelog",
-        "*-repartition",
-        "mm2-*",
-        "*.internal",
-    ];
-    PATTERNS
-        .iter()
-        .any(|pattern| crate::text::matches_pattern(pattern, name))
+    let is_like = |pattern| crate::text::matches_pattern(pattern, name);
+    crate::config::has_reserved_name(name)
+        || ["keyway.*", "mm2-*", "*.internal"].into_iter().any(is_like)
 }

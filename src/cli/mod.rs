@@ -28,6 +28,9 @@ use crate::{
     server::{App, gateway::LoadedConfig, http::openapi},
 };
 
+/// Far more than the results of the largest request take.
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+
 /// An HTTP gateway for Kafka that keeps each business key's events in order.
 #[derive(Parser)]
 #[command(

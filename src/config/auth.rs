@@ -1,11 +1,11 @@
 //! Settings for callers and their rights.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt, num::NonZeroU32, path::PathBuf};
+use std::{borrow::Cow, collections::BTreeMap, num::NonZeroU32, path::PathBuf};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer};
 
-use super::{Literal, Secret, Size, Time, choice::choice};
+use super::{Literal, Secret, Size, Time, choice::choice, none_or::NoneOr};
 
 choice!(HmacHash: Sha256, Sha1, Sha512);
 choice!(HmacEncoding: Hex, Base64);
@@ -139,32 +139,13 @@ pub struct Rate {
     pub bytes: Option<Size>,
 }
 
-// Written by hand because an untagged enum would hide which setting inside it is wrong.
 impl<'de> Deserialize<'de> for Auth {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(AuthVisitor)
-    }
-}
-
-struct AuthVisitor;
-
-impl<'de> de::Visitor<'de> for AuthVisitor {
-    type Value = Auth;
-
-    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("`none`, or a map with `tokens`, `jwt` or `webhooks`")
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Auth, E> {
-        if text == "none" {
-            Ok(Auth::None)
-        } else {
-            Err(E::invalid_value(de::Unexpected::Other("other text"), &self))
-        }
-    }
-
-    fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Auth, A::Error> {
-        Deserialize::deserialize(de::value::MapAccessDeserializer::new(map)).map(Auth::Callers)
+        let callers = deserializer.deserialize_any(NoneOr {
+            expected: "`tokens`, `jwt` or `webhooks`",
+            if_empty: None,
+        })?;
+        Ok(callers.map_or(Self::None, Self::Callers))
     }
 }
 

@@ -5,7 +5,7 @@ use std::{borrow::Cow, fmt, time::Duration};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, de};
 
-use super::Time;
+use super::{Time, none_or::NoneOr};
 
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
@@ -41,36 +41,14 @@ impl Fleet {
     pub(super) fn unless_none<'de, D: Deserializer<'de>>(
         deserializer: D,
     ) -> Result<Option<Self>, D::Error> {
-        deserializer.deserialize_any(FleetVisitor)
+        deserializer.deserialize_any(NoneOr {
+            expected: "`topic` or `lease`",
+            if_empty: Some(Self::implied()),
+        })
     }
 
     pub(super) fn schema_with_none(generator: &mut SchemaGenerator) -> Schema {
         json_schema!({"oneOf": [{"enum": ["none"]}, generator.subschema_for::<Self>()]})
-    }
-}
-
-struct FleetVisitor;
-
-impl<'de> de::Visitor<'de> for FleetVisitor {
-    type Value = Option<Fleet>;
-
-    fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str("`none`, or a map with `topic` or `lease`")
-    }
-
-    fn visit_unit<E: de::Error>(self) -> Result<Self::Value, E> {
-        Ok(Some(Fleet::implied()))
-    }
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        match text {
-            "none" => Ok(None),
-            _ => Err(E::invalid_value(de::Unexpected::Other("other text"), &self)),
-        }
-    }
-
-    fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-        Fleet::deserialize(de::value::MapAccessDeserializer::new(map)).map(Some)
     }
 }
 

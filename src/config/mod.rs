@@ -9,6 +9,7 @@ mod decode;
 mod errors;
 mod fleet;
 mod gateway;
+mod none_or;
 mod overflow;
 mod patterns;
 mod redact;

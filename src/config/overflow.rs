@@ -1,6 +1,6 @@
 //! Settings for events that wait in an overflow topic.
 
-use std::num::NonZeroU32;
+use std::{num::NonZeroU32, time::Duration};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -47,6 +47,11 @@ impl Assumed {
 }
 
 impl Topic {
+    /// Also for a topic whose `overflow` has been removed while events wait.
+    pub fn max_delay(&self) -> Duration {
+        self.overflow.clone().unwrap_or_default().max_delay.0
+    }
+
     /// The name of the overflow topic of the topic `name`, if it has one.
     pub fn overflow_topic(&self, name: &str) -> Option<String> {
         let stated = self.overflow.as_ref()?.topic.clone();

@@ -25,6 +25,12 @@ const RESERVED: [&str; 10] = [
     "*connect-status",
 ];
 
+pub fn has_reserved_name(topic: &str) -> bool {
+    RESERVED
+        .iter()
+        .any(|pattern| matches_pattern(pattern, topic))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Partitions {
     Count(u32),
@@ -122,9 +128,7 @@ impl Config {
     /// A stray event could break such a topic, so no pattern reaches it.
     fn is_reserved(&self, topic: &str) -> bool {
         let mut side_topics = self.topics.values().flat_map(Topic::side_topics);
-        RESERVED
-            .iter()
-            .any(|pattern| matches_pattern(pattern, topic))
+        has_reserved_name(topic)
             || self
                 .fleet
                 .as_ref()

@@ -43,6 +43,8 @@ impl Operator {
         operator.create_topic(FIRST_PARTITIONS);
         if trouble == Trouble::Recreation {
             operator.file.routing = Routing::Hash(40);
+            // With `moves`, a move would mend a routing that should never have come into force.
+            operator.file.has_moves = fastrand::bool();
         }
         for machine in &operator.world.machines {
             machine.file.set(operator.file);

@@ -10,7 +10,6 @@ use anyhow::Context;
 use parking_lot::Mutex;
 
 use super::print;
-use crate::topics::cluster_topics::OVERFLOW_PARTITIONS;
 use crate::{
     config::{self, Config, ConfigErrors, Kafka, Time},
     kafka::MockBroker,
@@ -19,6 +18,7 @@ use crate::{
         gateway::{Adjust, CreateInMemory, LoadedConfig},
         http::dev_registry,
     },
+    topics::cluster_topics::OVERFLOW_PARTITIONS,
 };
 
 const DEMO: &str = include_str!("demo.yaml");

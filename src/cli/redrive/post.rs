@@ -5,12 +5,11 @@ use serde::Deserialize;
 
 use super::letter::Letter;
 use crate::{
+    cli::MAX_ANSWER_BYTES,
     fetch,
     model::{ErrorCode, Skip},
     server::http::redrive::{ENVELOPE_HEADER, Envelope},
 };
-
-const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 pub struct Gateway {
     pub client: reqwest::Client,

@@ -8,10 +8,10 @@ use reqwest::Url;
 use serde::Deserialize;
 
 use super::{Content, batch::Batch};
-use crate::{cli::topic_url, fetch};
-
-/// Far more than the results of the largest request take.
-const MAX_ANSWER_BYTES: usize = 16 << 20;
+use crate::{
+    cli::{MAX_ANSWER_BYTES, topic_url},
+    fetch,
+};
 
 pub struct Topic {
     client: reqwest::Client,

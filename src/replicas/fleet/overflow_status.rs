@@ -117,13 +117,7 @@ impl Fleet {
             topic: in_use
                 .map(str::to_owned)
                 .or_else(|| settings.overflow_topic(name))?,
-            max_delay_seconds: settings
-                .overflow
-                .clone()
-                .unwrap_or_default()
-                .max_delay
-                .0
-                .as_secs_f64(),
+            max_delay_seconds: settings.max_delay().as_secs_f64(),
             error: None,
             queues: Vec::new(),
         };

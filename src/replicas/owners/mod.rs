@@ -1,8 +1,14 @@
 //! One writer for each partition.
 //!
 //! A topic with `exactly_once` or `order_by` needs one writer for each partition. Replicas share the partitions
-//! through a consumer group, and any replica forwards events to their owner. A new owner fences its predecessors,
-//! and rebuilds the window of ids from the headers of the records that they wrote.
+//! through a consumer group, and any replica forwards events to their owner. A new owner takes over in three steps:
+//!
+//! 1. It commits the group's offset, which Kafka accepts only from a current member.
+//! 2. It initialises the transactional id `keyway.TOPIC.PARTITION`, and aborts one empty transaction on the partition.
+//!    From that marker on, the leader refuses every batch of an earlier owner.
+//! 3. It reads the log up to the marker, and learns the ids and positions from the records' headers.
+//!
+//! It then writes as an idempotent producer with that id and epoch.
 
 mod core;
 mod directory;

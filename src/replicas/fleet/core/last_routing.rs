@@ -1,4 +1,5 @@
 //! A note of each topic's routing outside the fleet topic: `1 FLEET_TOPIC FINGERPRINT`, in the metadata of an offset.
+//! The offset is that of partition 0, and `*` stands for no fleet.
 //!
 //! It tells a first start from one after the fleet topic was lost, and shows that a topic has since been served with
 //! no fleet or by another.

@@ -1,4 +1,21 @@
-//! The records of the fleet topic. Each key starts with the version of the format.
+//! The records of the fleet topic. Each key starts with the version of the format, and every later release reads these.
+//!
+//! A replica ignores fields and kinds of record that it does not know, and records that are not Keyway's.
+//!
+//! | Key | Value |
+//! |---|---|
+//! | `1/replica/ID` | A heartbeat as JSON: its `number`, the replica's `name`, `version` and `lease_ms`, what its file has `wanted` and its `patterns`, the decisions that it has `confirmed`, the partitions that it `owns` during a hold, and what it `waits` for |
+//! | `1/gone/ID`, `1/lapsed/ID` | The number of the heartbeat whose shorter or longer lease has ended |
+//! | `1/paused/ENTRY` | `true`, once every replica has paused that entry |
+//! | `1/decision/TOPIC/VERSION/WRITER` | The topic's whole state as JSON: the `routing` in force, any `move`, the offsets that keys `left_at`, and up to four `earlier` routings. The first record of a version wins. |
+//! | `2/decision/TOPIC/VERSION/WRITER` | The same with `overflow`, which has each queue's deferral: `who` waits, and its `phase`. It is used until the window of the last deferral has passed, and a replica that knows only version 1 refuses to serve. |
+//! | `1/copied/TOPIC/DEFERRAL` | A copier's `next` offset in its queue, the `ends` from which a successor reads the partitions, and what is `waiting` |
+//! | `1/tenants/ID/TOPIC` | The replica's events by second for each tenant that could be over its `pace`. A tenant is named by the first 16 bytes of its SHA-256. |
+//! | `1/routing/TOPIC/VERSION/WRITER/PART` | One part of a JSON text with a routing's `settings`, its lookup `tables`, the hashes of its `shared_tables`, and the `slices` of a balanced topic |
+//! | `1/table/HASH/PART` | One part of a lookup table of over 64 KiB, in zstd. All routings with that table share it. |
+//! | `1/slices/ID/TOPIC` | The number of a period of 5 s, and the replica's events and bytes by slice in it |
+//! | `1/errors/ID` | The replica's last error of each code on each topic |
+//! | `1/load/ID/TOPIC` | The replica's load by partition and its hottest keys, as JSON |
 
 use std::collections::BTreeMap;
 

@@ -230,16 +230,6 @@ impl FollowedTopic {
         )
     }
 
-    fn max_delay(&self) -> Duration {
-        self.entry
-            .settings
-            .overflow
-            .clone()
-            .unwrap_or_default()
-            .max_delay
-            .0
-    }
-
     pub(super) fn deferring<'a>(
         &'a self,
         decision: Option<&Decision>,
@@ -263,7 +253,7 @@ impl FollowedTopic {
                 .map(|id| id.to_string()),
             queue_count: queue_count(observed),
             misfit: self.overflow_misfit(observed),
-            max_delay: self.max_delay(),
+            max_delay: self.entry.settings.max_delay(),
             tenant_parts: self.entry.pipeline.tenant_parts.as_ref(),
             floods: self.deferrals.floods.clone(),
             recent_floods: self.deferrals.recent_floods.clone(),
@@ -272,7 +262,8 @@ impl FollowedTopic {
                 .flat_map(Decision::deferrals)
                 .filter_map(copied)
                 .collect(),
-            too_far_behind: speed.and_then(|speed| speed.too_far_behind(self.max_delay())),
+            too_far_behind: speed
+                .and_then(|speed| speed.too_far_behind(self.entry.settings.max_delay())),
             ends: self.deferrals.ends.as_ref(),
             now_ms: context.now.epoch_ms,
         }
@@ -357,7 +348,7 @@ impl FollowedTopic {
                 .log
                 .copied(&self.name, deferred.id)
                 .map_or(0, |copied| copied.waited_ms(context.now.epoch_ms));
-            deferred.is_overdue = waited > self.max_delay().as_millis() as i64;
+            deferred.is_overdue = waited > self.entry.settings.max_delay().as_millis() as i64;
         }
     }
 
