@@ -27,6 +27,7 @@ mod reload;
 mod repository;
 mod schemas;
 mod send;
+mod settings_page;
 mod support;
 mod tenants;
 mod tls;
