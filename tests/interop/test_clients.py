@@ -7,6 +7,8 @@ import sys
 import pytest
 from conftest import ROOT, new_topic, read, run
 
+NDJSON_AS_TEXT = 'import schemathesis; schemathesis.serializer.alias("application/x-ndjson", "text/plain")'
+
 
 @pytest.mark.parametrize("language", ["python", "go", "java", "typescript"])
 def test_a_generated_client_retries_a_partly_failed_request(gateway, language):
@@ -40,8 +42,10 @@ def test_schemathesis_finds_nothing_outside_the_document(gateway, tmp_path):
     topic = new_topic()
     url = gateway({topic: {"partitions": 12, "keyless": "round_robin", "allow_partition": True}}).url
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    (tmp_path / "hooks.py").write_text(NDJSON_AS_TEXT)
+    env = os.environ | {"SCHEMATHESIS_HOOKS": "hooks"}
     for parameters in ["", f'[parameters]\ntopic = "{topic}"']:
         (tmp_path / "schemathesis.toml").write_text(parameters)
         options = ["--checks", f"{checks},response_headers_conformance", "--max-examples", 100, "--seed", 1]
-        print(run("schemathesis", "run", f"{url}/openapi.json", *options, cwd=tmp_path)[-500:])
+        print(run("schemathesis", "run", f"{url}/openapi.json", *options, cwd=tmp_path, env=env)[-500:])
     assert read(topic)

@@ -18,7 +18,7 @@ from conftest import BINARY, BROKERS, KAFKA_DIR, ROOT, eventually, free_port, ne
 CHART = ROOT / "helm/keyway"
 PRODUCTION = ["-f", CHART / "values-production.yaml", "--set", "ingress.enabled=true,ingress.host=keyway.example"]
 BUILD = os.environ | {"CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", str(ROOT / "target"))}
-# The checks of packaging each compile Keyway again, which takes ten minutes if it is optimised.
+# The image compiles Keyway again, which takes minutes if it is optimised.
 UNOPTIMISED = "profile.release.package.keyway.opt-level = 0"
 PLATFORM = f"""
 fullnameOverride: gateway
@@ -209,9 +209,19 @@ def test_image_built_by_buildah_answers(spawn, tmp_path):
     print(run(*buildah, "images"))
 
 
-@pytest.mark.parametrize("source", [["--path", ROOT], ["--git", ROOT.as_uri()]], ids=["path", "git"])
+def unpacked_package(folder):
+    command = ["cargo", "package", "--locked", "--no-verify", "--target-dir", folder]
+    packaged = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert packaged.returncode == 0 and "warning" not in packaged.stderr, packaged.stderr
+    [crate] = folder.glob("package/keyway-*.crate")
+    run("tar", "-xmf", crate, "-C", folder)
+    return folder / crate.stem
+
+
+@pytest.mark.parametrize("source", ["package", "git"])
 def test_installed_binary_works_outside_the_checkout(spawn, tmp_path, source):
-    run("cargo", "install", "--locked", "--config", UNOPTIMISED, "--root", tmp_path, *source, env=BUILD)
+    origin = ["--git", ROOT.as_uri()] if source == "git" else ["--path", unpacked_package(tmp_path)]
+    run("cargo", "install", "--locked", "--debug", "--root", tmp_path, *origin, env=BUILD, cwd=tmp_path)
     keyway, port = tmp_path / "bin/keyway", free_port()
     spawn(keyway, "dev", "--port", port, "--admin-port", 0, cwd=tmp_path)
     eventually(lambda: requests.post(f"http://127.0.0.1:{port}/v1/topics/audit/events", data="x").ok)
@@ -219,9 +229,7 @@ def test_installed_binary_works_outside_the_checkout(spawn, tmp_path, source):
     assert "--offline" in run(keyway, "completions", "bash")
 
 
-def test_package_workflows_and_compose_file():
-    packaged = subprocess.run(["cargo", "package", "--locked"], cwd=ROOT, env=BUILD, capture_output=True, text=True)
-    assert packaged.returncode == 0 and "warning" not in packaged.stderr, packaged.stderr
+def test_workflows_and_compose_file():
     run("actionlint", cwd=ROOT)
     run("docker-compose", "-f", ROOT / "examples/compose/compose.yaml", "config")
 

@@ -10,7 +10,8 @@ import uuid
 
 import requests
 import yaml
-from conftest import ROOT, eventually, free_port, new_topic
+from confluent_kafka import Consumer, TopicPartition
+from conftest import BROKERS, ROOT, eventually, free_port, new_topic
 from playwright.sync_api import expect, sync_playwright
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -24,14 +25,14 @@ def skewed(hot, share, count=500):
 def test_status_page(gateway):
     keyed = {"partitions": 12, "key": "{/k}"}
     auth = {"tokens": [{"name": "ops", "token": "secret", "topics": ["*"], "admin": True}]}
-    keyway = gateway(
-        {new_topic(name=name): keyed for name in ["orders", "payments"]}, auth=auth, fleet={"topic": uuid.uuid4().hex}
-    )
+    # No other check may use these names, since Kafka keeps a note of each topic's last routing.
+    topics = {new_topic(name=name): keyed for name in ["checkouts", "payments"]}
+    keyway = gateway(topics, auth=auth, fleet={"topic": uuid.uuid4().hex})
     # With PICTURE set to a file, there is time to gather some history, and the page is saved there.
     picture, login = os.environ.get("PICTURE"), ("ops", "secret")
     for second in range(130 if picture else 3):
         hot = skewed("order-1", 0.6 if second > 50 or not picture else 0, random.randrange(400, 600))
-        requests.post(keyway.events("orders"), json=hot, auth=login).raise_for_status()
+        requests.post(keyway.events("checkouts"), json=hot, auth=login).raise_for_status()
         requests.post(keyway.events("payments"), json=skewed("", 0), auth=login).raise_for_status()
         time.sleep(1)
     with sync_playwright() as playwright:
@@ -145,8 +146,13 @@ def test_every_dashboard_query_has_data(gateway, spawn, tmp_path):
         gateway(topics),
         gateway(topics | {once: {"partitions": 1, "delivery": "exactly_once"}}, fleet={"topic": uuid.uuid4().hex}),
     ]
+    hook = {"name": "github", "scheme": "github", "secret": "secret", "topics": ["*"]}
+    scraped = [*replicas, gateway({new_topic(1): {"partitions": 1}}, auth={"webhooks": [hook]})]
+    billing = Consumer({"bootstrap.servers": BROKERS, "group.id": "billing"})
+    billing.commit(offsets=[TopicPartition(ruled, 0, 0)], asynchronous=False)
+    billing.close()
     files, address = ROOT / "helm/keyway/files", f"127.0.0.1:{free_port()}"
-    job = {"job_name": "keyway", "static_configs": [{"targets": [replica.admin_address for replica in replicas]}]}
+    job = {"job_name": "keyway", "static_configs": [{"targets": [replica.admin_address for replica in scraped]}]}
     intervals = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     settings = {"global": intervals, "rule_files": [str(files / "rules.yaml")], "scrape_configs": [job]}
     (tmp_path / "p.yaml").write_text(yaml.safe_dump(settings))

@@ -18,7 +18,7 @@ public class Send {
     for (int attempt = 0; attempt < 30; attempt++) {
       long seconds = 1;
       try {
-        new EventsApi(client).sendRecords(topic, new Records().records(pending), false);
+        new EventsApi(client).sendRecords(topic, new Records().records(pending), false, null, null);
         return;
       } catch (ApiException error) {
         var headers = error.getResponseHeaders();

@@ -135,8 +135,16 @@ async fn one_partition_stalled_for_a_minute() {
     let mut healthy = answers.concat();
     assert!(healthy.iter().all(|(status, _)| *status == 200));
     healthy.sort();
-    let counted = gateway.metric("keyway_waves_total").await;
-    let batches = proxy.plan.lock().batches.len();
+    let counted = gateway
+        .metric(&format!(r#"keyway_waves_total{{topic="{topic}"}}"#))
+        .await;
+    let batches = proxy
+        .plan
+        .lock()
+        .batches
+        .iter()
+        .filter(|(.., name)| *name == topic)
+        .count();
     println!(
         "stalled partition: p99 {:.1?} of {} other requests; {batches} batches",
         healthy[healthy.len() * 99 / 100].1,

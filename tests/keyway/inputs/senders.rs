@@ -1,9 +1,9 @@
 //! Requests as providers, connectors and REST Proxy's clients send them by default.
 
-use aws_lc_rs::hmac;
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::{Value, json};
 
+use crate::support::signing::hmac_sha256;
 use crate::support::{
     assert_contains, binary,
     gateway::{Gateway, Reply},
@@ -11,10 +11,6 @@ use crate::support::{
 };
 
 const SECRET: &str = "c2VjcmV0IG9mIHR3ZW50eS1mb3VyIGJ5";
-
-fn sign(key: &[u8], text: &str) -> hmac::Tag {
-    hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), text.as_bytes())
-}
 
 /// Runs the manual's snippet for a provider, with a secret that was copied with white space after it.
 async fn from_manual(provider: &str) -> Gateway {
@@ -36,7 +32,7 @@ async fn providers_default_requests_work_with_the_manuals_snippets() {
 
     let stripe = from_manual("stripe").await;
     let body = r#"{"id":"evt_2","type":"invoice.upcoming","data":{"object":{"object":"invoice"}}}"#;
-    let signature = const_hex::encode(sign(SECRET.as_bytes(), &format!("{now}.{body}")));
+    let signature = const_hex::encode(hmac_sha256(SECRET.as_bytes(), &format!("{now}.{body}")));
     Reply::of(
         stripe
             .request("stripe/events?env=prod", body)
@@ -65,7 +61,7 @@ async fn providers_default_requests_work_with_the_manuals_snippets() {
                 "x-hub-signature-256",
                 format!(
                     "sha256={}",
-                    const_hex::encode(sign(SECRET.as_bytes(), &form))
+                    const_hex::encode(hmac_sha256(SECRET.as_bytes(), &form))
                 ),
             );
         assert_eq!(Reply::of(request).await.each("key"), json!([key]));
@@ -73,7 +69,7 @@ async fn providers_default_requests_work_with_the_manuals_snippets() {
 
     let svix = from_manual("mail").await;
     let body = r#"{"type":"email.sent","data":{"id":"m-1"}}"#;
-    let signature = STANDARD.encode(sign(
+    let signature = STANDARD.encode(hmac_sha256(
         &STANDARD.decode(SECRET).unwrap(),
         &format!("msg_1.{now}.{body}"),
     ));

@@ -153,10 +153,14 @@ impl Deployment {
     }
 
     pub async fn waits_for(&self, reason: &str) {
+        let mut last = Value::Null;
         eventually(&format!("the move says {reason:?}"), async || {
-            self.status(0).await["reason"]
-                .as_str()
-                .is_some_and(|given| given.contains(reason))
+            let given = self.status(0).await["reason"].take();
+            if given != last {
+                println!("the move says {given}");
+                last = given;
+            }
+            last.as_str().is_some_and(|given| given.contains(reason))
         })
         .await;
     }

@@ -321,11 +321,17 @@ mod slow {
         })
         .await;
         crate::support::pause(6.0).await;
-        deployment.edit_one(1, &x_on(0, ""));
         deployment.replicas[1].start().await;
+        eventually("the new replica says why nobody is deferred", async || {
+            let error = deployment.overflow().await["error"].to_string();
+            error.contains("runs version 0.1, which cannot defer keys")
+        })
+        .await;
+
+        // Once the files agree, the released version begins a move of the only kind that it knows.
+        deployment.edit_one(1, &x_on(0, ""));
         deployment.edit_one(0, &x_on(0, "overflow: {}"));
-        deployment
-            .waits_for("runs version 0.1, which cannot defer keys")
-            .await;
+        deployment.waits_for("commits them within a hold").await;
+        assert_eq!(deployment.overflow().await["queues"], json!([]));
     }
 }
