@@ -282,6 +282,9 @@ impl Connection {
             .iter()
             .any(|topic| topic.name.as_str() == OVERFLOW_TOPIC);
         self.travel(of_topic.is_some() || is_deferring).await?;
+        if world.faults.loses_writes.get() && one_in(15) {
+            return None;
+        }
         let mut response = ProduceResponse::default();
         for topic in &request.topic_data {
             let mut answered = TopicProduceResponse::default().with_name(topic.name.clone());
@@ -386,8 +389,14 @@ impl Connection {
         } else {
             Err(ResponseError::UnknownTopicOrPartition)
         };
-        if topic.as_str() == FLEET_TOPIC && self.link() == Link::ReadsFleetLate {
-            sleep(millis(100..700)).await;
+        let faults = &self.world.faults;
+        match topic.as_str() {
+            FLEET_TOPIC if self.link() == Link::ReadsFleetLate => sleep(millis(100..700)).await,
+            OVERFLOW_TOPIC if faults.slows_queues.get() => sleep(millis(100..900)).await,
+            TOPIC if faults.slow_partition.get() == Some(wanted.partition as u32) => {
+                sleep(millis(3000..6000)).await
+            }
+            _ => {}
         }
         let end = self.with_partition(topic, wanted.partition, |partition| partition.end());
         let data = PartitionData::default()

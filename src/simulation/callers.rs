@@ -106,7 +106,8 @@ impl Caller<'_> {
 
     async fn send(&self, events: &[EventId]) -> Vec<Told> {
         let world = self.world;
-        let machine = &world.machines[fastrand::usize(..REPLICAS)];
+        let only_replica = world.faults.only_replica.get();
+        let machine = &world.machines[only_replica.unwrap_or(fastrand::usize(..REPLICAS))];
         if !machine.takes_requests.get() {
             return vec![(Outcome::NotWritten(ErrorCode::KafkaUnavailable), 0); events.len()];
         }

@@ -228,8 +228,16 @@ impl History {
                         format!("{key} {}", String::from_utf8_lossy(record.value.unwrap()))
                     });
                 }
+                let before = self.decision().cloned();
                 self.fleet
                     .apply(key, record.value, record.timestamp, system::now());
+                // Replicas confirm a version, so each must mean the same by it.
+                if let Some((before, now)) = before.as_ref().zip(self.decision())
+                    && before.version == now.version
+                    && before != now
+                {
+                    world.fail(format!("decision {} is replaced by another", now.version));
+                }
                 self.learn_tables();
                 continue;
             }

@@ -32,7 +32,15 @@ const SETTLES_WITHIN: Duration = Duration::from_secs(180);
 #[derive(Default)]
 pub struct Faults {
     pub loses_answers: Cell<bool>,
+    /// A connection may break before the broker has got a produce request.
+    pub loses_writes: Cell<bool>,
     pub delays_forwards: Cell<bool>,
+    /// Fetches from the overflow topic are answered late.
+    pub slows_queues: Cell<bool>,
+    /// So are those from this partition of the topic.
+    pub slow_partition: Cell<Option<u32>>,
+    /// The load balancer sends every request to this one.
+    pub only_replica: Cell<Option<usize>>,
 }
 
 pub struct World {

@@ -1,11 +1,12 @@
-//! Edits the files and causes the faults, mostly in the middle of a move.
+//! Edits the files and the topics, and chooses the faults.
+
+mod faults;
 
 use std::{rc::Rc, time::Duration};
 
 use tokio::time::sleep;
 
 use super::{
-    cluster::BROKERS,
     replica::{Link, Machine},
     scenario::{
         FIRST_PARTITIONS, FLEET_TOPIC, File, KEYS, Kind, REPLICAS, Routing, TOPIC, Trouble,
@@ -209,106 +210,6 @@ impl Operator {
         })
         .await;
         sleep(Duration::from_secs(1)).await;
-    }
-
-    async fn trouble_a_replica(&mut self) {
-        let number = self.any_machine().number;
-        if one_in(4) {
-            return self.move_past_a_stalled_write(number).await;
-        }
-        self.edit().await;
-        let machine = &self.world.machines[number];
-        let lasts = millis(500..9000);
-        match fastrand::u32(..8) {
-            0 => self.restart(machine, false, millis(0..3000)).await,
-            1 => self.restart(machine, true, millis(0..3000)).await,
-            2 => self.freeze(machine, Link::Up, lasts).await,
-            3 | 4 => {
-                self.set_link(machine, Link::WritesStalled, millis(100..600))
-                    .await;
-                self.freeze(machine, Link::WritesStalled, lasts).await;
-            }
-            5 => self.set_link(machine, Link::Down, lasts).await,
-            6 => self.set_link(machine, Link::Stalled, lasts).await,
-            _ => self.set_link(machine, Link::FleetDown, lasts).await,
-        }
-        machine.link.set(Link::Up);
-    }
-
-    /// A replica freezes with a batch on its way, which arrives as soon as the others have cut without it.
-    async fn move_past_a_stalled_write(&mut self, number: usize) {
-        let world = self.world.clone();
-        let machine = &world.machines[number];
-        self.set_link(machine, Link::WritesStalled, millis(300..900))
-            .await;
-        let process = machine.process.borrow().clone().unwrap();
-        world.scheduler.freeze(&process).await;
-        machine
-            .thawed_at
-            .set(system::now() + Duration::from_secs(20));
-        self.file.has_moves = true;
-        self.set_routing(self.other_routing()).await;
-        world.wait_for_cut(Duration::from_secs(9)).await;
-        machine.link.set(Link::Up);
-        sleep(millis(0..500)).await;
-        machine.thawed_at.set(system::now());
-        world.scheduler.thaw(&process);
-    }
-
-    async fn restart(&self, machine: &Machine, is_orderly: bool, away: Duration) {
-        self.say(format_args!(
-            "replica {} ends, orderly: {is_orderly}",
-            machine.number
-        ));
-        if is_orderly {
-            machine.stop(&self.world).await;
-        }
-        machine.kill(&self.world);
-        sleep(away).await;
-        machine.start(&self.world);
-    }
-
-    async fn set_link(&self, machine: &Machine, link: Link, lasts: Duration) {
-        self.say(format_args!(
-            "replica {}'s link is {link:?} for {lasts:?}",
-            machine.number
-        ));
-        machine.link.set(link);
-        sleep(lasts).await;
-    }
-
-    async fn freeze(&self, machine: &Machine, link: Link, lasts: Duration) {
-        let process = machine.process.borrow().clone().unwrap();
-        self.world.scheduler.freeze(&process).await;
-        self.say(format_args!("replica {} is frozen", machine.number));
-        machine.thawed_at.set(system::now() + lasts);
-        self.set_link(machine, link, lasts).await;
-        machine.link.set(Link::Up);
-        self.world.scheduler.thaw(&process);
-    }
-
-    async fn trouble_the_network(&mut self) {
-        let world = self.world.clone();
-        let slow = &world.machines[fastrand::usize(..REPLICAS)];
-        world.faults.delays_forwards.set(true);
-        world.faults.loses_answers.set(fastrand::bool());
-        if fastrand::bool() {
-            slow.link.set(Link::ReadsFleetLate);
-        }
-        sleep(millis(0..2000)).await;
-        self.edit().await;
-        if one_in(3) {
-            self.say(format_args!("a broker is down"));
-            world
-                .cluster
-                .borrow_mut()
-                .set_down_broker(Some(fastrand::usize(..BROKERS)));
-        }
-        sleep(millis(1000..4000)).await;
-        world.cluster.borrow_mut().set_down_broker(None);
-        world.faults.delays_forwards.set(false);
-        world.faults.loses_answers.set(false);
-        slow.link.set(Link::Up);
     }
 
     /// With no replica left to restore the fleet topic, all start with a file that would move keys.
