@@ -14,6 +14,8 @@ use super::{
 use crate::system;
 
 pub const GROUPS: [&str; 2] = ["billing", "search"];
+/// The longest that a consumer leaves a partition alone.
+pub const LONGEST_LAG: Duration = Duration::from_secs(12);
 const POLL: Duration = Duration::from_millis(150);
 const COMMIT_EVERY: Duration = Duration::from_millis(750);
 
@@ -123,7 +125,7 @@ impl Consumer {
             || self.world.callers_stop.get();
         if !keeps_up && one_in(40) {
             let longest = if scenario.has_overflow && one_in(6) {
-                12_000
+                LONGEST_LAG.as_millis() as u64
             } else {
                 3000
             };

@@ -214,7 +214,7 @@ impl World {
                 .map(|decision| format!("keys stay deferred: {:?}", decision.overflow))
         };
         self.wait_until_none(SETTLES_WITHIN, waiting).await;
-        sleep(Duration::from_secs(6)).await;
+        sleep(consumers::LONGEST_LAG + Duration::from_secs(1)).await;
         self.verdict.borrow_mut().get_or_insert(Ok(()));
     }
 }
