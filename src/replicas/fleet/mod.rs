@@ -335,6 +335,18 @@ impl Fleet {
         decision.is_some_and(|decision| decision.moving.is_some() || decision.overflow.is_some())
     }
 
+    /// Whether a file with this routing asks for no move: it is the one in force, or none is and so nothing is written.
+    pub fn needs_no_move(&self, topic: &str, fingerprint: &str) -> bool {
+        let state = self.state.lock();
+        let name = state.name_in_fleet(topic);
+        let replica = &state.replica;
+        replica.has_caught_up()
+            && replica.topics.contains_key(name)
+            && replica.log.decision(name).is_none_or(|decision| {
+                decision.is_at_rest() && decision.routing.fingerprint == fingerprint
+            })
+    }
+
     pub fn deferring_topics(&self) -> watch::Receiver<BTreeSet<String>> {
         self.deferring.subscribe()
     }

@@ -52,14 +52,15 @@ impl Guarded {
         }
     }
 
-    fn is_compatible(&self, other: &Self) -> bool {
+    fn is_compatible(&self, other: &Self, needs_no_move: bool) -> bool {
         let has_same_owners = match (&self.owner_settings, &other.owner_settings) {
             (Some(own), Some(other)) => own.is_compatible(other),
             (own, other) => own.is_none() && other.is_none(),
         };
         // The fleet goes on with the routing in force until it has moved the keys.
-        let can_move = other.has_moves && self.key_fingerprint == other.key_fingerprint;
-        (self.fingerprint == other.fingerprint || can_move) && has_same_owners
+        let is_left_to_fleet =
+            (other.has_moves || needs_no_move) && self.key_fingerprint == other.key_fingerprint;
+        (self.fingerprint == other.fingerprint || is_left_to_fleet) && has_same_owners
     }
 }
 
@@ -75,7 +76,15 @@ impl Gateway {
                 (None, Some(entry)) => last.complete(entry, &loaded.errors),
                 (None, None) => continue,
             };
-            if !entry.is_ok_and(|entry| last.is_compatible(&Guarded::of(&entry))) {
+            let is_compatible = entry.is_ok_and(|entry| {
+                let next = Guarded::of(&entry);
+                // The replica may have started with a wrong file, which this edit takes back.
+                let fleet = self.fleet.as_ref();
+                let needs_no_move =
+                    fleet.is_some_and(|fleet| fleet.needs_no_move(name, &next.fingerprint));
+                last.is_compatible(&next, needs_no_move)
+            });
+            if !is_compatible {
                 changed.push(name.clone());
             }
         }

@@ -36,6 +36,13 @@ async fn no_restart_and_no_second_replica_moves_a_key() {
             .log()
             .contains("keys are placed by the routing in force")
     );
+    second
+        .reloads("success", || second.configure(&file(6, "k")))
+        .await;
+    second
+        .reloads("failure", || second.configure(&file(12, "k")))
+        .await;
+    assert_eq!(homes(&second, &topic).await, before);
     drop(second);
     for (count, field, signal) in [(12, "k", "TERM"), (6, "other", "KILL")] {
         first.stop(signal).await;
@@ -43,6 +50,35 @@ async fn no_restart_and_no_second_replica_moves_a_key() {
         first.start().await;
         assert_eq!(homes(&first, &topic).await, before);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs real Kafka: scripts/test"]
+async fn after_the_fleet_topic_is_lost_a_reload_goes_back_to_the_earlier_file() {
+    let cluster = Cluster::shared().await;
+    let topic = cluster.topic(12).await;
+    let fleet_topic = format!("{topic}.fleet");
+    let file = |count: u32| {
+        format!(
+            "shutdown_delay: 0s\nfleet: {{topic: {fleet_topic}}}\ntopics: {{{topic}: {{partitions: {count}, key: '{{/k}}'}}}}"
+        )
+    };
+    let mut gateway = cluster.gateway(&file(6)).await;
+    let before = homes(&gateway, &topic).await;
+    // The routing is noted outside the fleet topic a moment after it has come into force.
+    pause(3.0).await;
+    gateway.stop("TERM").await;
+    cluster.delete(&fleet_topic).await;
+
+    gateway.configure(&file(12));
+    gateway.start().await;
+    let events = format!("{topic}/events");
+    let refused = gateway.post(&events, json!({"k": "a"})).await;
+    refused.refused(503, "fleet_unavailable", "go back to the earlier file");
+    gateway
+        .reloads("success", || gateway.configure(&file(6)))
+        .await;
+    assert_eq!(homes(&gateway, &topic).await, before);
 }
 
 #[tokio::test]
