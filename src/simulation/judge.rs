@@ -121,6 +121,8 @@ pub struct History {
     /// The fleet topic as it stands in Kafka, and every routing that a file has had.
     fleet: FleetLog,
     routings: BTreeMap<String, Arc<Pipeline>>,
+    /// A move starts over if the topic is made again too small for it. What it had placed may land until the next cut.
+    abandoned: Option<Decision>,
     totals: Totals,
 }
 
@@ -169,6 +171,27 @@ impl History {
         self.fleet.decision(TOPIC)
     }
 
+    fn compare_decisions(&mut self, world: &World, before: Decision) {
+        let Some(now) = self.fleet.decision(TOPIC) else {
+            return;
+        };
+        // Replicas confirm a version, so each must mean the same by it.
+        if before.version == now.version && before != *now {
+            world.fail(format!("decision {} is replaced by another", now.version));
+        }
+        match now.held_move().filter(|moving| moving.cuts().is_none()) {
+            None => self.abandoned = None,
+            Some(moving)
+                if before
+                    .held_move()
+                    .is_some_and(|old| old.id() != moving.id()) =>
+            {
+                self.abandoned = Some(before)
+            }
+            Some(_) => {}
+        }
+    }
+
     /// Why a record of the batch must not go to this partition now: its key lives elsewhere, or has been cut off here.
     pub fn misplaced(&self, partition: u32, batch: &StoredBatch) -> Option<String> {
         // A copier relies on its fence, so what it sends counts only if it is appended.
@@ -185,12 +208,19 @@ impl History {
             Home::At(partition, _) => partition,
             other => panic!("a key is {other:?}"),
         };
-        let allowed = Places {
-            decision,
-            key: record.key?,
-            home,
+        let key = record.key?;
+        let place = |decision| {
+            Places {
+                decision,
+                key,
+                home,
+            }
+            .of_record(header_of(record))
+        };
+        if self.abandoned.as_ref().and_then(place) == Some(partition) {
+            return None;
         }
-        .of_record(header_of(record));
+        let allowed = place(decision);
         let event = EventId::parse(record.value?);
         (allowed != Some(partition)).then(|| {
             format!(
@@ -231,12 +261,8 @@ impl History {
                 let before = self.decision().cloned();
                 self.fleet
                     .apply(key, record.value, record.timestamp, system::now());
-                // Replicas confirm a version, so each must mean the same by it.
-                if let Some((before, now)) = before.as_ref().zip(self.decision())
-                    && before.version == now.version
-                    && before != now
-                {
-                    world.fail(format!("decision {} is replaced by another", now.version));
+                if let Some(before) = before {
+                    self.compare_decisions(world, before);
                 }
                 self.learn_tables();
                 continue;

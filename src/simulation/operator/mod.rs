@@ -53,12 +53,6 @@ impl Operator {
         }
         sleep(Duration::from_secs(2)).await;
         operator.set_routing(FIRST_ROUTING).await;
-        // Without `moves`, a reload refuses another routing.
-        if trouble == Trouble::Recreation && !operator.file.has_moves {
-            for machine in &operator.world.machines {
-                operator.restart(machine, true, Duration::ZERO).await;
-            }
-        }
         operator
     }
 
