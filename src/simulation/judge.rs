@@ -258,7 +258,10 @@ impl History {
                         format!("{key} {}", String::from_utf8_lossy(record.value.unwrap()))
                     });
                 }
-                let before = self.decision().cloned();
+                let before = self
+                    .decision()
+                    .filter(|_| key.starts_with("1/decision"))
+                    .cloned();
                 self.fleet
                     .apply(key, record.value, record.timestamp, system::now());
                 if let Some(before) = before {

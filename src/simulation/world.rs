@@ -214,7 +214,13 @@ impl World {
                 .map(|decision| format!("keys stay deferred: {:?}", decision.overflow))
         };
         self.wait_until_none(SETTLES_WITHIN, waiting).await;
-        sleep(consumers::LONGEST_LAG + Duration::from_secs(1)).await;
+        // Only with overflow do consumers lag that long.
+        sleep(if self.scenario.has_overflow {
+            consumers::LONGEST_LAG + Duration::from_secs(1)
+        } else {
+            Duration::from_secs(6)
+        })
+        .await;
         self.verdict.borrow_mut().get_or_insert(Ok(()));
     }
 }

@@ -141,10 +141,8 @@ async fn a_moving_keys_events_wait_in_sight_and_arrive_as_they_were_sent() {
     )
     .out;
     assert_contains(&followed, "has deferred 2 events");
-    assert_eq!(
-        keyway(&format!("check --config {}", config.display()), &[]).code,
-        0
-    );
+    let checked = keyway(&format!("check --config {}", config.display()), &[]);
+    assert_eq!(checked.code, 0, "{}", checked.err);
 
     catch_up(&deployment).await;
     deployment.settled().await;
